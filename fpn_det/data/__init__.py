@@ -1,0 +1,1 @@
+"""Annotation files become records, and records become batches."""

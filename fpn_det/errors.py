@@ -1,0 +1,8 @@
+"""The error for a mistake in the user's input."""
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the file or key, and the cure.
+
+    The command line prints it without a traceback and exits with status 2.
+    """

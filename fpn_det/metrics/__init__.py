@@ -1,0 +1,1 @@
+"""Scores: COCO, VOC and proposal recall."""

@@ -1,0 +1,1 @@
+"""The plain model: the only definition of the maths."""

@@ -1,0 +1,1 @@
+"""Small pure pieces of the detector: boxes, anchors, matching, sampling, NMS, RoIAlign and resizing."""

@@ -1,0 +1,39 @@
+"""The one rule for resizing and padding images, shared by training, evaluation and prediction."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fpn_det.structures import Images
+
+COARSEST_STRIDE = 32
+
+
+def resized_shape(height: int, width: int, short_side: int, max_side: int) -> tuple[int, int]:
+    """Scale the short side to `short_side`, or less where the long side would pass `max_side`."""
+    short, long = min(height, width), max(height, width)
+    # Integers, because a float scale makes 799 of 800 for some sizes.
+    target, source = (short_side, short) if long * short_side <= max_side * short else (max_side, long)
+    return max(height * target // source, 1), max(width * target // source, 1)
+
+
+def padded_shape(height: int, width: int, multiple: int = COARSEST_STRIDE) -> tuple[int, int]:
+    return -(-height // multiple) * multiple, -(-width // multiple) * multiple
+
+
+def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Bilinear, without antialiasing or rounding: [H, W, 3] -> float32 [*shape, 3]."""
+    planes = image[None].permute(0, 3, 1, 2).float()
+    return F.interpolate(planes, shape, mode="bilinear", align_corners=False)[0].permute(1, 2, 0)
+
+
+def stack_images(images: Sequence[Tensor], multiple: int = COARSEST_STRIDE) -> Images:
+    """Pad [H, W, 3] images to one shape whose sides divide by `multiple`."""
+    sizes = [image.shape[:2] for image in images]
+    shape = padded_shape(max(h for h, _ in sizes), max(w for _, w in sizes), multiple)
+    pixels = images[0].new_zeros(len(images), *shape, 3)
+    for slot, image in zip(pixels, images, strict=True):
+        slot[: image.shape[0], : image.shape[1]] = image
+    return Images(pixels, torch.tensor(sizes, device=pixels.device))

@@ -1,0 +1,108 @@
+"""Labelled images, in the one form that every annotation format becomes, and a detector's answers about them.
+
+Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Classes.names`.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Id = int | str
+
+COCO_DETECTION_CAP = 100
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: tuple[str, ...]
+    ids: tuple[Id, ...]  # the annotation file's own category ids, which results files carry
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Annotated objects, one to a row, as the file gives them: not clipped, crowds included."""
+
+    boxes: NDArray[np.float64]  # [N, 4]
+    labels: NDArray[np.int64]
+    areas: NDArray[np.float64]  # what COCO's size ranges are judged by
+    crowd: NDArray[np.bool_]
+    difficult: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
+        return Objects(**{name: column[rows] for name, column in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Record:
+    """One image and its objects."""
+
+    id: Id
+    path: Path
+    height: int
+    width: int
+    ignore_exif: bool  # the boxes were drawn on the stored frame, not the upright one
+    objects: Objects
+
+    def teachable(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """The boxes and labels to train on: clipped to the image, without crowds or boxes of no area."""
+        boxes = self.objects.boxes.clip(0, [self.width, self.height] * 2).astype(np.float32)
+        keep = (boxes[:, 2:] > boxes[:, :2]).all(1) & ~self.objects.crowd
+        return boxes[keep], self.objects.labels[keep]
+
+
+@dataclass(frozen=True)
+class Split:
+    """A sequence of records, held in columns: forked loader workers share arrays but would copy Python objects."""
+
+    name: str
+    classes: Classes
+    ids: NDArray[np.int64] | NDArray[np.str_]  # [I] the file's own image ids
+    paths: NDArray[np.bytes_]  # [I] as os.fsencode gives them
+    sizes: NDArray[np.int64]  # [I, 2] height and width
+    ignore_exif: NDArray[np.bool_]  # [I]
+    starts: NDArray[np.int64]  # [I + 1]: image i owns objects[starts[i] : starts[i + 1]]
+    objects: Objects
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Record:
+        height, width = self.sizes[index].tolist()
+        objects = self.objects[self.starts[index] : self.starts[index + 1]]
+        path = Path(os.fsdecode(self.paths[index]))
+        return Record(self.ids[index].item(), path, height, width, bool(self.ignore_exif[index]), objects)
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def owners(self) -> NDArray[np.int64]:
+        """The index of each object's image."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    @property
+    def detection_cap(self) -> int:
+        """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
+        most = int(np.diff(self.starts).max(initial=0))
+        return COCO_DETECTION_CAP if most <= COCO_DETECTION_CAP else -(-most * 3 // 200) * 100
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Detections over a whole split, one to a row."""
+
+    images: NDArray[np.int64]  # indices into the split
+    boxes: NDArray[np.float64]  # [N, 4]
+    scores: NDArray[np.float64]
+    labels: NDArray[np.int64]  # indices into the split's classes

@@ -1,0 +1,30 @@
+"""Every setting, as plain dataclasses."""
+
+from dataclasses import dataclass, field
+
+from fpn_det.schema.data import DataSettings
+from fpn_det.schema.evaluation import EvalSettings
+from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.section import Natural, Section
+from fpn_det.schema.training import TrainSettings
+
+
+@dataclass
+class Settings(Section):
+    output: str | None = None
+    """The folder to write. Unset: `runs/<preset>-<data name>`."""
+    seed: Natural = 0
+    """Decides the initial weights, the order of the images, augmentation and sampling."""
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:1`. Unset: the best at hand."""
+    fast: bool = True
+    """Swap in the fast kernels. `false` runs the plain model, with the same results to rounding."""
+    init: str | None = None
+    """Start a new run from this checkpoint's weights."""
+    resume: str | None = None
+    """Continue from this checkpoint. Needless when `output` already holds the run."""
+    data: DataSettings = field(default_factory=DataSettings)
+    input: InputSettings = field(default_factory=InputSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)

@@ -1,0 +1,135 @@
+"""Settings of the network and of its input: all that a checkpoint needs to rebuild it."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Le, Len, MinLen
+
+from fpn_det.schema.section import Count, Fraction, NonNegative, Positive, Section
+
+Side = Annotated[int, Ge(32), Le(8192)]
+
+
+@dataclass
+class InputSettings(Section):
+    short_sides: Annotated[list[Side], MinLen(1)] = field(default_factory=lambda: [640, 672, 704, 736, 768, 800])
+    """Each training image is resized so that its short side is one of these."""
+    max_side: Side = 1333
+    """An image is made smaller still when its long side would exceed this."""
+    test_side: Side | None = None
+    """The short side in evaluation and prediction. Unset: the largest of `short_sides`."""
+
+    @property
+    def inference_side(self) -> int:
+        return self.test_side or max(self.short_sides)
+
+
+@dataclass
+class BackboneSettings(Section):
+    name: str = "resnet50.tv_in1k"
+    """A timm model with features at strides 4 to 32. The part after the dot picks its ImageNet weights."""
+    pretrained: bool = True
+    """Start from ImageNet weights, not from random ones."""
+    weights: str | None = None
+    """A local file of those weights (.safetensors or .pth), in place of the download."""
+    frozen_stages: Annotated[int, Ge(0), Le(5)] = 2
+    """Early stages that do not train: 1 is the stem, 2 the stem and C2, 5 the whole backbone."""
+    norm: Literal["frozen", "batch"] = "frozen"
+    """BatchNorm keeps its ImageNet statistics and scales (`frozen`), or trains (`batch`)."""
+
+
+@dataclass
+class NeckSettings(Section):
+    channels: Count = 256
+    """The width of every pyramid level."""
+    upsample: Literal["nearest", "bilinear"] = "nearest"
+    """How the top-down path enlarges a map."""
+    p6: Literal["subsample", "conv"] = "subsample"
+    """P6 is every second pixel of P5, or a 3x3 convolution of it with stride 2."""
+
+
+@dataclass
+class AnchorSettings(Section):
+    sizes: Annotated[list[Annotated[list[Positive], MinLen(1)]], Len(5, 5)] = field(
+        default_factory=lambda: [[32.0], [64.0], [128.0], [256.0], [512.0]]
+    )
+    """Square roots of the anchors' areas, in input pixels: one list for each of P2 to P6, all of one length."""
+    ratios: Annotated[list[Positive], MinLen(1)] = field(default_factory=lambda: [0.5, 1.0, 2.0])
+    """Height over width."""
+    convention: Literal["exact", "torchvision"] = "exact"
+    """`torchvision` rounds the anchors to whole pixels and derives strides from the padded size, as its weights expect."""
+
+    def __post_init__(self) -> None:
+        if len({len(level) for level in self.sizes}) > 1:
+            raise ValueError("every level needs the same number of sizes, because one head serves them all")
+
+
+@dataclass
+class RPNSettings(Section):
+    positive_iou: Fraction = 0.7
+    """An anchor is an object from this IoU up, or when it is an object's best."""
+    negative_iou: Fraction = 0.3
+    """An anchor is background below this IoU."""
+    samples: Count = 256
+    """Anchors per image in the loss."""
+    positive_fraction: Fraction = 0.5
+    """The most of those that may be objects."""
+    train_candidates: Count = 2000
+    """Boxes per level that enter NMS in training."""
+    train_proposals: Count = 1000
+    """Proposals per image after NMS in training."""
+    test_candidates: Count = 1000
+    """Boxes per level that enter NMS at inference."""
+    test_proposals: Count = 1000
+    """Proposals per image after NMS at inference."""
+    nms_iou: Fraction = 0.7
+    """NMS threshold among the proposals of one level."""
+    min_side: NonNegative = 0.0
+    """A proposal's sides must exceed this."""
+    smooth_l1_beta: NonNegative = 0.0
+    """Where the box loss turns from quadratic to linear; 0 is plain L1."""
+
+    def __post_init__(self) -> None:
+        if self.negative_iou > self.positive_iou:
+            raise ValueError("negative_iou must not exceed positive_iou")
+
+
+@dataclass
+class RoISettings(Section):
+    pool_size: Count = 7
+    """RoIAlign's output is this many bins a side."""
+    sampling_ratio: Count = 2
+    """RoIAlign averages this many points a side in each bin."""
+    aligned: bool = True
+    """Pixel centres lie at half-integers. `false` is the older RoIAlign that torchvision's weights expect."""
+    canonical_side: Positive = 224.0
+    """A box of this side is pooled from P4; half of it from P3, and so on."""
+    hidden: Count = 1024
+    """The width of the box head's two layers."""
+    positive_iou: Fraction = 0.5
+    """A RoI is an object from this IoU up, and background below."""
+    samples: Count = 512
+    """RoIs per image in the loss."""
+    positive_fraction: Fraction = 0.25
+    """The most of those that may be objects."""
+    smooth_l1_beta: NonNegative = 0.0
+    """Where the box loss turns from quadratic to linear; 0 is plain L1."""
+    box_weight: NonNegative = 1.0
+    """The weight of the box loss."""
+    score_threshold: Fraction = 0.05
+    """A detection's score must exceed this."""
+    nms_iou: Fraction = 0.5
+    """NMS threshold among the detections of one class."""
+    min_side: NonNegative = 0.0
+    """A detection's sides must exceed this."""
+    max_detections: Count = 100
+    """Detections per image. This cap and those on proposals rise by themselves for data with more objects."""
+
+
+@dataclass
+class ModelSettings(Section):
+    backbone: BackboneSettings = field(default_factory=BackboneSettings)
+    neck: NeckSettings = field(default_factory=NeckSettings)
+    anchors: AnchorSettings = field(default_factory=AnchorSettings)
+    rpn: RPNSettings = field(default_factory=RPNSettings)
+    roi: RoISettings = field(default_factory=RoISettings)
