@@ -1,0 +1,3 @@
+# @package train
+augment:
+  - {name: HorizontalFlip, p: 0.5}

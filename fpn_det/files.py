@@ -1,0 +1,41 @@
+"""Writing a file so that it is whole or absent, whatever happens."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fpn_det.errors import UserError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
+            "Free some space or make the folder writable, and run the command again; or choose another `output`."
+        ) from error
+
+
+@contextmanager
+def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is complete and on the disk."""
+    # One fixed name, so that what a killed process left is replaced and does not pile up.
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_old_as and path.exists():
+                path.replace(keep_old_as)
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()

@@ -1,0 +1,137 @@
+"""The checkpoint file: tensors and plain values only, so that reading one never runs code."""
+
+import pickle
+import zipfile
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from fpn_det.errors import UserError
+from fpn_det.files import atomic_write
+from fpn_det.models.build import build_model
+from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.records import Classes
+from fpn_det.schema import Settings
+from fpn_det.schema.model import InputSettings, ModelSettings
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class DamagedCheckpoint(UserError):
+    """The file's bytes are not those that were written."""
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    model: dict[str, Tensor]  # the weights for inference: the moving average, where the run keeps one
+    model_settings: ModelSettings
+    input_settings: InputSettings
+    classes: Classes
+    step: int = 0
+    run_settings: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None  # all else that continuing the run takes
+
+    @cached_property
+    def settings(self) -> Settings | None:
+        """The settings of the run that wrote the file."""
+        return _parse(Settings, self.run_settings, self.path) if self.run_settings else None
+
+    def build(self) -> FasterRCNN:
+        """The plain model with these weights, on the CPU and in evaluation mode."""
+        model = build_model(self.model_settings, len(self.classes))
+        expected = model.state_dict()
+        if misfits := find_misfits(expected, self.model) + sorted(self.model.keys() - expected.keys()):
+            raise UserError(
+                f"The weights in {self.path} do not fit the model that it describes: {len(misfits)} are missing, "
+                f"unknown or of another shape, such as {misfits[0]}. Use the file as training wrote it."
+            )
+        model.load_state_dict(self.model)
+        return model.eval()
+
+    def write(self, keep_old_as: Path | None = None) -> None:
+        content = {
+            "format": FORMAT,
+            "step": self.step,
+            "model": self.model,
+            "architecture": asdict(self.model_settings),
+            "input": asdict(self.input_settings),
+            "classes": {"names": list(self.classes.names), "ids": list(self.classes.ids)},
+            "settings": self.run_settings,
+            "training": self.training,
+        }
+        with atomic_write(self.path, keep_old_as) as file:
+            try:
+                torch.save(content, file)
+            except RuntimeError as error:  # torch hides a full disk behind its own failure to end the archive
+                raise error.__context__ or error from None
+
+
+def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:
+    """The names of the expected weights that are not given in their shape."""
+    return [name for name, weight in expected.items() if name not in given or given[name].shape != weight.shape]
+
+
+def read_checkpoint(path: str | Path) -> Checkpoint:
+    path = Path(path).expanduser()
+    content = _load(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise UserError(f"{path} is not an fpn_det checkpoint. Give the best.pt or last.pt of a run.")
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']}, and this version reads {FORMAT}. Upgrade fpn_det.")
+    weights = content.get("model")
+    if not isinstance(weights, dict) or not all(isinstance(weight, Tensor) for weight in weights.values()):
+        raise UserError(f"{path} has no weights under `model`. Use the file as training wrote it.")
+    return Checkpoint(
+        path,
+        weights,
+        _parse(ModelSettings, content.get("architecture"), path),
+        _parse(InputSettings, content.get("input"), path),
+        _parse(Classes, content.get("classes"), path),
+        _parse(int, content.get("step"), path),
+        content.get("settings"),
+        content.get("training"),
+    )
+
+
+def _load(path: Path) -> Any:
+    damaged = DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint. Copy it again, or use another.")
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give the best.pt or last.pt of a run.") from error
+    with file:
+        try:
+            whole = zipfile.ZipFile(file).testzip() is None  # torch writes checksums, but does not read them
+            file.seek(0)
+            if whole:
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UserError(
+                f"{path} holds more than tensors and plain values. Opening it could run a program, so it is refused. "
+                "Give the best.pt or last.pt of a run."
+            ) from error
+        except MemoryError:
+            raise
+        except Exception as error:  # a broken archive fails in many ways, by where it is broken
+            raise damaged from error
+    raise damaged
+
+
+def _parse(kind: type[T], plain: Any, path: Path) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(plain)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, [kind.__name__, *first["loc"]]))
+        raise UserError(
+            f"{path} holds a value that this version cannot use ({where}: {first['msg']}). "
+            "Use the file as training wrote it, or upgrade fpn_det."
+        ) from error
