@@ -92,6 +92,12 @@ class Split:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
     @property
+    def usable(self) -> NDArray[np.bool_]:
+        """Which objects have some area inside their image."""
+        boxes, limits = self.objects.boxes, self.sizes[self.owners, ::-1]
+        return (np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1)
+
+    @property
     def detection_cap(self) -> int:
         """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
         most = int(np.diff(self.starts).max(initial=0))

@@ -1,6 +1,9 @@
 """Settings that say where the data is and how to read it."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Gt, Lt
 
 from fpn_det.schema.section import Natural, Section
 
@@ -8,7 +11,7 @@ from fpn_det.schema.section import Natural, Section
 @dataclass
 class SplitSettings(Section):
     annotations: str | None = None
-    """The split's annotations, for a layout that is not recognised."""
+    """For a layout that is not recognised: a COCO file, a folder of VOC or YOLO files, or a list of image names."""
     images: str | None = None
     """The folder of the split's images."""
 
@@ -17,8 +20,20 @@ class SplitSettings(Section):
 class DataSettings(Section):
     root: str | None = None
     """The data set's folder. Its format, splits and classes are found from there."""
+    format: Literal["coco", "voc", "yolo"] | None = None
+    """Which annotations to read, where the folder holds more than one kind."""
     split: str = "val"
     """The split to evaluate on."""
+    classes: list[str] | None = None
+    """The classes to keep, in this order, by their names after `rename`. Unset: all."""
+    rename: dict[str, str] = field(default_factory=dict)
+    """New names for classes, as `{puppy: dog, Dog: dog}`. Classes given one name are merged."""
+    val_fraction: Annotated[float, Gt(0), Lt(1)] = 0.2
+    """The share of the training images held out when there is no validation split (at most 5,000 images)."""
+    rescale_boxes: bool = False
+    """Where an image's size differs from the annotated one, scale its boxes to fit instead of stopping."""
+    skip_bad_images: bool = False
+    """Leave out missing, damaged and wrongly sized images instead of stopping. Each is still named."""
     workers: Natural | None = None
     """Loader processes for each training process. Unset: chosen from the device and the cores."""
     generated: bool = False

@@ -1,0 +1,58 @@
+"""What can be wrong with a data set, collected so that one pass names everything."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str  # a fixed name to group by, such as "missing_image"
+    severity: Severity  # an error stops training and evaluation
+    split: str | None
+    file: str
+    record: str  # where in the file, or "" for all of it
+    what: str
+    action: str  # what is done about it, or the cure
+
+    @property
+    def place(self) -> str:
+        return ", ".join(part for part in (self.file, self.record) if part)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A list of problems that is being filled, and the split that new ones belong to."""
+
+    problems: list[Problem] = field(default_factory=list)
+    split: str | None = None
+
+    def within(self, split: str | None) -> "Findings":
+        return Findings(self.problems, split)
+
+    def add(self, severity: Severity, kind: str, file: object, what: str, action: str, record: str = "") -> None:
+        self.problems.append(Problem(kind, severity, self.split, str(file), record, what, action))
+
+
+def describe_problems(problems: Iterable[Problem], examples: int | None = None) -> str:
+    """Plain text, the gravest first, with at most `examples` lines for each kind."""
+    groups = defaultdict(list)
+    for problem in sorted(problems, key=lambda problem: SEVERITIES.index(problem.severity)):
+        groups[problem.severity, problem.kind, problem.action].append(problem)
+    lines = []
+    for (severity, kind, action), group in groups.items():
+        lines.append(f"{severity}: {kind.replace('_', ' ')} ({len(group):,}). {action}")
+        shown = group[:examples]
+        lines += [f"  {problem.place}: {problem.what}" for problem in shown]
+        if len(shown) < len(group):
+            lines.append(f"  and {len(group) - len(shown):,} more, which the check command lists")
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(line: str) -> str:
+    """Control characters from a user's file must not act on the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
