@@ -32,10 +32,10 @@ class BackboneSettings(Section):
     """Start from ImageNet weights, not from random ones."""
     weights: str | None = None
     """A local file of those weights (.safetensors or .pth), in place of the download."""
-    frozen_stages: Annotated[int, Ge(0), Le(5)] = 2
-    """Early stages that do not train: 1 is the stem, 2 the stem and C2, 5 the whole backbone."""
-    norm: Literal["frozen", "batch"] = "frozen"
-    """BatchNorm keeps its ImageNet statistics and scales (`frozen`), or trains (`batch`)."""
+    frozen_stages: Annotated[int, Ge(0), Le(5)] | None = None
+    """Early stages that do not train: 1 is the stem, 2 the stem and C2. Unset: 2 when pretrained, else 0."""
+    norm: Literal["frozen", "batch"] | None = None
+    """BatchNorm keeps its statistics and scales (`frozen`) or trains (`batch`). Unset: frozen when pretrained."""
 
 
 @dataclass

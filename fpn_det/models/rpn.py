@@ -1,0 +1,105 @@
+"""The Region Proposal Network on a pyramid (FPN paper, section 4.1)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fpn_det.models.losses import box_loss, objectness_loss
+from fpn_det.ops.anchors import Anchors
+from fpn_det.ops.boxes import clip_boxes, full_precision, is_larger, take
+from fpn_det.ops.coder import BoxCoder
+from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nms import NMS
+from fpn_det.ops.sampling import sample_matches
+from fpn_det.schema.model import RPNSettings
+from fpn_det.structures import Batch, Images, Proposals
+
+
+class Guesses(NamedTuple):
+    """What the head says of each anchor."""
+
+    logits: Tensor  # [B, A]
+    deltas: Tensor  # [B, A, 4]
+
+
+class RPNHead(nn.Module):
+    """A 3x3 convolution and two sibling 1x1 convolutions, shared by all levels."""
+
+    def __init__(self, channels: int, anchors_per_position: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+        self.objectness = nn.Conv2d(channels, anchors_per_position, 1)
+        self.deltas = nn.Conv2d(channels, anchors_per_position * 4, 1)
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.01) if name.endswith("weight") else nn.init.zeros_(parameter)
+
+    def forward(self, pyramid: Sequence[Tensor]) -> Guesses:
+        """Guess for every anchor, in the order level, row, column, shape."""
+        levels = [self.read_out(self.hidden(features)) for features in pyramid]
+        return Guesses(*(torch.cat(parts, 1) for parts in zip(*levels, strict=True)))
+
+    def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
+        """The guesses for every anchor, and those for the [B, S] sampled ones. Only the second need a gradient."""
+        guesses = self(pyramid)
+        return guesses, Guesses(*(take(part, index) for part in guesses))
+
+    def hidden(self, features: Tensor) -> Tensor:
+        return F.relu(self.conv(features))
+
+    def read_out(self, hidden: Tensor) -> Guesses:
+        logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1)
+        deltas = self.deltas(hidden).permute(0, 2, 3, 1).reshape(len(hidden), -1, 4)
+        return Guesses(full_precision(logits), full_precision(deltas))
+
+
+class RPN(nn.Module):
+    def __init__(self, head: RPNHead, anchors: Anchors, settings: RPNSettings) -> None:
+        super().__init__()
+        self.head, self.anchors, self.settings = head, anchors, settings
+        self.coder = BoxCoder()
+        self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
+        self.nms = NMS(settings.nms_iou)
+
+    def forward(self, pyramid: Sequence[Tensor], batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
+        """The proposals that the second stage trains on, and this stage's losses."""
+        settings = self.settings
+        anchors, counts = self._place_anchors(pyramid, batch.images)
+        matches = self.matcher(anchors, batch.targets)
+        sample = sample_matches(matches, batch.seeds, settings.samples, settings.positive_fraction)
+        guesses, sampled = self.head.with_sample(pyramid, sample.index)
+        wanted = self.coder.encode(take(batch.targets.boxes, sample.target), take(anchors, sample.index))
+        losses = {
+            "rpn_class": objectness_loss(sampled.logits, sample),
+            "rpn_box": box_loss(sampled.deltas, wanted, sample, settings.smooth_l1_beta),
+        }
+        caps = settings.train_candidates, settings.train_proposals
+        return self._select(guesses, anchors, counts, batch.images, *caps), losses
+
+    def propose(self, pyramid: Sequence[Tensor], images: Images) -> Proposals:
+        anchors, counts = self._place_anchors(pyramid, images)
+        caps = self.settings.test_candidates, self.settings.test_proposals
+        return self._select(self.head(pyramid), anchors, counts, images, *caps)
+
+    def _place_anchors(self, pyramid: Sequence[Tensor], images: Images) -> tuple[Tensor, list[int]]:
+        """All [B, A, 4] anchors, and how many each level has."""
+        levels = self.anchors(images.pixels.shape[1:3], [features.shape[-2:] for features in pyramid])
+        return torch.cat(levels).expand(len(images.sizes), -1, -1), [len(level) for level in levels]
+
+    @torch.no_grad()
+    def _select(
+        self, guesses: Guesses, anchors: Tensor, counts: list[int], images: Images, candidates: int, cap: int
+    ) -> Proposals:
+        """Decode the best `candidates` of each level, and keep the best `cap` that survive NMS in their level."""
+        best = [
+            logits.topk(min(candidates, counts[level])).indices + sum(counts[:level])
+            for level, logits in enumerate(guesses.logits.split(counts, 1))
+        ]
+        levels = torch.cat([torch.full_like(index[0], level) for level, index in enumerate(best)])
+        index = torch.cat(best, 1)
+        scores = take(guesses.logits, index)
+        boxes = clip_boxes(self.coder.decode(take(guesses.deltas, index), take(anchors, index)), images.sizes)
+        kept, valid = self.nms(boxes, scores, levels, is_larger(boxes, self.settings.min_side), cap)
+        return Proposals(torch.where(valid[..., None], take(boxes, kept), 0), take(scores, kept), valid)

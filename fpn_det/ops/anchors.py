@@ -1,0 +1,49 @@
+"""The reference boxes at every position of every level (FPN paper, section 4.1)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, int]
+
+
+class Anchors(nn.Module):
+    """`sizes` has one list for each level, and `ratios` are height over width."""
+
+    shapes: Tensor  # [levels, anchors per position, 4], centred on the origin
+
+    def __init__(
+        self,
+        sizes: Sequence[Sequence[float]],
+        ratios: Sequence[float],
+        strides: Sequence[int] = (4, 8, 16, 32, 64),
+        like_torchvision: bool = False,
+    ) -> None:
+        super().__init__()
+        self.strides = tuple(strides)
+        self.like_torchvision = like_torchvision
+        halves = torch.tensor(
+            [[[size / r**0.5 / 2, size * r**0.5 / 2] for r in ratios for size in level] for level in sizes],
+            device="cpu",
+        )
+        if like_torchvision:
+            halves = halves.round()
+        self.register_buffer("shapes", torch.cat([-halves, halves], -1), persistent=False)
+
+    @property
+    def per_position(self) -> int:
+        return self.shapes.shape[1]
+
+    def forward(self, padded: Shape, grids: Sequence[Shape] | None = None) -> list[Tensor]:
+        """One [H * W * anchors per position, 4] tensor a level, for an image of the padded height and width."""
+        grids = grids or [(-(-padded[0] // stride), -(-padded[1] // stride)) for stride in self.strides]
+        levels = []
+        for shapes, stride, (rows, columns) in zip(self.shapes, self.strides, grids, strict=True):
+            step_y, step_x = (padded[0] // rows, padded[1] // columns) if self.like_torchvision else (stride, stride)
+            across = shapes.repeat(columns, 1, 1)
+            across[..., 0::2] += torch.arange(columns, device=shapes.device)[:, None, None] * step_x
+            down = shapes.new_zeros(rows, 1, 4)
+            down[..., 1::2] = torch.arange(rows, device=shapes.device)[:, None, None] * step_y
+            levels.append((across.view(1, -1) + down.repeat(1, columns * len(shapes), 1).flatten(1)).view(-1, 4))
+        return levels

@@ -1,0 +1,28 @@
+"""Non-maximum suppression on a padded batch."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import batched_nms
+
+from fpn_det.ops.boxes import take
+
+
+class NMS(nn.Module):
+    def __init__(self, iou: float) -> None:
+        super().__init__()
+        self.iou = iou
+
+    def forward(self, boxes: Tensor, scores: Tensor, groups: Tensor, valid: Tensor, cap: int) -> tuple[Tensor, Tensor]:
+        """Keep the best `cap` of [B, N, 4] clipped boxes that no better one of their [N] group overlaps.
+
+        Returns their [B, K] indices, best first, and which of those are real. Of equal scores the earlier wins.
+        """
+        order = torch.where(valid, scores, -torch.inf).argsort(dim=1, descending=True, stable=True)
+        image, place = take(valid, order).nonzero(as_tuple=True)
+        index = order[image, place]
+        # In float64, because the library keeps groups apart by adding large offsets to their coordinates.
+        kept = batched_nms(boxes[image, index].double(), -place.double(), groups[index] * len(boxes) + image, self.iou)
+        survives = torch.zeros_like(valid)
+        survives[image[kept], place[kept]] = True
+        best = (~survives).argsort(dim=1, stable=True)[:, :cap]
+        return take(order, best), take(survives, best)
