@@ -6,14 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console, RenderableType
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    Task,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 Item = TypeVar("Item")
@@ -32,6 +25,11 @@ def show(result: RenderableType) -> None:
         Console(markup=False, emoji=False, highlight=False).print(result, soft_wrap=isinstance(result, str))
 
 
+class _Count(MofNCompleteColumn):
+    def render(self, task: Task) -> Text:
+        return Text(f"{task.percentage:.0f}%") if task.total == 1 else super().render(task)
+
+
 class _Note(TextColumn):
     def render(self, task: Task) -> Text:
         return Text(task.fields.get("note", ""))
@@ -42,7 +40,7 @@ def progress_bar() -> Progress:
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        MofNCompleteColumn(),
+        _Count(),
         TimeRemainingColumn(),
         _Note(""),
         console=console,
