@@ -80,7 +80,7 @@ def to_jpeg(picture: Picture) -> bytes:
 
 def colour(label: int) -> Colour:
     """Hues a golden angle apart, so that classes differ however many there are; all light enough for black text."""
-    red, green, blue = colorsys.hsv_to_rgb((0.52 + label * 0.381966) % 1, 0.62, 255)
+    red, green, blue = colorsys.hsv_to_rgb((0.52 + label * 0.381966) % 1, 0.55, 255)
     return round(red), round(green), round(blue)
 
 
@@ -111,7 +111,7 @@ def _legible(name: str, label: int) -> str:
     name = " ".join(name.split())
     name = name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
     missing, *glyphs = (bytes(_font(11).getmask(char)) for char in "\uffff" + name)
-    return f"class {label}" if missing in glyphs else name
+    return f"#{label}" if missing in glyphs else name
 
 
 @cache
