@@ -1,3 +1,4 @@
-# @package train
-augment:
-  - {name: HorizontalFlip, p: 0.5}
+# Mirror half of the images, as the published recipes do.
+train:
+  augment:
+    - {name: HorizontalFlip, p: 0.5}

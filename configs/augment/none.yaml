@@ -1,2 +1,3 @@
-# @package train
-augment: []
+# The images as they are.
+train:
+  augment: []

@@ -1,6 +1,3 @@
-# @package train.optim
 # Learns sooner in short runs, and suits the newer ImageNet weights (a1_in1k, ConvNeXt).
-name: adamw
-lr: 0.0002
-lr_batch_size: 16
-weight_decay: 0.05
+train:
+  optim: {name: adamw, lr: 0.0002, lr_batch_size: 16, weight_decay: 0.05}

@@ -36,13 +36,14 @@ class Checkpoint:
     input_settings: InputSettings
     classes: Classes
     step: int = 0
+    held_out: tuple[str, ...] = ()  # digests of the validation images, where the run had to set some aside
     run_settings: dict[str, Any] | None = None
     training: dict[str, Any] | None = None  # all else that continuing the run takes
 
     @cached_property
     def settings(self) -> Settings | None:
         """The settings of the run that wrote the file."""
-        return _parse(Settings, self.run_settings, self.path) if self.run_settings else None
+        return parse(Settings, self.run_settings, self.path) if self.run_settings else None
 
     def build(self) -> FasterRCNN:
         """The plain model with these weights, on the CPU and in evaluation mode."""
@@ -64,6 +65,7 @@ class Checkpoint:
             "architecture": asdict(self.model_settings),
             "input": asdict(self.input_settings),
             "classes": {"names": list(self.classes.names), "ids": list(self.classes.ids)},
+            "held_out": list(self.held_out),
             "settings": self.run_settings,
             "training": self.training,
         }
@@ -92,10 +94,11 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     return Checkpoint(
         path,
         weights,
-        _parse(ModelSettings, content.get("architecture"), path),
-        _parse(InputSettings, content.get("input"), path),
-        _parse(Classes, content.get("classes"), path),
-        _parse(int, content.get("step"), path),
+        parse(ModelSettings, content.get("architecture"), path),
+        parse(InputSettings, content.get("input"), path),
+        parse(Classes, content.get("classes"), path),
+        parse(int, content.get("step"), path),
+        parse(tuple[str, ...], content.get("held_out", ()), path),
         content.get("settings"),
         content.get("training"),
     )
@@ -125,7 +128,8 @@ def _load(path: Path) -> Any:
     raise damaged
 
 
-def _parse(kind: type[T], plain: Any, path: Path) -> T:
+def parse(kind: type[T], plain: Any, path: Path) -> T:
+    """Check a part of the file, and give it its type."""
     try:
         return TypeAdapter(kind).validate_python(plain)
     except ValidationError as error:

@@ -1,0 +1,82 @@
+"""Records become batches: read, augment, resize and pad."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+
+from fpn_det.data.augment import Augmenter, Sample
+from fpn_det.data.images import read_image
+from fpn_det.data.sampler import Draw
+from fpn_det.errors import UserError
+from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
+from fpn_det.records import Split
+from fpn_det.structures import Batch, Images, Targets
+
+AUGMENTATION, SIDE, SAMPLING = range(3)  # what a stream of random numbers is for
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes a step's batches from its draws. Nothing else matters: not the worker, nor what came before."""
+
+    split: Split
+    augment: Augmenter
+    short_sides: Sequence[int]
+    max_side: int
+    seed: int
+    size_per_image: bool = False
+    multiple: int = COARSEST_STRIDE  # of the padded sides
+
+    def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
+        """One batch for each forward pass, which names its images by their positions in `draws`."""
+        sides = [self._side(draw if self.size_per_image else draws[0]) for draw in draws]
+        shapes = [
+            resized_shape(*self.split.sizes[draw.image].tolist(), side, self.max_side)
+            for draw, side in zip(draws, sides, strict=True)
+        ]
+        batches = []
+        for positions in passes:
+            samples = [self._sample(draws[i], sides[i]) for i in positions]
+            found = [sample.image.shape[:2] for sample in samples]
+            # Padding changes the features. With the whole step's padding, the update is the same however the step is
+            # divided. A crop makes that shape unknowable, and then each pass has its own.
+            foreseen = found == [shapes[i] for i in positions]
+            height, width = np.max(shapes if foreseen else found, axis=0).tolist()
+            seeds = [int(self._chance(draws[i], SAMPLING).integers(2**31)) for i in positions]
+            batches.append(collate(samples, padded_shape(height, width, self.multiple), seeds))
+        return batches
+
+    def _chance(self, draw: Draw, purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
+
+    def _side(self, draw: Draw) -> int:
+        return self.short_sides[self._chance(draw, SIDE).integers(len(self.short_sides))]
+
+    def _sample(self, draw: Draw, side: int) -> Sample:
+        record = self.split[draw.image]
+        sample = Sample(read_image(record.path, record.ignore_exif), *record.teachable())
+        try:
+            image, boxes, labels = self.augment(sample, self._chance(draw, AUGMENTATION))
+        except UserError as error:
+            raise UserError(f"{record.path}: {error}") from error
+        height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)
+        boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
+        keep = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+        return Sample(resized, boxes[keep], labels[keep])
+
+
+def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[int]) -> Batch:
+    count, most = len(samples), max(1, *(len(sample.labels) for sample in samples))
+    pixels = np.zeros((count, *shape, 3), np.uint8)
+    boxes, labels = np.zeros((count, most, 4), np.float32), np.zeros((count, most), np.int64)
+    valid = np.zeros((count, most), np.bool_)
+    for i, sample in enumerate(samples):
+        (height, width, _), objects = sample.image.shape, len(sample.labels)
+        pixels[i, :height, :width] = sample.image
+        boxes[i, :objects], labels[i, :objects], valid[i, :objects] = sample.boxes, sample.labels, True
+    images = Images(torch.from_numpy(pixels), torch.tensor([sample.image.shape[:2] for sample in samples]))
+    return Batch(images, Targets(*map(torch.from_numpy, (boxes, labels, valid))), torch.tensor(seeds))

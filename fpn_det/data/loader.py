@@ -1,0 +1,115 @@
+"""This process's share of every training step, made ahead by workers where there are cores to spare."""
+
+import gc
+import logging
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Generator
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from fpn_det.data.augment import Augmenter
+from fpn_det.data.batches import Batcher
+from fpn_det.data.sampler import Draw, Sampler
+from fpn_det.distributed import rank, world_size
+from fpn_det.errors import UserError
+from fpn_det.ops.resize import COARSEST_STRIDE
+from fpn_det.records import Split
+from fpn_det.schema import Settings
+from fpn_det.structures import Batch
+
+log = logging.getLogger(__name__)
+
+PREFETCH = 2  # steps that each worker keeps ready
+GPU_MULTIPLE = 64  # cuDNN makes new plans for every new shape, so a GPU gets fewer
+LINUX = sys.platform == "linux"
+
+
+class TrainingData(Dataset[list[Batch] | UserError]):
+    def __init__(self, split: Split, settings: Settings, device: torch.device) -> None:
+        train, sizes = settings.train, settings.input
+        if train.batch_size < world_size():
+            raise UserError(
+                f"train.batch_size={train.batch_size} counts the images of all {world_size()} processes, so some "
+                f"would have none. Set it to {world_size()} or more."
+            )
+        self.on_gpu = device.type == "cuda"
+        self.workers = settings.data.workers
+        self.sampler = Sampler(split.sizes, train.batch_size, settings.seed)
+        multiple = GPU_MULTIPLE if self.on_gpu else COARSEST_STRIDE
+        augment = Augmenter(train.augment)
+        self.batcher = Batcher(
+            split, augment, sizes.short_sides, sizes.max_side, settings.seed, train.size_per_image, multiple
+        )
+        shares = np.array_split(np.arange(train.batch_size), world_size())
+        share, most, fewest = shares[rank()], len(shares[0]), len(shares[-1])
+        passes = min(-(-most // (train.micro_batch or most)), fewest)  # alike on all processes, for SyncBatchNorm
+        self.passes = [part.tolist() for part in np.array_split(share, passes)]
+        self.step_bytes = len(share) * largest_input(split, sizes.short_sides, sizes.max_side) * 3
+
+    def __getitem__(self, draws: list[Draw]) -> list[Batch] | UserError:
+        try:
+            return self.batcher(draws, self.passes)
+        except UserError as error:
+            return error  # raised in a worker, it would arrive with a traceback in its message
+
+    def stream(self, first_step: int = 0) -> Generator[list[Batch], None, None]:
+        """The batches of each step from `first_step` on, without end. Close it to stop the workers."""
+        cv2.setNumThreads(0)  # its threads would take cores from the step, and they do not survive a fork
+        workers = self._count_workers()
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=self.sampler.steps(first_step),
+            num_workers=workers,
+            prefetch_factor=PREFETCH if workers else None,
+            pin_memory=self.on_gpu,
+            worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if workers and LINUX else None,  # forks share the annotations
+            generator=torch.Generator(),
+        )
+        steps = iter(loader)
+        try:
+            for batches in steps:
+                if isinstance(batches, UserError):
+                    raise batches
+                yield batches
+        finally:
+            if workers:
+                steps._shutdown_workers()  # type: ignore[attr-defined]  # now, as they ignore the signal at exit
+
+    def _count_workers(self) -> int:
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        cores = (len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1) // neighbours
+        # On a CPU the step uses every core, and a worker that takes one holds all its threads up.
+        wanted = self.workers if self.workers is not None else min(max(cores - 1, 1), 8) if self.on_gpu else 0
+        if not (wanted and LINUX):
+            return wanted
+        free = shutil.disk_usage("/dev/shm").free
+        fitting = max(
+            (free // neighbours // self.step_bytes - 2) // PREFETCH, 0
+        )  # two steps are in the trainer's hands
+        if fitting < wanted:
+            log.warning(
+                f"Shared memory (/dev/shm) has {free >> 20} MB free, which is enough for {fitting} of {wanted} loader "
+                f"workers, so {fitting} are used. Give it more, in Docker with --shm-size=8g."
+            )
+        return min(wanted, fitting)
+
+
+def largest_input(split: Split, short_sides: list[int], max_side: int) -> int:
+    """The pixels of the largest resized image."""
+    side, ratio = min(max(short_sides), max_side), float((split.sizes.max(1) / split.sizes.min(1)).max())
+    return side * min(round(side * ratio), max_side)
+
+
+def _start_worker(_: int) -> None:
+    # Ctrl-C and schedulers signal every process. The trainer must outlive its workers' share of that, to save.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.freeze()  # collecting would write to every inherited object, and so copy it

@@ -1,0 +1,50 @@
+"""Which images each step sees. It is a function of (seed, step), so a run can start anywhere."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+GROUPS_PER_OCTAVE = 5  # of aspect ratio: within a group, padding wastes at most 13%
+
+
+class Draw(NamedTuple):
+    """One showing of an image. With the run's seed, it decides the augmentation."""
+
+    epoch: int
+    image: int
+    repeat: int = 0  # an image that fills up the epoch's last batch comes again, augmented anew
+
+
+class Sampler:
+    """Shuffled batches of images of like shape. Each epoch shows every image."""
+
+    def __init__(self, sizes: NDArray[np.int64], batch_size: int, seed: int) -> None:
+        self.groups = np.round(np.log2(sizes[:, 1] / sizes[:, 0]) * GROUPS_PER_OCTAVE)
+        self.batch_size = batch_size
+        self.seed = seed
+        self.steps_per_epoch = -(-len(sizes) // batch_size)
+
+    def epoch(self, epoch: int) -> NDArray[np.int64]:
+        """The epoch's images: [steps, batch size]."""
+        random = np.random.default_rng([self.seed, epoch])
+        images = np.resize(random.permutation(len(self.groups)), self.steps_per_epoch * self.batch_size)
+        # A rare shape shares a batch with its nearest neighbours, so it neither waits nor is dropped.
+        images = images[np.argsort(self.groups[images], kind="stable")]
+        return random.permutation(images.reshape(-1, self.batch_size))
+
+    def steps(self, first: int) -> Iterator[list[Draw]]:
+        """The draws of step `first`, counted from 0, and of all steps after it."""
+        first_epoch, skipped = divmod(first, self.steps_per_epoch)
+        for epoch in count(first_epoch):
+            seen: Counter[int] = Counter()
+            for position, images in enumerate(self.epoch(epoch)):
+                draws = []
+                for image in images.tolist():
+                    draws.append(Draw(epoch, image, seen[image]))
+                    seen[image] += 1
+                if epoch > first_epoch or position >= skipped:
+                    yield draws

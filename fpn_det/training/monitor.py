@@ -1,0 +1,85 @@
+"""Watching the steps: the check for values that are not finite, the rows of the log, and the progress bar."""
+
+import logging
+import math
+from datetime import timedelta
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from fpn_det.data.loader import TrainingData
+from fpn_det.distributed import gather, on_first
+from fpn_det.errors import UserError
+from fpn_det.progress import console, progress_bar
+from fpn_det.training.curves import Curves, Row
+from fpn_det.training.folder import RunFolder
+from fpn_det.training.messages import file_log
+from fpn_det.training.state import RunState
+from fpn_det.training.step import GRADIENT_NORM
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, state: RunState, data: TrainingData, folder: RunFolder) -> None:
+        self.state, self.data, self.curves = state, data, Curves(folder)
+        on_first(lambda: self.curves.rewrite(state.rows))
+        self.unread: list[tuple[dict[str, Tensor], dict[str, float]]] = []
+        self.bar = progress_bar()
+        self.task = self.bar.add_task("Training", completed=state.step, total=None)
+
+    def add_step(self, report: dict[str, Tensor], lr: float, seconds: float) -> None:
+        self.unread.append((report, {"lr": lr, "step_seconds": seconds}))
+        if not report[GRADIENT_NORM].is_cuda:  # reading from a GPU would make the host wait, so that is put off
+            self.check()
+
+    def check(self) -> None:
+        """Read the latest steps' losses, and stop at the first that is not finite. It precedes every save."""
+        unread, self.unread = self.unread, []
+        if not unread:
+            return
+        values = torch.stack([torch.stack([v.double() for v in report.values()]) for report, _ in unread])
+        means = torch.stack(gather(values.cpu())).mean(0).tolist()
+        for step, ((report, facts), numbers) in enumerate(
+            zip(unread, means, strict=True), self.state.step - len(unread)
+        ):
+            terms = dict(zip(report, numbers, strict=True))
+            if broken := [f"{name} is {value}" for name, value in terms.items() if not math.isfinite(value)]:
+                raise self.divergence(step + 1, ", ".join(broken))
+            self.state.window.append(terms | facts)
+
+    def divergence(self, step: int, what: str) -> UserError:
+        draws = next(self.data.sampler.steps(step - 1))
+        images = ", ".join(str(self.data.batcher.split[draw.image].path) for draw in draws)
+        return UserError(
+            f"Training diverged at step {step}: {what}. Nothing from that step on was saved. Its images: {images}. "
+            "Check their labels; or start again in another `output`, with a lower train.optim.lr or with "
+            "train.optim.clip_norm=10."
+        )
+
+    def show(self, progress: float) -> None:
+        self.bar.update(self.task, completed=self.state.step, total=round(self.state.step / progress))
+
+    def close_window(self, progress: float) -> None:
+        """Log the mean of the steps since the last row."""
+        self.check()
+        state = self.state
+        window, state.window = state.window, []
+        if not window:
+            return
+        means = {name: fmean(step[name] for step in window) for name in window[0]}
+        speed = self.data.sampler.batch_size / means.pop("step_seconds")
+        epoch, means["lr"] = state.step / self.data.sampler.steps_per_epoch, window[-1]["lr"]
+        loss = sum(value for name, value in means.items() if name not in ("lr", GRADIENT_NORM))
+        self.add_row({"epoch": round(epoch, 3), "loss": loss, **means, "images_per_second": round(speed, 2)})
+
+        note = f"epoch {epoch:.1f}  loss {loss:.3f}  lr {means['lr']:.2g}  {speed:.1f} images/s"
+        left = timedelta(seconds=round((state.seconds - state.startup_seconds) * (1 / progress - 1)))
+        self.bar.update(self.task, note=note)
+        (file_log if console.is_terminal else log).info(f"step {state.step} ({progress:.0%})  {note}  {left} left")
+
+    def add_row(self, figures: Row) -> None:
+        row = {"step": self.state.step, **figures, "seconds": round(self.state.seconds, 2)}
+        self.state.rows.append(row)
+        on_first(lambda: self.curves.add(row))

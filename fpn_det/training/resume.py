@@ -1,0 +1,104 @@
+"""Whether a command continues a run, and whether it may."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fpn_det.errors import UserError
+from fpn_det.schema import Settings
+from fpn_det.training.folder import RunFolder
+from fpn_det.training.state import RunState
+from fpn_det.weights.checkpoint import Checkpoint, parse, read_checkpoint
+
+log = logging.getLogger(__name__)
+
+# Where things are kept. For the data, its fingerprint decides.
+PLACES = ("output", "resume", "data.root", "data.train.", "data.val.", "data.test.")
+LENGTH = ("train.epochs", "train.max_steps", "train.max_minutes")
+# How the work is done and watched, not what is learned.
+SAFE = (
+    *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
+    *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
+)
+
+
+def find_checkpoint(folder: RunFolder, resume: str | None) -> Checkpoint | None:
+    """The folder's own run or the one named by `resume`, whichever has come further. They must be the same run."""
+    own = folder.newest_checkpoint()
+    named = read_checkpoint(resume) if resume else None
+    found = [checkpoint for checkpoint in (own, named) if checkpoint]
+    if len({read_state(checkpoint).id for checkpoint in found}) > 1:
+        raise UserError(f"{folder.path} holds another run than resume={resume}. Choose another `output`.")
+    if own and named and own.step > named.step:
+        log.warning(
+            f"{folder.path} already holds this run up to step {own.step}, past {resume}. "
+            f"To go back to step {named.step}, choose another `output`."
+        )
+    return max(found, key=lambda checkpoint: checkpoint.step, default=None)
+
+
+def read_state(checkpoint: Checkpoint) -> RunState:
+    if not (checkpoint.training and checkpoint.settings):
+        raise UserError(f"{checkpoint.path} holds weights but no run. Start from it with `init=`, in a new `output`.")
+    return parse(RunState, checkpoint.training.get("state"), checkpoint.path)
+
+
+def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str) -> RunState:
+    """The run's state, if these settings and this data continue it."""
+    state = read_state(checkpoint)
+    assert checkpoint.training and checkpoint.settings
+    changes = describe_changes(checkpoint.settings, replace(settings, init=settings.init or checkpoint.settings.init))
+    changes = {key: text for key, text in changes.items() if not key.startswith(PLACES)}
+    refused = [text for key, text in changes.items() if not key.startswith(LENGTH + SAFE)]
+    if fingerprint != checkpoint.training["origin"]["data_fingerprint"]:
+        refused.insert(0, "the data (its images, boxes or classes) has changed")
+    if refused:
+        raise UserError(
+            f"{checkpoint.path} is from a run that differs from this one: {'; '.join(refused)}. Undo that to continue "
+            f"it, or start a new run in another `output`; init={checkpoint.path} would start it from these weights."
+        )
+    if any(key.startswith((*LENGTH, "train.patience")) for key in changes):
+        state.finished = False
+    if changes and not state.finished:
+        log.info(f"Changed since the checkpoint: {'; '.join(changes.values())}.")
+    if any(key in LENGTH for key in changes):
+        log.warning(f"The run has a new length, so its schedule is redrawn from step {state.step} on.")
+    return state
+
+
+def move_in(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
+    """Make the folder hold the run, wherever the checkpoint is from, and make `state` describe its best.pt."""
+    best = _best_of_run(folder.best, state) or _best_of_run(checkpoint.path.with_name(folder.best.name), state)
+    if best and best.path != folder.best and best.step > state.step:
+        best = None  # the future of the run that this one branches from
+    if not best and state.evaluated_step == state.step:
+        best = checkpoint
+    if not best and state.best_step:
+        log.warning(f"The best.pt of step {state.best_step} is gone. The next evaluation makes a new one.")
+    state.best_step, state.best_metrics = (best.step, read_state(best).metrics) if best else (0, {})
+    for source, path in (best, folder.best), (checkpoint, folder.last):
+        if source and source.path != path:
+            replace(source, path=path).write()
+    return state
+
+
+def _best_of_run(path: Path, state: RunState) -> Checkpoint | None:
+    with suppress(UserError):
+        if read_state(best := read_checkpoint(path)).id == state.id:
+            return best
+    return None
+
+
+def describe_changes(old: Any, new: Any, prefix: str = "") -> dict[str, str]:
+    """A sentence for each key in which two groups of settings differ."""
+    before, after = dict(_flatten(asdict(old), prefix)), dict(_flatten(asdict(new), prefix))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    return {key: f"{key} was {before.get(key)} and is now {after.get(key)}" for key in changed}
+
+
+def _flatten(settings: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]

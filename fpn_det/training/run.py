@@ -1,0 +1,166 @@
+"""The `train` command: open the data, claim the folder, start or continue the run, and report."""
+
+import logging
+import platform
+import shlex
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import cv2
+import torch
+
+from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.loader import TrainingData
+from fpn_det.data.sizes import tiny_objects
+from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
+from fpn_det.errors import UserError
+from fpn_det.models.build import build_model
+from fpn_det.progress import show
+from fpn_det.reports.scores import format_headline, format_scores
+from fpn_det.schema import Settings
+from fpn_det.training.folder import RunFolder
+from fpn_det.training.loop import Loop
+from fpn_det.training.messages import MessageFile, copy_messages, file_log
+from fpn_det.training.monitor import Monitor
+from fpn_det.training.resume import continued_state, find_checkpoint, move_in
+from fpn_det.training.start import initial_weights, settle
+from fpn_det.training.state import RunState
+from fpn_det.training.step import TrainStep
+from fpn_det.training.validation import Validation
+from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    output: Path
+    last: Path
+    best: Path
+    metrics: dict[str, Any]  # of `best`, as in metrics.json
+
+
+def run_training(settings: Settings) -> Run:
+    """Train into `settings.output`, continuing the run that is there."""
+    started = time.monotonic()
+    assert settings.output, "the configuration names the folder"
+    folder, device = RunFolder(Path(settings.output)), pick_device(settings.device)
+    with process_group(device), copy_messages() as messages, ExitStack() as lock:
+        dataset = _open_data(settings)
+        on_first(lambda: lock.enter_context(folder.locked()))
+        state, loop = _prepare(settings, dataset, folder, device, messages, started)
+        if loop:
+            try:
+                loop.run()
+            except torch.OutOfMemoryError as error:
+                raise UserError(
+                    f"{device} ran out of memory with train.micro_batch={loop.train.micro_batch}. Set it lower and run "
+                    "the command again: the batch size stays the same."
+                ) from error
+        _report(state, folder)
+    return Run(folder.path, folder.last, folder.best, state.best_metrics)
+
+
+def _open_data(settings: Settings) -> Dataset:
+    dataset = open_dataset(settings.data, settings.seed, list(dict.fromkeys(["train", settings.data.split])))
+    dataset.raise_if_unusable()
+    log.info(dataset.summary())
+    if warning := tiny_objects(dataset.splits["train"], settings.input):
+        log.warning(warning)
+    return dataset
+
+
+def _prepare(
+    asked: Settings, dataset: Dataset, folder: RunFolder, device: torch.device, messages: MessageFile, started: float
+) -> tuple[RunState, Loop | None]:
+    """Everything that can refuse the command does so before the folder is written to."""
+    train, val = dataset.splits["train"], dataset.splits[asked.data.split]
+    saved = on_first(lambda: find_checkpoint(folder, asked.resume))
+    settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
+    origin = _origin(dataset, device)
+    state = on_first(lambda: continued_state(saved, settings, origin["data_fingerprint"]) if saved else RunState())
+    if saved and saved.path == folder.last and state.finished:
+        log.info(
+            f"The run in {folder.path} has finished. Give it a greater length to go on, or choose another `output`."
+        )
+        return state, None
+
+    data = TrainingData(train, settings, device)
+    step = _build_step(settings, dataset, device, saved)
+    if rank() == 0:
+        messages.path = folder.log
+    on_first(lambda: folder.describe(settings, origin, [record.path for record in val] if dataset.held_out else []))
+    if saved:
+        state = on_first(lambda: move_in(saved, state, folder))
+        log.info(f"Continuing from step {state.step} of {saved.path}.")
+    log.info(
+        f"Training on {device.type}{f' in {world_size()} processes' if world_size() > 1 else ''}, into {folder.path}: "
+        f"{settings.train.batch_size} images a step, {data.sampler.steps_per_epoch} steps an epoch, "
+        f"{settings.train.optim.name} at a peak learning rate of {step.peak_rate:.3g}."
+    )
+    monitor = Monitor(state, data, folder)
+    template = Checkpoint(
+        folder.last,
+        {},
+        settings.model,
+        settings.input,
+        dataset.classes,
+        held_out=dataset.held_out,
+        run_settings=asdict(settings),
+        training={"origin": origin},
+    )
+    validation = Validation(val, settings, device)
+    return state, Loop(
+        settings.train, state, data, step, validation, monitor, folder, template, started - state.seconds
+    )
+
+
+def _build_step(settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None) -> TrainStep:
+    torch.manual_seed(settings.seed % 2**63)
+    if saved:
+        model = saved.build()
+    else:
+        model = build_model(settings.model, len(dataset.classes))
+        model.load_state_dict(on_first(lambda: initial_weights(model, settings, dataset.classes)))
+    model.to(device)
+    if settings.fast:
+        from fpn_det.fast.accelerate import accelerate  # its kernels are slow to import
+        from fpn_det.fast.memory import keep_freed_memory
+
+        keep_freed_memory()
+        model = accelerate(model)
+    step = TrainStep(model, settings.train, device)
+    if saved and saved.training:
+        step.load_state_dict(saved.model, saved.training, saved.step)
+    return step
+
+
+def _origin(dataset: Dataset, device: torch.device) -> dict[str, Any]:
+    """What, besides the settings, decided the result."""
+    versions = {"python": platform.python_version(), "opencv": cv2.__version__}
+    for library in ("fpn_det", "torch", "torchvision", "timm", "albumentations", "numpy"):
+        with suppress(PackageNotFoundError):  # a checkout need not be installed
+            versions[library] = version(library)
+    return {
+        "data_fingerprint": dataset.fingerprint(),
+        "versions": versions,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({platform.machine()})",
+        "processes": world_size(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _report(state: RunState, folder: RunFolder) -> None:
+    lines = [
+        f"\n{folder.best.name} on {format_scores(state.best_metrics)}\n",
+        f"Best: {folder.best}  step {state.best_step}  {format_headline(state.best_metrics)}",
+        f"Last: {folder.last}  step {state.step}  {format_headline(state.metrics)}",
+        *(f"Detections: {path}" for path in [folder.picture(state.best_step)] if path.exists()),
+        f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
+    ]
+    show("\n".join(lines))
+    file_log.info("\n".join(lines))

@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM, put off until the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+
+class Interruption:
+    """While entered, a signal is only noted in `number`. A second Ctrl-C acts at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._deferring = True
+
+    def __enter__(self) -> "Interruption":
+        allowed = threading.current_thread() is threading.main_thread()
+        self._before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM) if allowed}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that follows a save, where waiting would gain nothing."""
+        self._deferring = False
+        try:
+            if self.number:
+                self.leave(self.number)
+            yield
+        finally:
+            self._deferring = True
+
+    def _handle(self, number: int, _: object) -> None:
+        insisting = number == self.number == signal.SIGINT
+        self.number = number
+        if insisting or not self._deferring:
+            self.leave(number)
+
+    @staticmethod
+    def leave(number: int) -> NoReturn:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -1,0 +1,41 @@
+"""Where a run stands."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
+
+
+@dataclass
+class RunState:
+    """With the weights and the optimiser, this is all of a run. Data order and chance follow from the seed and step."""
+
+    id: str = field(default_factory=lambda: uuid4().hex)
+    step: int = 0
+    finished: bool = False
+
+    seconds: float = 0.0  # over all of the run's sittings
+    startup_seconds: float = 0.0  # before the first step
+    evaluation_seconds: float = 0.0  # that the latest evaluation took, with its saving
+
+    evaluated_step: int = 0
+    evaluated_at: float = 0.0  # in seconds
+    metrics: dict[str, Any] = field(default_factory=dict)
+    best_score: float | None = None
+    evaluations_since_best: int = 0
+    best_step: int = 0  # of best.pt
+    best_metrics: dict[str, Any] = field(default_factory=dict)
+
+    window: list[dict[str, float]] = field(default_factory=list)  # the steps since the last row
+    rows: list[dict[str, Any]] = field(default_factory=list)  # metrics.jsonl
+
+    def record_evaluation(self, metrics: dict[str, Any], key: str) -> bool:
+        """Returns whether these weights belong in best.pt. A tie goes to them, but does not renew the patience."""
+        self.evaluated_step, self.metrics = self.step, metrics
+        score = metrics[key]  # None where the split has no objects
+        if score is None or self.best_score is None or score > self.best_score:
+            self.best_score, self.evaluations_since_best = score, 0
+        else:
+            self.evaluations_since_best += 1
+        if (score or 0) >= (self.best_metrics.get(key) or 0):
+            self.best_step, self.best_metrics = self.step, metrics
+        return self.best_metrics is metrics

@@ -1,0 +1,63 @@
+"""Evaluating a run as it goes: when, and how."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import nn
+
+from fpn_det.data.augment import Augmenter
+from fpn_det.data.batches import Batcher
+from fpn_det.data.sampler import Draw
+from fpn_det.distributed import gather, rank, world_size
+from fpn_det.inference.detector import Detector
+from fpn_det.inference.evaluation import Evaluation, evaluate_split
+from fpn_det.records import Split
+from fpn_det.schema import Settings
+from fpn_det.structures import to_device
+from fpn_det.training.state import RunState
+from fpn_det.weights.checkpoint import Checkpoint
+
+EVALUATIONS = 10  # in a run, at most
+WORK_PER_EVALUATION = 12  # training between two evaluations takes this many times as long as one of them
+IMAGE_COST, FIXED_COST = 0.6, 20  # of evaluating, in training images: for each image, and for saving and drawing
+LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, within these bounds
+
+
+class Validation:
+    def __init__(self, split: Split, settings: Settings, device: torch.device) -> None:
+        self.split, self.settings, self.device = split, settings, device
+        self.cost_in_steps = (IMAGE_COST * len(split) + FIXED_COST) / settings.train.batch_size
+
+    def is_due(self, state: RunState, progress: float) -> bool:
+        """Whether to evaluate now, before the run's end."""
+        train = self.settings.train
+        if train.eval_every_steps:
+            return state.step % train.eval_every_steps == 0
+        since, total = state.step - state.evaluated_step, state.step / progress
+        gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps)
+        # The clock has no say in a run that can repeat bit for bit.
+        by_clock = train.max_minutes or self.device.type == "cuda"
+        too_soon = by_clock and state.seconds - state.evaluated_at < WORK_PER_EVALUATION * self.expected_seconds(state)
+        return since + 0.5 >= gap and total - state.step >= gap / 2 and not too_soon
+
+    def expected_seconds(self, state: RunState) -> float:
+        pace = (state.seconds - state.startup_seconds) / max(state.step, 1)
+        return state.evaluation_seconds or self.cost_in_steps * pace
+
+    def __call__(self, checkpoint: Checkpoint) -> tuple[Evaluation, float]:
+        """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the figures are the same."""
+        detector = Detector.from_checkpoint(checkpoint, self.settings.device, self.settings.fast)
+        evaluation = evaluate_split(detector, self.split, self.settings.eval)
+        count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
+        images = [i * len(self.split) // count for i in range(count)]
+        losses = gather(self._losses(detector.model, images[rank() :: world_size()]))
+        return evaluation, fmean(loss for share in losses for loss in share)
+
+    @torch.no_grad()
+    def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:
+        sizes = self.settings.input
+        batcher = Batcher(self.split, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
+        batches = (batcher([Draw(0, image)], [[0]])[0] for image in images)
+        return [float(sum(model(to_device(batch, self.device)).values())) for batch in batches]
