@@ -1,7 +1,27 @@
 """Faster R-CNN with a Feature Pyramid Network."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 # These libraries call home unless told otherwise, and they read the switch when imported.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+__all__ = ["FPN", "UserError", "evaluate", "load", "train"]
+
+if TYPE_CHECKING:
+    from fpn_det.api import evaluate, load, train
+    from fpn_det.errors import UserError
+    from fpn_det.models.fpn import FPN
+else:
+    # Imported on first use, so that `--help` need not wait for torch.
+    _HOMES = {"FPN": "models.fpn", "UserError": "errors", "evaluate": "api", "load": "api", "train": "api"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fpn_det' has no attribute {name!r}")
+        return getattr(import_module(f"fpn_det.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_HOMES]

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The torch and torchvision pair that is tested on each platform. Choose another with `make demo TORCH=...`.
+ifeq ($(shell uname -sm),Linux aarch64)
+TORCH ?= torch==2.9.1 torchvision==0.24.1
+else ifeq ($(shell uname -sm),Linux x86_64)
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+else
+TORCH ?= torch torchvision
+endif
+
+.PHONY: demo test lint keys install
+
+demo: install  ## Train and evaluate on generated images
+	$(BIN)/python tools/train.py demo output=runs/demo
+	$(BIN)/python tools/eval.py runs/demo/best.pt
+
+test: install  ## Run the tests
+	$(BIN)/python -m pytest -q
+
+lint: install  ## Check style, types and the order of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+keys: install  ## Write docs/keys.md from the schema
+	PYTHONUTF8=1 $(BIN)/python -m fpn_det.config.manual > docs/keys.md
+
+install: .venv/installed
+
+.venv/installed: setup.cfg pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or newer is needed: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(TORCH) -e '.[dev]'
+	touch $@

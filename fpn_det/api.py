@@ -1,0 +1,128 @@
+"""What the commands do, as functions. Each checks its settings first, and only then pays for importing torch."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fpn_det.config.library import DEFAULT_PRESET, expand_home
+from fpn_det.config.settings import Overrides, compose, data_name
+from fpn_det.config.sweep import expand
+from fpn_det.errors import UserError
+from fpn_det.files import atomic_write
+from fpn_det.progress import is_first_process, show_messages
+from fpn_det.schema import Settings
+from fpn_det.schema.data import SplitSettings
+
+if TYPE_CHECKING:
+    from fpn_det.check.report import Report
+    from fpn_det.inference.detector import Detector
+    from fpn_det.training.run import Run
+
+RUNS = Path("runs")
+
+log = logging.getLogger(__name__)
+
+
+def load(path: str | Path, device: str | None = None, fast: bool = True) -> "Detector":
+    """Open a checkpoint as a detector, to be called on a list of paths, RGB uint8 arrays or PIL images."""
+    from fpn_det.inference.detector import Detector
+
+    return Detector.load(path, device, fast)
+
+
+def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Run":
+    """Train from a preset or YAML file with `key=value` overrides, or continue the run that `output` holds."""
+    return _train(_training_settings(config, overrides))
+
+
+def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Score a checkpoint or a COCO results file. Returns what `metrics.json` holds."""
+    given = Overrides.read(overrides)
+    path = Path(expand_home(str(source)))
+    base = None if path.suffix.lower() == ".json" else _saved_settings(path, given)
+    settings = compose(None, given, base)
+    data_name(settings.data)  # refuses when there is no data
+    show_messages()
+    from fpn_det.inference.evaluation import run_evaluation
+
+    return run_evaluation(path, settings)
+
+
+def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Report":
+    """Report on a data set, as this preset or YAML file would train on it."""
+    settings = compose(config or DEFAULT_PRESET, Overrides.read(overrides))
+    name = data_name(settings.data)
+    show_messages()
+    from fpn_det.check.command import run_check
+
+    return run_check(settings, Path(settings.output or RUNS / f"check-{name}"))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a sweep."""
+
+    swept: dict[str, str]
+    output: str
+    metrics: dict[str, Any]
+    error: str | None = None
+
+
+def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
+    """Train every combination of the comma-separated values in turn, each in a folder of its own."""
+    named = [text for text in overrides if text.lstrip("+").startswith("output=")]
+    variants = expand([text for text in overrides if text not in named])
+    planned = [_training_settings(config, [*variant.overrides, *named], "-sweep") for variant in variants]
+    folder = Path(str(planned[0].output))
+    trials = []
+    for variant, settings in zip(variants, planned, strict=True):
+        output = str(Path(str(settings.output)) / variant.folder)
+        show_messages()
+        log.info("Run %d of %d: %s", len(trials) + 1, len(variants), output)
+        try:
+            trials.append(Trial(variant.swept, output, _train(replace(settings, output=output)).metrics))
+        except UserError as error:  # one rate that diverges must not cost the other runs their night
+            log.error("%s", error)
+            trials.append(Trial(variant.swept, output, {}, str(error)))
+    if is_first_process():
+        with atomic_write(folder / "sweep.json") as file:
+            file.write(json.dumps([vars(trial) for trial in trials], indent=1).encode())
+    return trials
+
+
+def _train(settings: Settings) -> "Run":
+    show_messages()
+    from fpn_det.training.run import run_training
+
+    return run_training(settings)
+
+
+def _training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
+    given = Overrides.read(overrides)
+    if config is None and (resume := given.value("resume")):
+        checkpoint = Path(expand_home(resume))
+        settings = compose(None, given, _saved_settings(checkpoint, given))
+        if (checkpoint.parent / "config.yaml").exists():
+            settings.output = settings.output or str(checkpoint.parent)
+    else:
+        settings = compose(config or DEFAULT_PRESET, given)
+    name = f"{Path(config or DEFAULT_PRESET).stem}-{data_name(settings.data)}"
+    settings.output = settings.output or str(RUNS / f"{name}{suffix}")
+    return settings
+
+
+def _saved_settings(path: Path, overrides: Overrides) -> Settings:
+    """A checkpoint's settings, without those that belong to the machine, or to data that the overrides replace."""
+    from fpn_det.weights.checkpoint import read_checkpoint
+
+    checkpoint = read_checkpoint(path)
+    saved = checkpoint.settings or Settings()
+    data = replace(saved.data, workers=None)
+    root = overrides.value("data.root")
+    if root and not (data.root and Path(expand_home(root)).resolve() == Path(data.root).resolve()):
+        data = replace(data, format=None, train=SplitSettings(), val=SplitSettings(), test=SplitSettings())
+    model, sizes = checkpoint.model_settings, checkpoint.input_settings
+    return replace(saved, output=None, device=None, data=data, model=model, input=sizes)

@@ -1,0 +1,64 @@
+"""Where presets and groups are found."""
+
+# ruff: noqa: PTH111, PTH112, PTH113
+# os.path never raises, whatever is typed; pathlib does for ~data or a very long name.
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from fpn_det.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package once installed, and beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+GROUPS = ("model", "augment", "optim")
+DEFAULT_PRESET = "default"
+
+
+def presets() -> dict[str, Path]:
+    files = {file.relative_to(CONFIGS).with_suffix("").as_posix(): file for file in sorted(CONFIGS.rglob("*.yaml"))}
+    return {name: file for name, file in files.items() if name.partition("/")[0] not in GROUPS}
+
+
+def options(group: str) -> dict[str, Path]:
+    return {file.stem: file for file in sorted((CONFIGS / group).glob("*.yaml"))}
+
+
+def describe(file: Path) -> str:
+    """A packaged file's first comment says what it is for."""
+    comment = re.search(r"^# ([^@].*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+    return comment[1] if comment else ""
+
+
+def find(name: str, group: str | None = None, *, named_in: Path | None = None) -> Path:
+    """The file of a preset, or of a group's option.
+
+    On the command line a bare name means the packaged file, and a path means that file. In a `defaults` list the
+    file's neighbours come first, but never the file itself: your `laptop.yaml` can build on the preset `laptop`.
+    """
+    packaged = options(group) if group else presets()
+    path = Path(expand_home(name))
+    if named_in is None:
+        candidates = [packaged.get(name), path, *_with_suffixes(path), packaged.get(name.removesuffix(".yaml"))]
+    else:
+        beside = named_in.parent / (group or "") / path
+        candidates = [beside, *_with_suffixes(beside), packaged.get(name.lstrip("/").removesuffix(".yaml"))]
+    for file in candidates:
+        if file and os.path.isfile(file) and not (named_in and file.samefile(named_in)):
+            return file
+    kind = f"option of `{group}`" if group else "preset"
+    guess = "".join(f" Did you mean `{near}`?" for near in difflib.get_close_matches(name, packaged, 1))
+    if not group and os.path.isdir(path):
+        guess = f" For a data set, write data.root={name}."
+    where = f"{named_in}: " if named_in else ""
+    raise UserError(f"{where}there is no {kind} or YAML file `{name}`.{guess} Choose from: {', '.join(packaged)}")
+
+
+def expand_home(path: str) -> str:
+    return os.path.expanduser(path)
+
+
+def _with_suffixes(path: Path) -> list[Path]:
+    return [Path(f"{path}.yaml"), Path(f"{path}.yml")]

@@ -1,0 +1,121 @@
+"""The layers of a command's settings: the schema's defaults or a checkpoint's, files, and then overrides."""
+
+# ruff: noqa: PTH110, PTH113
+# os.path never raises, whatever is typed; pathlib does for ~data or a very long name.
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from fpn_det.config.composition import compose_files, displaced
+from fpn_det.config.keys import fields_of, follow
+from fpn_det.config.library import GROUPS, expand_home, find
+from fpn_det.config.reading import Assignment, assign, flatten, read_override, shield, unshield
+from fpn_det.errors import UserError
+from fpn_det.schema import Settings
+from fpn_det.schema.data import DataSettings
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass
+class Overrides:
+    choices: dict[str, Path] = field(default_factory=dict)
+    assignments: list[Assignment] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, texts: Sequence[str]) -> "Overrides":
+        if isinstance(texts, str):
+            raise UserError(f"overrides must be a list of texts: write [{texts!r}]")
+        overrides = cls()
+        for text in texts:
+            key, equals, value = text.partition("=")
+            key = key.strip().lstrip("+")  # Hydra's mark for a new key; every key of the schema is known here
+            if not (key and equals):
+                raise UserError(f"`{text}` is not key=value. Put no spaces around `=`, and quote values that hold any")
+            if key in GROUPS and not value.startswith(("{", "[")):
+                overrides.choices[key] = find(value, key)
+            else:
+                overrides.assignments += read_override(key, value)
+        return overrides
+
+    def value(self, key: str) -> Any:
+        """The value last given for this key, if any."""
+        return unshield({".".join(path): value for path, value in self.assignments}.get(key))
+
+
+def compose(config: str | Path | None, overrides: Overrides, base: Settings | None = None) -> Settings:
+    """Apply a preset or YAML file, and then the overrides, to `base` or to the schema's defaults."""
+    tree = shield(asdict(base or Settings()))
+    try:
+        files = compose_files(find(str(config)) if config else None, overrides.choices)
+        for path, value in [*flatten(files), *displaced(overrides.assignments), *overrides.assignments]:
+            assign(tree, path, value)
+        resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, HydraException) as error:
+        where = getattr(error, "full_key", None) or config or "overrides"
+        raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
+    settings = _validate(unshield(resolved))
+    _settle_paths(settings)
+    return settings
+
+
+def data_name(data: DataSettings) -> str:
+    """A short name for the data, to go in a folder's name."""
+    if data.generated:
+        return "generated"
+    if data.root:
+        root = Path(data.root)
+        return root.stem if os.path.isfile(root) else root.name
+    for annotations in filter(None, (getattr(data, split).annotations for split in SPLITS)):
+        return Path(annotations).parent.name or "data"
+    raise UserError("no data was given. Add data.root=FOLDER, or try the preset `demo`, which needs none")
+
+
+def _validate(tree: Any) -> Settings:
+    try:
+        return TypeAdapter(Settings).validate_python(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    # Pydantic also puts the names of a union's members in the location.
+    key = ".".join(str(part) for part in error["loc"] if "[" not in str(part) and part not in ("int", "float", "str"))
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}"
+    if error["type"] == "dataclass_type":
+        names = ", ".join(fields_of(follow(key)[1]))
+        return f"{key} is a section, not a value. Set one of its keys: {names}"
+    given, wanted = error["input"], error["msg"].removeprefix("Input ").split(", unable")[0]
+    cure = ""
+    if error["type"] == "list_type":
+        cure = f". Write it in brackets: [{given}]"
+    elif isinstance(given, str) and "," in given:
+        cure = ". Decimals take a point; to try several values, add --multirun"
+    return f"{key} is {given!r}: {wanted[0].lower()}{wanted[1:]}{cure}"
+
+
+def _settle_paths(settings: Settings) -> None:
+    """Expand `~`. Make the paths of inputs absolute, so that a checkpoint finds its data from any folder."""
+    if settings.output:
+        settings.output = expand_home(settings.output)
+    inputs: list[tuple[object, str]] = [(settings, "init"), (settings, "resume"), (settings.data, "root")]
+    inputs.append((settings.model.backbone, "weights"))
+    inputs += [(getattr(settings.data, split), key) for split in SPLITS for key in ("annotations", "images")]
+    for section, key in inputs:
+        if typed := getattr(section, key):
+            path = expand_home(typed)
+            setattr(section, key, _absolute(path) if os.path.exists(path) else path)
+
+
+def _absolute(path: str) -> str:
+    """Links keep their own names, except where `..` has to step out of one."""
+    return str(Path(path).resolve() if ".." in Path(path).parts else Path(path).absolute())
