@@ -1,0 +1,87 @@
+"""How large the objects are once their images are resized for the network."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpn_det.ops.resize import COARSEST_STRIDE, resized_shape
+from fpn_det.records import Split
+from fpn_det.schema.model import InputSettings
+
+TINY_SIDE = 8  # two cells of P2, the finest level
+LARGEST_SHORT_SIDE, LARGEST_LONG_SIDE = 1600, 2688  # past this, tiles cost less than a larger input
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A split's teachable objects at the inference size."""
+
+    images: NDArray[np.int64]  # [N] indices into the split
+    boxes: NDArray[np.float32]  # [N, 4] in the network's pixels
+    shapes: NDArray[np.int64]  # [N, 2] height and width of each one's resized image
+    sides: NDArray[np.float64]  # [N] square roots of the areas
+    scales: NDArray[np.float64]  # [N] by how much each was enlarged
+
+    @property
+    def tiny(self) -> NDArray[np.bool_]:
+        return self.sides < TINY_SIDE
+
+
+def resize_objects(split: Split, settings: InputSettings) -> Resized:
+    sizes, kinds = np.unique(split.sizes, axis=0, return_inverse=True)
+    targets = [resized_shape(*size, settings.inference_side, settings.max_side) for size in sizes.tolist()]
+    keep = split.usable & ~split.objects.crowd
+    images = split.owners[keep]
+    before, after = split.sizes[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
+    scales = (after / before)[:, [1, 0, 1, 0]]
+    boxes = split.objects.boxes[keep].clip(0, before[:, [1, 0, 1, 0]]) * scales
+    sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    return Resized(images, boxes.astype(np.float32), after, sides, np.sqrt(scales[:, 0] * scales[:, 1]))
+
+
+def tiny_objects(split: Split, settings: InputSettings) -> str | None:
+    """A warning, when one object in a hundred or more is too small to be learnt."""
+    resized = resize_objects(split, settings)
+    count, total = int(resized.tiny.sum()), len(resized.sides)
+    if not count or count * 100 < total:
+        return None
+    smallest = resized.sides.argmin()
+    return (
+        f"{count:,} of {total:,} objects in {split.name} are under {TINY_SIDE} px a side after resizing, down to "
+        f"{resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. {cure_for_tiny(resized, settings)}"
+    )
+
+
+def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
+    factor = enlargement_for_tiny(resized)
+    if factor is None:
+        return "They are trained on, but are that small in their own files too: check that their boxes are meant."
+    if overrides := scaled_input(settings, factor):
+        return f"They are trained on, but seldom found. To keep nine in ten, use {shlex.join(overrides)}"
+    tile = int(np.median(resized.shapes.min(1) / resized.scales) / factor)
+    return (
+        "They are trained on, but seldom found, and no practical input size keeps them. "
+        f"Cut the images and their labels into tiles of about {tile} px a side."
+    )
+
+
+def enlargement_for_tiny(resized: Resized) -> float | None:
+    """The factor on the input size that saves nine in ten of the tiny objects, slips of the mouse aside."""
+    real = resized.tiny & (resized.sides / resized.scales >= TINY_SIDE / 4)
+    return TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower")) if real.any() else None
+
+
+def scaled_input(settings: InputSettings, factor: float) -> list[str]:
+    """Overrides that scale the input by at least this factor, or none where it would be too large to train."""
+
+    def scaled(side: int) -> int:
+        return math.ceil(side * factor / COARSEST_STRIDE) * COARSEST_STRIDE
+
+    shorts, longest = sorted({scaled(side) for side in settings.short_sides}), scaled(settings.max_side)
+    if factor > 1 and (max(*shorts, scaled(settings.inference_side)) > LARGEST_SHORT_SIDE or longest > LARGEST_LONG_SIDE):
+        return []
+    overrides = [f"input.short_sides=[{','.join(map(str, shorts))}]", f"input.max_side={longest}"]
+    return [*overrides, f"input.test_side={scaled(settings.test_side)}"] if settings.test_side else overrides
