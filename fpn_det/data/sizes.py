@@ -2,13 +2,14 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.ops.resize import COARSEST_STRIDE, resized_shape
 from fpn_det.records import Split
+from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.model import InputSettings
 
 TINY_SIDE = 8  # two cells of P2, the finest level
@@ -59,7 +60,8 @@ def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
     factor = enlargement_for_tiny(resized)
     if factor is None:
         return "They are trained on, but are that small in their own files too: check that their boxes are meant."
-    if overrides := scaled_input(settings, factor):
+    if larger := scale_input(settings, factor):
+        overrides = overrides_between("input", settings, larger)
         return f"They are trained on, but seldom found. To keep nine in ten, use {shlex.join(overrides)}"
     tile = int(np.median(resized.shapes.min(1) / resized.scales) / factor)
     return (
@@ -74,14 +76,14 @@ def enlargement_for_tiny(resized: Resized) -> float | None:
     return TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower")) if real.any() else None
 
 
-def scaled_input(settings: InputSettings, factor: float) -> list[str]:
-    """Overrides that scale the input by at least this factor, or none where it would be too large to train."""
+def scale_input(settings: InputSettings, factor: float) -> InputSettings | None:
+    """The input scaled by at least this factor, or None where that would be too large to train."""
 
     def scaled(side: int) -> int:
         return math.ceil(side * factor / COARSEST_STRIDE) * COARSEST_STRIDE
 
-    shorts, longest = sorted({scaled(side) for side in settings.short_sides}), scaled(settings.max_side)
-    if factor > 1 and (max(*shorts, scaled(settings.inference_side)) > LARGEST_SHORT_SIDE or longest > LARGEST_LONG_SIDE):
-        return []
-    overrides = [f"input.short_sides=[{','.join(map(str, shorts))}]", f"input.max_side={longest}"]
-    return [*overrides, f"input.test_side={scaled(settings.test_side)}"] if settings.test_side else overrides
+    shorts = sorted({scaled(side) for side in settings.short_sides})
+    test_side = settings.test_side and scaled(settings.test_side)
+    new = replace(settings, short_sides=shorts, max_side=scaled(settings.max_side), test_side=test_side)
+    too_large = max(*shorts, new.inference_side) > LARGEST_SHORT_SIDE or new.max_side > LARGEST_LONG_SIDE
+    return None if factor > 1 and too_large else new
