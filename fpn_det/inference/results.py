@@ -1,0 +1,115 @@
+"""COCO results files: a list of detections under the data set's own image and category ids."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fpn_det.data.parsing import Unreadable, read_json, to_number
+from fpn_det.errors import UserError
+from fpn_det.metrics.boxes import Boxes, to_xywh
+from fpn_det.records import Predictions, Split
+
+log = logging.getLogger(__name__)
+
+Key = int | float | str
+Number = float | str | None  # more than is right, so that the message can name the detection
+
+
+class Row(msgspec.Struct, gc=False):
+    image_id: Key
+    category_id: Key
+    bbox: tuple[Number, Number, Number, Number]  # x y w h
+    score: Number
+
+
+def encode_results(predictions: Predictions, split: Split) -> bytes:
+    """Nothing is rounded, so scoring the file gives the same figures."""
+    categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
+    columns = split.ids[predictions.images].tolist(), categories, to_xywh(predictions.boxes).tolist()
+    return msgspec.json.encode(list(map(Row, *columns, predictions.scores.tolist())))
+
+
+def read_results(path: Path, split: Split) -> Predictions:
+    try:
+        rows = read_json(path, list[Row])
+    except Unreadable as error:
+        example = '[{"image_id": 1, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}, ...]'
+        raise UserError(f"{path}: {error.reason}. Give a COCO results file: {example}") from None
+
+    known_images = {str(own): index for index, own in enumerate(split.ids.tolist())}
+    images = _look_up([row.image_id for row in rows], known_images, path, "image_id", split)
+    known_labels = {str(own): label for label, own in enumerate(split.classes.ids)}
+    labels = _look_up([row.category_id for row in rows], known_labels, path, "category_id", split)
+
+    boxes = _numbers(list(chain.from_iterable(row.bbox for row in rows))).reshape(-1, 4)
+    scores = _numbers([row.score for row in rows])
+    sound = np.isfinite(boxes).all(1) & np.isfinite(scores) & (boxes[:, 2:] >= 0).all(1)
+    if len(bad := np.flatnonzero(~sound)):
+        raise UserError(
+            f"{path}: {len(bad):,} of {len(rows):,} detections cannot be scored. The first is at index {bad[0]}: "
+            f"{msgspec.json.encode(rows[bad[0]])[:300].decode(errors='replace')}. "
+            "Every value must be a finite number, and no width or height negative."
+        )
+    boxes[:, 2:] += boxes[:, :2]
+    _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
+    keep = labels >= 0
+    return Predictions(images[keep], boxes[keep], scores[keep], labels[keep])
+
+
+def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: str, split: Split) -> NDArray[np.int64]:
+    """1, 1.0 and "1" are one id. So are 5 and "000005", as other tools write a VOC name, where that is unambiguous."""
+    spellings = defaultdict(list)
+    for own, index in known.items():
+        spellings[own.lstrip("0") if own.isdecimal() else own].append(index)
+    table, unknown = {}, []
+    for key in dict.fromkeys(keys):
+        text = str(int(key) if isinstance(key, float) and key.is_integer() else key)
+        matches = [known[text]] if text in known else spellings[text.lstrip("0")] if text.isdecimal() else []
+        if len(matches) == 1:
+            table[key] = matches[0]
+        else:
+            unknown.append(repr(key))
+    if unknown:
+        raise UserError(
+            f"{path}: the {split.name} split has no {field} {_some(unknown)} (first at index "
+            f"{next(i for i, key in enumerate(keys) if key not in table)}); it has {_some(list(known))}. "
+            "Write the results with the data set's own ids, or name their data with data.root and data.split."
+        )
+    return np.fromiter(map(table.__getitem__, keys), np.int64, len(keys))
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(item[:60] for item in items[:5]) + (f" and {len(items) - 5:,} more" if len(items) > 5 else "")
+
+
+def _numbers(values: Sequence[Number]) -> NDArray[np.float64]:
+    """NaN for what is not a number."""
+    try:
+        return np.array(values, np.float64)
+    except ValueError:
+        return np.array([_number(value) for value in values])
+
+
+def _number(value: Number) -> float:
+    try:
+        return to_number(value)
+    except ValueError:
+        return np.nan
+
+
+def _warn_of_other_coordinates(boxes: Boxes, extents: NDArray[np.int64], path: Path) -> None:
+    """Corners or fractions in place of x y w h would otherwise look like a poor detector."""
+    overhanging = ((boxes[:, 2:] > 1.1 * extents) & (extents > 0)).any(1)
+    if overhanging.sum() > len(boxes) / 5:
+        clue = f"{overhanging.mean():.0%} of the boxes reach far outside their images"
+    elif len(boxes) and boxes.max() <= 2:
+        clue = "no box reaches beyond 2 pixels"
+    else:
+        return
+    log.warning("%s: %s. A bbox must be [x, y, width, height], in the pixels of the annotated image.", path, clue)
