@@ -36,7 +36,7 @@ def _swap_norms(model: nn.Module) -> nn.Module:
 
 
 def _average_in_float64(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """The order of a sum depends on DDP's buckets, which differ in the first step after a resume. Here it cannot show."""
+    """In float32 the order of the sum would show, and DDP orders it differently in the first step after a resume."""
     gradients = bucket.buffer()
     summing = dist.all_reduce(gradients.double(), async_op=True).get_future()
     return summing.then(lambda done: gradients.copy_(done.value()[0] / world_size()))

@@ -24,7 +24,7 @@ class Length:
         return cls(min(by_epochs, train.max_steps or math.inf), 60 * (train.max_minutes or math.inf))
 
     def progress(self, step: int, seconds: float, overhead: float) -> float:
-        """From 0 to 1, after `step` steps and `seconds` since the first. `overhead` seconds go before and after them."""
+        """From 0 to 1. `seconds` count from the first step; `overhead` is the time before it and after the last."""
         available = max(self.seconds - overhead, self.seconds / 2)
         return min(max(step / self.steps, seconds / available), 1.0) if step else 0.0
 
