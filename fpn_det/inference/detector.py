@@ -57,8 +57,8 @@ class Detector:
     def __init__(
         self, model: FasterRCNN, input_settings: InputSettings, classes: Classes, device: torch.device
     ) -> None:
-        """Wrap a model that is already on `device`. It is not copied, so it may be one that is being trained."""
-        self.model = model
+        """Wrap a model that is already on `device`."""
+        self.model = model.eval()
         self.input_settings = input_settings
         self.classes = classes
         self.device = device
@@ -124,11 +124,7 @@ class Detector:
         return min(max(self.batch_pixels // (height * width), 1), LARGEST_BATCH)
 
     def _detect(self, batch: list[_Input], threshold: float) -> Iterator[Found]:
-        training = self.model.training
-        try:
-            outputs = self.model.eval().propose_and_detect(stack_images([item.pixels for item in batch]))
-        finally:
-            self.model.train(training)
+        outputs = self.model.propose_and_detect(stack_images([item.pixels for item in batch]))
         (regions, _, proposed), (boxes, scores, labels, valid) = ([x.cpu().numpy() for x in part] for part in outputs)
         for i, item in enumerate(batch):
             keep = valid[i] & (scores[i] >= threshold)
