@@ -1,0 +1,118 @@
+"""From each file's categories to one list of classes, matched by name."""
+
+import difflib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from fpn_det.data.draft import Draft, clean_name
+from fpn_det.data.problems import Findings
+from fpn_det.records import Classes, Id
+from fpn_det.schema.data import DataSettings
+
+_BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
+
+
+def _box_counts(draft: Draft) -> list[int]:
+    return np.bincount(draft.objects.labels, minlength=len(draft.categories)).tolist()
+
+
+def _placeholders(draft: Draft) -> list[bool]:
+    """Categories without boxes that stand for the background, or are the parent of others."""
+    children = Counter(category.parent for category in draft.categories)
+    return [
+        not boxes and (not name or children[name] > (parent == name) or bool(_BACKGROUND.fullmatch(name)))
+        for (name, _, parent), boxes in zip(draft.categories, _box_counts(draft), strict=True)
+    ]
+
+
+def number_categories(draft: Draft, train: Draft) -> None:
+    """Give ids from 1 where a format has none, in the training split's order so that all splits agree."""
+    names = (
+        category.name
+        for source in (train, draft)
+        for category, placeholder in zip(source.categories, _placeholders(source), strict=True)
+        if not placeholder
+    )
+    ids = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
+    draft.categories = [category._replace(id=ids.get(category.name, 0)) for category in draft.categories]
+
+
+def rename_categories(drafts: Sequence[Draft], settings: DataSettings, strict: bool, findings: Findings) -> None:
+    """Apply `data.rename`. If `strict`, it and `data.classes` may only speak of classes that exist."""
+
+    def check(key: str, names: Iterable[str]) -> None:
+        known = list(dict.fromkeys(category.name for draft in drafts for category in draft.categories))
+        for name in names:
+            if strict and name not in known:
+                nearest = ", ".join(map(repr, difflib.get_close_matches(name, known, 3, 0)))
+                what = f"there is no class {name!r}; the nearest are {nearest}"
+                findings.add("error", "unknown_class", key, what, "Correct the name.")
+
+    rename = {clean_name(old): clean_name(new) for old, new in settings.rename.items()}
+    check("data.rename", rename)
+    for draft in drafts:
+        draft.categories = [
+            category._replace(
+                name=rename.get(category.name, category.name), parent=rename.get(category.parent, category.parent)
+            )
+            for category in draft.categories
+        ]
+    check("data.classes", map(clean_name, settings.classes or []))
+
+
+def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> tuple[str, ...]:
+    """The classes of a data set, from its training split."""
+    if settings.classes is not None:
+        return tuple(dict.fromkeys(map(clean_name, settings.classes)))
+    names = []
+    for category, placeholder in zip(draft.categories, _placeholders(draft), strict=True):
+        if placeholder:
+            what = f"{category.name!r} has no boxes, and is a parent of others or the background"
+            findings.add("note", "placeholder_category", draft.source, what, "Dropped.", f"category {category.id}")
+        elif category.name:
+            names.append(category.name)
+        else:
+            findings.add("error", "bad_record", draft.source, "it has no name", "Name it.", f"category {category.id}")
+    spellings = defaultdict(list)
+    for name in dict.fromkeys(names):
+        spellings[name.casefold()].append(name)
+    for first, *others in spellings.values():
+        if others:
+            merge = json.dumps(dict.fromkeys(others, first), ensure_ascii=False)
+            what = f"{' and '.join(map(repr, [first, *others]))} differ only in case; data.rename='{merge}' merges them"
+            findings.add("warning", "similar_classes", draft.source, what, "Kept apart.")
+    return tuple(dict.fromkeys(names))
+
+
+def align_labels(draft: Draft, names: tuple[str, ...], settings: DataSettings, findings: Findings) -> Classes:
+    """Make the draft's labels index `names`, and return those classes under the draft's own ids."""
+    label_of = {name: label for label, name in enumerate(names)}
+    chosen = None if settings.classes is None else set(map(clean_name, settings.classes))
+    boxes, placeholders = _box_counts(draft), _placeholders(draft)
+    unwanted = np.array([chosen is not None and c.name not in chosen for c in draft.categories], np.bool_)
+    labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
+    for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
+        if boxes[index]:
+            what = f"{draft.categories[index].name!r} has {boxes[index]:,} boxes here, but is not a class of the model"
+            action = "Left out of scoring. If it is another name for a class, merge the two with data.rename."
+            findings.add("warning", "class_not_in_training", draft.source, what, action)
+    draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
+    draft.drop_objects(labels[draft.objects.labels] < 0, "of classes that the model does not have")
+    draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
+
+    # Of merged categories, the first with boxes gives the id. A class that the file lacks gets an unused one.
+    ids: dict[str, Id] = {}
+    taken: set[str] = set()
+    for index in sorted(range(len(boxes)), key=lambda index: (not boxes[index], placeholders[index])):
+        name, own, _ = draft.categories[index]
+        if own is not None and str(own) not in taken:
+            ids.setdefault(name, own)
+            taken.add(str(own))
+    unused = (number for number in count(len(taken)) if str(number) not in taken)
+    return Classes(names, tuple(ids[name] if name in ids else next(unused) for name in names))

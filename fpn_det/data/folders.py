@@ -1,0 +1,109 @@
+"""The files under a folder, and what the names of folders and files say about splits."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.errors import UserError
+
+MAX_ENTRIES = 10_000_000
+MAX_DEPTH = 32
+
+SPLIT_WORDS = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "validate", "eval", "evaluation"], "val")
+# Folders that say what kind of file they hold, and nothing about which part of the data it is.
+ROLES = re.compile(r"(jpeg|png)?images?|imgs?|labels?|annotations?|anns?|xmls?|imagesets|main|\.*")
+OWN_OUTPUTS = frozenset({"last.pt", "metrics.jsonl", "check.json", "report.html"})
+
+
+def named_split(name: str) -> str | None:
+    """The split that a name mentions last: `instances_val2017`, `obj_Train_data`, `trainset`."""
+    name = re.sub(r"train[-_ ]val", "trainval", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    words = (word.removesuffix("set") for word in reversed(re.findall(r"[^\W\d_]+", name)))
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+
+
+def plain_split(name: str) -> str | None:
+    """The split that a name is, and nothing more: `valid`, `val2017`."""
+    return SPLIT_WORDS.get(re.sub(r"[\W\d_]", "", name.casefold()))
+
+
+@lru_cache(4096)
+def place(folder: str) -> tuple[str, ...]:
+    """A folder's path without its roles, and so the same for `images/train` and `labels/train`."""
+    return tuple(part for part in re.split(r"[/\\]", folder.casefold()) if not ROLES.fullmatch(part))
+
+
+def surroundings(path: Path) -> Path:
+    """The data set that a file or folder is part of: the nearest folder above that is not a role or a split."""
+    folder = path if path.is_dir() else path.parent
+    while folder.name and (ROLES.fullmatch(folder.name.casefold()) or plain_split(folder.name)):
+        folder = folder.parent
+    return folder
+
+
+def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for file in files:
+        groups[file.rpartition(os.sep)[0]].append(file)
+    return groups
+
+
+def common_folder(files: Iterable[str]) -> str:
+    return os.path.commonpath([folder or os.sep for folder in by_folder(files)])
+
+
+class Tree:
+    """One listing of a folder. Paths are absolute strings, which cost a tenth of what `Path` does."""
+
+    def __init__(self, top: Path) -> None:
+        self.top = str(top)
+        self._files: dict[str, list[str]] = defaultdict(list)
+        self._seen = 0
+        self._walk(self.top, (top.resolve(), *top.resolve().parents), 0)
+        # A name like `test_export` on the folder around everything does not make it all a test split.
+        files = self.files(*self._files)
+        self._wrapper = Path(common_folder(files)) if files else top
+        while self._wrapper != top and any(map(plain_split, self._wrapper.relative_to(top).parts)):
+            self._wrapper = self._wrapper.parent
+
+    def _walk(self, folder: str, above: tuple[Path, ...], depth: int) -> None:
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            raise UserError(f"{folder}: {error.strerror}. Make it readable, or move it out of the data set.") from None
+        self._seen += len(entries)
+        if self._seen > MAX_ENTRIES or depth > MAX_DEPTH:
+            raise UserError(
+                f"{self.top} is past the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders. "
+                "Give the folder of the data set itself."
+            )
+        if depth and len(OWN_OUTPUTS.intersection(entry.name for entry in entries)) > 1:
+            return
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found", "@eaDir"):
+                continue
+            if entry.is_symlink() and not os.path.exists(entry.path):  # noqa: PTH110
+                self._add(entry)  # so that reading it names the broken link
+            elif entry.is_file():
+                self._add(entry)
+            elif entry.is_dir() and (real := Path(entry.path).resolve()) not in above:
+                self._walk(entry.path, (*above, real), depth + 1)
+
+    def _add(self, entry: os.DirEntry[str]) -> None:
+        suffix = "." + entry.name.rpartition(".")[2].lower()
+        self._files["image" if suffix in IMAGE_SUFFIXES else suffix].append(entry.path)
+
+    def files(self, *kinds: str) -> list[str]:
+        """Files with these suffixes, or of the kind "image"."""
+        return [file for kind in kinds for file in self._files.get(kind, [])]
+
+    def split_of(self, path: str) -> str | None:
+        """The split named by the deepest part of a path that names one."""
+        if not Path(path).is_relative_to(self._wrapper):
+            return None
+        return next(filter(None, map(named_split, reversed(Path(path).relative_to(self._wrapper).parts))), None)

@@ -1,0 +1,238 @@
+"""COCO: one JSON file for each split."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fpn_det.data.draft import Category, Draft, Entry, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.finder import Finder
+from fpn_det.data.folders import Tree
+from fpn_det.data.parsing import MB, Unreadable, peek, read_json, to_flag, to_number, to_side
+from fpn_det.data.problems import Findings
+from fpn_det.errors import UserError
+from fpn_det.records import Id
+
+Key = int | float | str | None
+Number = float | str | None
+
+GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Key = None
+    file_name: str | None = None
+    coco_url: str | None = None
+    height: Number = None
+    width: Number = None
+
+
+class _Attributes(msgspec.Struct, gc=False):
+    rotation: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    id: Key = None
+    image_id: Key = None
+    category_id: Key = None
+    bbox: tuple[Number, ...] | None = None
+    area: Number = None
+    iscrowd: int | Number | bool = None
+    attributes: _Attributes | list[Any] | str | None = None
+
+
+class _Category(msgspec.Struct):
+    id: Key = None
+    name: str | int | None = None
+    supercategory: Any = None
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+def find_files(tree: Tree) -> list[str]:
+    """The JSON files that look like COCO, or that belong to a split and are cut short."""
+    return [
+        file
+        for file in tree.files(".json")
+        if not (glimpse := peek(file, GLIMPSE)).startswith(b"[")  # results, not annotations
+        and (
+            re.search(rb'"(images|annotations)"\s*:\s*\[|"image_id"', glimpse)
+            or (not glimpse.rstrip().endswith(b"}") and tree.split_of(file))
+        )
+    ]
+
+
+def discover(tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None) -> dict[str, Reader]:
+    glimpses = {file: peek(file, GLIMPSE) for file in candidates}
+    files = defaultdict(list)
+    for file in glimpses:
+        files[tree.split_of(file)].append(file)
+    unnamed = files.pop(None, [])
+    if "train" in files or "trainval" in files:
+        files.update({Path(file).stem: [file] for file in unnamed if b'"bbox"' in glimpses[file]})
+    elif unnamed:
+        files["train"] = unnamed
+    if not any(b'"bbox"' in glimpses[file] for file in files.get("test", [])):
+        files.pop("test", None)  # test sets are often published without their labels
+
+    def read_split(split: str, findings: Findings) -> Draft:
+        rivals = files[split]
+        rivals = [file for file in rivals if b'"bbox"' in glimpses[file]] or rivals
+        rivals = [file for file in rivals if not _is_another_task(file, glimpses[file])] or rivals
+        if len(rivals) > 1:
+            raise UserError(
+                f"The {split} split could be {' or '.join(rivals[:10])}. Choose with data.{split}.annotations=FILE."
+            )
+        return read(rivals[0], images, tree.split_of(rivals[0]), findings)
+
+    return {split: partial(read_split, split) for split in files if split}
+
+
+def _is_another_task(file: str, glimpse: bytes) -> bool:
+    return Path(file).name.startswith("stuff") or bool(
+        re.search(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w', glimpse)
+    )
+
+
+def read(file: str, images: Callable[[], Finder] | None, split: str | None, findings: Findings) -> Draft:
+    content = read_json(file, _File)
+    entries = [
+        Entry(
+            _own_id(image.id),
+            (image.file_name or image.coco_url or f"image {image.id}").strip(),
+            file,
+            None,
+            height=to_side(image.height),
+            width=to_side(image.width),
+        )
+        for image in content.images
+    ]
+    categories = [
+        Category(clean_name(str("" if c.name is None else c.name)), _own_id(c.id), _text(c.supercategory))
+        for c in content.categories
+    ]
+    owner_of = _index(file, "image", [(entry.id, entry.name) for entry in entries], findings)
+    label_of = _index(file, "category", [(category.id, category.name) for category in categories], findings)
+    if images:
+        _locate(entries, file, images(), split, findings)
+
+    rows = content.annotations
+    faults: dict[int, str] = {}
+    absent = (None,) * 4
+    boxes = _numbers(
+        list(chain.from_iterable(r.bbox if r.bbox and len(r.bbox) == 4 else absent for r in rows)), 4, faults
+    )
+    with np.errstate(all="ignore"):
+        areas = _numbers([row.area for row in rows], 1, faults)[:, 0]
+        areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
+        boxes[:, 2:] += boxes[:, :2]
+    crowd = _each(to_flag, [row.iscrowd for row in rows], 1, faults) > 0
+    labels = np.array([label_of.get(row.category_id, -1) for row in rows], np.int64)
+    owners = np.array([owner_of.get(row.image_id, -1) for row in rows], np.int64)
+    marks = np.array([f"#{index + 1}" if row.id is None else row.id for index, row in enumerate(rows)], object)
+    draft = Draft(file, entries, categories, make_objects(boxes, labels, areas, crowd), owners, marks, "annotation")
+
+    for index in np.flatnonzero(owners < 0).tolist():
+        what = f"its image_id {rows[index].image_id!r} is not among the images"
+        findings.add("warning", "unknown_image", file, what, "Left out.", f"annotation {marks[index]}")
+    listed, faulty = owners >= 0, np.isin(np.arange(len(rows)), list(faults))
+    draft.report(findings, listed & faulty, "error", "bad_record", faults.__getitem__, Unreadable.cure)
+    draft.report(
+        findings,
+        listed & (labels < 0),
+        "error",
+        "unknown_category",
+        lambda i: (
+            "no category_id" if rows[i].category_id is None else f"category_id {rows[i].category_id!r} is not listed"
+        ),
+        "Give it the id of one of the file's `categories`.",
+    )
+    if len(set(marks)) < len(marks):
+        for mark, count in Counter(marks).items():
+            if count > 1:
+                what = f"{count} annotations have this id"
+                findings.add("note", "repeated_annotation_id", file, what, "All are kept.", f"annotation {mark}")
+    if any(row.attributes for row in rows):
+        turns = [_text(getattr(row.attributes, "rotation", None)) for row in rows]
+        with np.errstate(all="ignore"):
+            enclose_rotated(draft, np.where(listed, _numbers(turns, 1, {})[:, 0], 0), findings)
+    draft.drop_objects(~listed, "on images that are not listed")
+    draft.drop_objects((faulty | (labels < 0))[listed], "in records that cannot be read")
+    return draft
+
+
+def _text(value: object) -> str:
+    return clean_name(str(value)) if isinstance(value, str | int | float) else ""
+
+
+def _own_id(key: Key) -> Id:
+    if isinstance(key, float):
+        return int(key) if key.is_integer() else str(key)
+    return "" if key is None else key
+
+
+def _index(file: str, noun: str, items: Sequence[tuple[Id | None, str]], findings: Findings) -> dict[Key, int]:
+    """Each id's position, under both of the spellings 1 and "1"."""
+    index: dict[Key, int] = {}
+    for position, (key, name) in enumerate(items):
+        if key == "":
+            findings.add("error", "bad_record", file, "it has no id", Unreadable.cure, f"{noun} {name}")
+        elif (first := index.setdefault(str(key), position)) != position:
+            what = f"{items[first][1]} and {name} share this id"
+            findings.add("error", f"repeated_{noun}_id", file, what, "Give each its own id.", f"{noun} {key}")
+        elif isinstance(key, int) or re.fullmatch(r"-?\d{1,30}", str(key)):
+            index.setdefault(int(key or 0), position)
+    return index
+
+
+def _numbers(values: Sequence[Number], width: int, faults: dict[int, str]) -> NDArray[np.float64]:
+    try:
+        return np.array(values, np.float64).reshape(-1, width)
+    except ValueError:
+        return _each(to_number, values, width, faults).reshape(-1, width)
+
+
+def _each(
+    convert: Callable[[Number], float], values: Sequence[Number], width: int, faults: dict[int, str]
+) -> NDArray[np.float64]:
+    """Convert each distinct value once, and note the rows, of `width` values, in which one fails."""
+    converted, failed = {}, {}
+    for value in set(values):
+        try:
+            converted[value] = convert(value)
+        except ValueError as error:
+            converted[value], failed[value] = np.nan, str(error)
+    if failed:
+        faults |= {index // width: failed[value] for index, value in enumerate(values) if value in failed}
+    return np.fromiter(map(converted.__getitem__, values), np.float64, len(values))
+
+
+def _locate(entries: list[Entry], file: str, images: Finder, split: str | None, findings: Findings) -> None:
+    origin = str(Path(file).parent)
+    users: dict[str, Entry] = {}
+    for entry, match in zip(entries, images.find([entry.name for entry in entries], origin, split), strict=True):
+        # Beside x.jpg, x.png may be its mask.
+        _, dot, suffix = entry.name.lower().rpartition(".")
+        files = [path for path in match.files if not dot or path.lower().endswith(suffix)]
+        if len(files) != 1:  # outside the root, or with a suffix that the listing does not know
+            written = (
+                Path(folder, entry.name.replace("\\", "/")) for folder in (*match.tried, origin, images.tree.top)
+            )
+            files = [os.path.normpath(path) for path in written if os.path.isfile(path)]  # noqa: PTH113
+        entry.path, entry.tried = files[0] if files else None, match.tried
+        if entry.path and (first := users.setdefault(entry.path, entry)).name != entry.name:
+            what = f"{first.name} and {entry.name} both lead to {entry.path}"
+            action = "Correct the file_name, or restore the other image."
+            findings.add("error", "shared_image_file", file, what, action, f"image {entry.id}")

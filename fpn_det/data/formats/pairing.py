@@ -1,0 +1,170 @@
+"""What VOC and YOLO share: a label file for each image, split by lists or by folders."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fpn_det.data.draft import Entry
+from fpn_det.data.finder import Finder, base_name
+from fpn_det.data.folders import SPLIT_WORDS, Tree, by_folder, common_folder, plain_split
+from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.data.parsing import MAX_LIST_BYTES, read_lines
+from fpn_det.data.problems import Findings
+from fpn_det.errors import UserError
+
+_UP_TO_SUFFIX = re.compile(rf".*?(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(?=\s)", re.IGNORECASE)
+
+
+class Pair(NamedTuple):
+    """An image and its label file. Either may be absent."""
+
+    name: str
+    image: str | None
+    label: str | None
+    source: str  # the label file, else the image, else the list that names it
+    tried: Sequence[str] = ()
+
+
+class Pairs:
+    """Every label file under a folder, with its image."""
+
+    def __init__(
+        self, tree: Tree, labels: Sequence[str], images: Finder, name_within: Callable[[str], str] = lambda _: ""
+    ) -> None:
+        """`name_within` reads the image's name from a label file. It may be stale, so it comes second."""
+        self.tree, self.images, self._labels = tree, images, Finder(tree, labels)
+        self.by_label: dict[str, Pair] = {}
+        self.by_image: dict[str, Pair] = {}
+        for folder, files in by_folder(labels).items():
+            split = tree.split_of(folder)
+            for label, match in zip(files, images.find(list(map(base_name, files)), folder, split), strict=True):
+                found = match.files
+                if len(found) != 1 and (name := name_within(label).replace("\\", "/").rpartition("/")[2]):
+                    named = images.find([name], folder, split)[0].files
+                    found = [image for image in named if image in found or not self._labels.has(image)] or found
+                if len(found) > 1:
+                    raise UserError(f"{label} could describe {' or '.join(found)}. Rename or remove one of them.")
+                image = found[0] if found else None
+                self._add(Pair(base_name(image) if image else Path(label).stem, image, label, label, match.tried))
+
+    def _add(self, pair: Pair) -> None:
+        self.by_label[pair.source] = pair
+        if pair.image and (other := self.by_image.setdefault(pair.image, pair)) != pair:
+            raise UserError(
+                f"{other.label} and {pair.label} both describe {pair.image}. Remove one, or choose a folder with "
+                "data.train.annotations=FOLDER (and data.val.annotations)."
+            )
+
+    def in_folders(self, folders: Iterable[str]) -> list[Pair]:
+        """The images in these folders, labelled or not."""
+        return [
+            self.by_image.get(image) or Pair(base_name(image), image, None, image)
+            for folder in folders
+            for image in self.images.folders[folder]
+        ]
+
+    def with_neighbours(self, labelled: Iterable[Pair]) -> list[Pair]:
+        """These pairs, then the images without label files that lie in the same folders."""
+        labelled = list(labelled)
+        folders = by_folder(pair.image for pair in labelled if pair.image)
+        return labelled + [pair for pair in self.in_folders(folders) if not pair.label]
+
+    def by_split_folder(self) -> dict[str | None, list[Pair]]:
+        splits = defaultdict(list)
+        for folder, labels in self._labels.folders.items():
+            split = self.tree.split_of(folder)
+            for pair in map(self.by_label.__getitem__, labels):
+                # One folder of labels may serve images that are in a folder for each split.
+                splits[split or self.images.split_of(pair.image)].append(pair)
+        return {split: self.with_neighbours(pairs) for split, pairs in splits.items()}
+
+    def listed(self, file: str, split: str | None, flagged: bool = False) -> list[Pair]:
+        """The images that a list names. In a `flagged` list, a line ends in 1, 0 or -1."""
+        lines = (line for line in read_lines(file, MAX_LIST_BYTES) if line)
+        if flagged:
+            lines = (re.sub(r"\s(-1|0|1)$", "", line).rstrip() for line in lines)
+        names = list(dict.fromkeys(match[0] if (match := _UP_TO_SUFFIX.match(line)) else line for line in lines))
+        origin = str(Path(file).parent)
+        pairs = []
+        for name, label, image in zip(
+            names, self._labels.find(names, origin, split), self.images.find(names, origin, split), strict=True
+        ):
+            labelled = self.by_label[label.files[0]] if label.files else None
+            path = labelled.image if labelled and labelled.image in image.files else next(iter(image.files), None)
+            if labelled and not (path and labelled.image):
+                pairs.append(labelled)
+            else:
+                pairs.append(self.by_image.get(path or "") or Pair(name, path, None, path or file, image.tried))
+        return pairs
+
+    def by_split_list(self, findings: Findings) -> dict[str, dict[str, list[Pair]]]:
+        """The splits that lists define, for each folder of lists."""
+        files = [file for file in self.tree.files(".txt") if file not in self.by_label]
+        # VOC keeps the lists for its other tasks beside `Main`.
+        files = [file for file in files if Path(file).parent.name.casefold() == "main"] or files
+        found: dict[str, dict[str, list[Pair]]] = {}
+        for folder, members in by_folder(files).items():
+            plain = {file: split for file in members if (split := plain_split(Path(file).stem))}
+            endings = {file: re.split(r"[_\-. ]", Path(file).stem.casefold())[-1] for file in members}
+            lists = plain or {file: SPLIT_WORDS[word] for file, word in endings.items() if word in SPLIT_WORDS}
+            splits: dict[str, list[Pair]] = {}
+            for file, split in lists.items():
+                pairs = self.listed(file, split, flagged=not plain)
+                if any(pair.label for pair in pairs) or (plain and pairs and split != "test"):
+                    splits[split] = unique(splits.get(split, []) + pairs)
+                else:
+                    findings.add("note", "unused_list", file, "it names no labelled image", "Ignored.")
+            if not plain and "train" in splits:  # lists by class may disagree about an image
+                splits["train"] = without(splits["train"], splits.get("val", []))
+            if splits:
+                found[folder] = splits
+        return found
+
+
+def _identity(pair: Pair) -> str:
+    return pair.label or pair.image or pair.name
+
+
+def unique(pairs: Iterable[Pair]) -> list[Pair]:
+    return list({_identity(pair): pair for pair in pairs}.values())
+
+
+def without(pairs: Iterable[Pair], others: Iterable[Pair]) -> list[Pair]:
+    taken = set(map(_identity, others))
+    return [pair for pair in pairs if _identity(pair) not in taken]
+
+
+def assign_splits(pairs: Pairs, declared: dict[str, list[Pair]], findings: Findings) -> dict[str, list[Pair]]:
+    """Complete the splits that lists or a YAML file declare with those that folders name."""
+    used = [pair for members in declared.values() for pair in members]
+    rest = {split: without(members, used) for split, members in pairs.by_split_folder().items()}
+    splits = {split: members for split, members in rest.items() if split and any(pair.label for pair in members)}
+    splits |= declared
+    if not splits.keys() & {"train", "trainval"} and any(pair.label for pair in rest.get(None, [])):
+        splits["train"] = rest[None]
+    unused = without(pairs.by_label.values(), (pair for members in splits.values() for pair in members))
+    for folder, labels in by_folder(pair.source for pair in unused).items():
+        what = f"{len(labels):,} label files are in no split, such as {base_name(labels[0])}"
+        findings.add("warning", "unused_labels", folder, what, "Left out. Add them to a split to use them.")
+    return splits
+
+
+def merge_lists(folders: Iterable[dict[str, list[Pair]]]) -> dict[str, list[Pair]]:
+    merged: dict[str, list[Pair]] = {}
+    for splits in folders:
+        for split, pairs in splits.items():
+            merged[split] = unique(merged.get(split, []) + pairs)
+    return merged
+
+
+def make_entries(pairs: Sequence[Pair]) -> list[Entry]:
+    """An image's id is its file's stem, or its path within the split where stems repeat."""
+    stems = [Path(pair.label or pair.image or pair.name).stem for pair in pairs]
+    repeats = Counter(stems)
+    top = common_folder(pair.source for pair in pairs) if pairs else ""
+    return [
+        Entry(stem if repeats[stem] == 1 else Path(source).relative_to(top).as_posix(), name, source, image, tried)
+        for stem, (name, image, _, source, tried) in zip(stems, pairs, strict=True)
+    ]

@@ -1,0 +1,114 @@
+"""Pascal VOC: one XML file for each image."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from fpn_det.data.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.finder import Finder
+from fpn_det.data.folders import Tree, by_folder
+from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
+from fpn_det.data.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_xml, to_flag, to_number, to_side
+from fpn_det.data.problems import Findings
+from fpn_det.progress import track
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def find_files(tree: Tree) -> list[str]:
+    """Every XML file in a folder where some look like VOC, so that a damaged one is named and not passed over."""
+    folders = by_folder(tree.files(".xml")).values()
+    return [file for files in folders if any(map(_looks_like_voc, files)) for file in files]
+
+
+def _looks_like_voc(file: str) -> bool:
+    return bool(re.search(rb"<annotation[\s>/]", peek(file, 4096)))
+
+
+def _name_within(file: str) -> str:
+    try:
+        return read_xml(file).findtext("filename", "").strip()
+    except Unreadable:
+        return ""
+
+
+def pair_up(tree: Tree, files: Sequence[str], images: Finder) -> Pairs:
+    return Pairs(tree, files, images, _name_within)
+
+
+def discover(pairs: Pairs, findings: Findings) -> dict[str, Reader]:
+    lists = pairs.by_split_list(findings)
+    years = {year[-1]: splits for folder, splits in lists.items() if (year := re.findall(r"VOC(20\d\d)", folder))}
+    benchmark = years.keys() >= {"2007", "2012"} and "test" in years["2007"]
+    declared = merge_lists(lists.values())
+    if benchmark:
+        train = [pair for split in ("trainval", "train", "val") for pair in declared.get(split, [])]
+        declared = {"train": unique(train), "test": years["2007"]["test"]}
+    splits = assign_splits(pairs, declared, findings)
+    readers: dict[str, Reader] = {split: partial(read, members, pairs.tree) for split, members in splits.items()}
+    if benchmark:
+        readers["val"] = readers["test"]
+        action = "Training uses both years' trainval, and `val` is the 2007 test split, as in the published results."
+        findings.add("note", "voc_07_12", pairs.tree.top, "it holds VOC2007 and VOC2012", action)
+    return readers
+
+
+def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
+    for pair in pairs:
+        if pair.image and not pair.label:
+            # Labelling tools write no file for an image that nobody has looked at yet.
+            action = "Left out. To use it as an image without objects, give it an XML file with none."
+            findings.add("warning", "unlabelled_image", pair.image, "it has no XML file", action)
+    pairs = [pair for pair in pairs if pair.label or not pair.image]
+    entries = make_entries(pairs)
+    rows = []
+    for owner, (pair, entry) in enumerate(track(zip(pairs, entries, strict=True), "Reading labels", len(pairs))):
+        try:
+            root = _read_annotation(pair.label)
+        except Unreadable as error:
+            findings.add("error", "unreadable_file", error.path, error.reason, error.cure)
+            continue
+        entry.height, entry.width = to_side(root.findtext("size/height")), to_side(root.findtext("size/width"))
+        for number, element in enumerate(root.findall("object"), 1):  # not `iter`: a part is no object
+            try:
+                rows.append((owner, number, *_read_object(element)))
+            except ValueError as error:
+                findings.add("error", "bad_record", entry.file, str(error), Unreadable.cure, f"object {number}")
+
+    owners, marks, names, corners, difficult, turns = zip(*rows, strict=True) if rows else [()] * 6
+    label_of = {name: label for label, name in enumerate(dict.fromkeys([*_declared_names(tree), *sorted(set(names))]))}
+    objects = make_objects(corners, [label_of[name] for name in names], difficult=difficult)
+    # VOC counts pixels from 1 and includes both ends. Tools that count from 0 write a 0.
+    objects.boxes[:, :2] = (objects.boxes[:, :2] - 1).clip(0)
+    categories = [Category(name, None) for name in label_of]
+    draft = Draft(tree.top, entries, categories, objects, np.array(owners, np.int64), np.array(marks), "object")
+    enclose_rotated(draft, np.array(turns, np.float64), findings)
+    return draft
+
+
+def _read_annotation(file: str | None) -> Element:
+    root = read_xml(file) if file else Element("annotation")
+    if root.tag != "annotation":
+        raise Unreadable(file or "", f"its root is <{root.tag}>, where a VOC file has <annotation>")
+    return root
+
+
+def _read_object(element: Element) -> tuple[str, list[float], bool, float]:
+    name = clean_name(element.findtext("name", ""))
+    if not name:
+        raise ValueError("it has no <name>")
+    box = element.find("bndbox")
+    corners = [to_number(None if box is None else box.findtext(corner)) for corner in CORNERS]
+    attributes = {item.findtext("name"): item.findtext("value") for item in element.findall("attributes/attribute")}
+    return name, corners, to_flag(element.findtext("difficult")), to_number(attributes.get("rotation"))
+
+
+def _declared_names(tree: Tree) -> list[str]:
+    """The classes in `labelmap.txt`, whose lines are `name:colour:parts:actions`."""
+    files = [file for file in tree.files(".txt") if Path(file).name.casefold() == "labelmap.txt"]
+    lines = [line for file in files for line in read_lines(file, MAX_NAMES_BYTES)]
+    return [clean_name(line.rsplit(":", 3)[0]) for line in lines if line.count(":") >= 3 and not line.startswith("#")]

@@ -1,0 +1,219 @@
+"""YOLO: one text file for each image, with a row of `class x y w h`, or a polygon, in shares of the image's sides."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpn_det.data.draft import Category, Draft, Reader, clean_name, make_objects
+from fpn_det.data.finder import Finder, base_name, shared_start
+from fpn_det.data.folders import Tree, by_folder, named_split, plain_split, surroundings
+from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
+from fpn_det.data.parsing import MAX_LABEL_BYTES, MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml, to_number
+from fpn_det.data.problems import Findings
+from fpn_det.errors import UserError
+from fpn_det.progress import track
+
+_NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
+_ROW = re.compile(rb"[\d.,+\-e]+([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE)
+MAX_CLASSES = 100_000
+
+
+class Names(NamedTuple):
+    file: str
+    by_index: dict[int, str]
+    settings: dict[str, Any]  # the rest of a YAML file
+
+
+def find_files(tree: Tree, images: Finder) -> list[str]:
+    """Text files that hold rows or are named after an image, in folders where some hold rows."""
+
+    def has_rows(file: str) -> bool:
+        return bool(_ROW.match(peek(file, 256)))
+
+    folders = by_folder(file for file in tree.files(".txt") if not _NAMES_FILE.fullmatch(base_name(file)))
+    return [
+        file
+        for folder, files in folders.items()
+        if any(map(has_rows, files)) or (tree.split_of(folder) and any(map(images.has, files)))
+        for file in files
+        if images.has(file) or has_rows(file)
+    ]
+
+
+def find_names(tree: Tree, chosen: Path | None = None) -> list[Names]:
+    """The files that name the classes: in the tree or, where that is one split of a data set, around it."""
+
+    def read_all(files: Sequence[str]) -> list[Names]:
+        return [names for file in files if _NAMES_FILE.fullmatch(base_name(file)) and (names := _read_names(file))]
+
+    found = read_all([str(chosen)] if chosen else tree.files(".yaml", ".yml", ".txt", ".names", ".labels"))
+    folder, outermost = Path(tree.top), surroundings(Path(tree.top))
+    while not found and folder != outermost:
+        folder = folder.parent
+        found = read_all(sorted(str(file) for file in folder.glob("[!.]*") if file.is_file()))
+    return found
+
+
+def _read_names(file: str) -> Names | None:
+    if Path(file).suffix.lower() not in (".yaml", ".yml"):
+        lines = read_lines(file, MAX_NAMES_BYTES)
+        return Names(file, dict(enumerate(map(clean_name, filter(None, lines)))), {})
+    if not re.search(rb"names[\"']?\s*:", peek(file, MAX_NAMES_BYTES)):
+        return None
+    settings = read_yaml(file)
+    if not isinstance(settings, dict) or "names" not in settings:
+        return None
+    names = settings["names"]
+    if isinstance(names, list):
+        names = {str(index): name for index, name in enumerate(names)}
+    if not isinstance(names, dict) or not all(re.fullmatch(r"\d{1,9}", i) and isinstance(names[i], str) for i in names):
+        raise Unreadable(file, "`names` must be a list of names, or a map from numbers to names")
+    return Names(file, dict(sorted((int(index), clean_name(name)) for index, name in names.items())), settings)
+
+
+def _nearest(candidates: Sequence[Names], folder: str) -> Names | None:
+    """labelImg keeps a list of classes in each folder of labels, and their orders can differ."""
+
+    def closeness(names: Names) -> tuple[int, int]:
+        parts = Path(names.file).parent.parts
+        return shared_start(parts, Path(folder).parts), -len(parts)
+
+    best = max(candidates, key=closeness, default=None)
+    for other in candidates:
+        if best and closeness(other) == closeness(best) and other.by_index != best.by_index:
+            raise UserError(
+                f"{best.file} and {other.file} name the classes differently. Remove one, or choose a YAML file with "
+                "data.root=FILE."
+            )
+    return best
+
+
+def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[str, Reader]:
+    described = [item for item in names if any(map(plain_split, item.settings))]
+    readings = [_declared_splits(pairs, item, findings) for item in described]
+    for item, reading in zip(described, readings, strict=True):
+        if reading != readings[0]:
+            raise UserError(f"{described[0].file} and {item.file} give different splits. Choose with data.root=FILE.")
+    declared = readings[0] if readings and readings[0] else merge_lists(pairs.by_split_list(findings).values())
+    splits = assign_splits(pairs, declared, findings)
+    return {split: partial(read, members, pairs.tree, names) for split, members in splits.items()}
+
+
+def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str, list[Pair]]:
+    splits = {}
+    for key, value in names.settings.items():
+        if not (split := plain_split(key)):
+            continue
+        members: list[Pair] = []
+        for written in value if isinstance(value, list) else [value]:
+            if not isinstance(written, str) or written in ("", "null", "~"):
+                continue
+            path = _resolve(written, names)
+            if path is None:
+                what, action = f"{written} is not there", "The split is looked for by the names of the folders."
+                findings.add("note" if split == "test" else "warning", "unresolved_path", names.file, what, action, key)
+            elif path.is_file():
+                members += pairs.listed(str(path), split)
+            else:
+                inside = pairs.in_folders(
+                    folder for folder in pairs.images.folders if Path(folder).is_relative_to(path)
+                )
+                folders = by_folder(pair.label for pair in inside if pair.label)
+                orphans = (pair for pair in pairs.by_label.values() if not pair.image)
+                members += inside + [pair for pair in orphans if str(Path(pair.source).parent) in folders]
+        if members and (split != "test" or any(pair.label for pair in members)):
+            splits[split] = unique(members)
+    return splits
+
+
+def _resolve(written: str, names: Names) -> Path | None:
+    """The longest end of a path that exists beside the YAML file, and still names the same split."""
+    base = names.settings.get("path")
+    text = f"{base if isinstance(base, str) else ''}/{written}"
+    parts = [part for part in re.split(r"[/\\]", text) if part not in ("", ".", "..")][-32:]
+    for start in range(len(parts)):
+        path = Path(names.file).parent.joinpath(*parts[start:])
+        if named_split("/".join(parts[start:])) == named_split(written) and os.path.exists(path):  # noqa: PTH110
+            return path
+    return None
+
+
+def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], findings: Findings) -> Draft:
+    for pair in pairs:
+        if pair.label and not pair.image:
+            what = f"there is no image of this name in {', '.join(pair.tried[:3])}"
+            findings.add("warning", "label_without_image", pair.label, what, "Left out. Restore the image to use it.")
+        elif pair.image and not pair.label:
+            findings.add("note", "unlabelled_image", pair.image, "it has no label file", "Taken to have no objects.")
+    pairs = [pair for pair in pairs if pair.image or not pair.label]
+    categories: dict[Category, int] = {}
+
+    @cache
+    def names_for(folder: str) -> Names | None:
+        if names := _nearest(candidates, folder):
+            for index, name in names.by_index.items():
+                categories.setdefault(Category(name, index), len(categories))
+        else:
+            action = (
+                'Classes are called by their numbers. Add the file, or name them with data.rename=\'{"0": "cat"}\'.'
+            )
+            findings.add("warning", "no_class_names", folder, "no data.yaml or classes.txt was found", action)
+        return names
+
+    rows = []
+    for owner, pair in enumerate(track(pairs, "Reading labels")):
+        if not pair.label:
+            continue
+        names = names_for(pair.label.rpartition(os.sep)[0])
+        try:
+            lines = read_lines(pair.label, MAX_LABEL_BYTES)
+        except Unreadable as error:
+            findings.add("error", "unreadable_file", error.path, error.reason, error.cure)
+            continue
+        for number, line in enumerate(lines, 1):
+            if not line or line.startswith("#"):
+                continue
+            try:
+                index, box = _read_row(line, keypoints=bool(names and "kpt_shape" in names.settings))
+            except ValueError as error:
+                findings.add("error", "bad_record", pair.label, str(error), Unreadable.cure, f"line {number}")
+                continue
+            if names and index not in names.by_index:
+                what = f"class {index} is not among the {len(names.by_index)} in {names.file}, which count from 0"
+                action = "Correct the number, or add the class."
+                findings.add("error", "unknown_category", pair.label, what, action, f"line {number}")
+                continue
+            rows.append((owner, number, Category(names.by_index[index] if names else str(index), index), box))
+
+    owners, marks, kinds, boxes = zip(*rows, strict=True) if rows else [()] * 4
+    for category in sorted(set(kinds), key=lambda category: category.id):
+        categories.setdefault(category, len(categories))
+    objects = make_objects(boxes, [categories[kind] for kind in kinds])
+    return Draft(
+        tree.top,
+        make_entries(pairs),
+        list(categories),
+        objects,
+        np.array(owners, np.int64),
+        np.array(marks),
+        "line",
+        True,
+    )
+
+
+def _read_row(line: str, keypoints: bool) -> tuple[int, tuple[float, ...]]:
+    index, *values = map(to_number, line.split())
+    if not (index.is_integer() and 0 <= index < MAX_CLASSES):
+        raise ValueError(f"the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {index:g}")
+    if len(values) in (4, 5) or (keypoints and len(values) > 4):  # a fifth value is a score or a track
+        x, y, width, height = values[:4]
+        return int(index), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    if len(values) < 6 or len(values) % 2:
+        raise ValueError(f"{len(values) + 1} values make neither `class x y w h` nor a polygon")
+    points = np.reshape(values, (-1, 2))
+    return int(index), (*points.min(0), *points.max(0))

@@ -1,0 +1,121 @@
+"""Turning a user's files into values, within limits. Whatever fails raises `Unreadable`."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from xml.etree import ElementTree
+
+import msgspec
+import yaml
+
+from fpn_det.errors import UserError
+
+Value = TypeVar("Value")
+
+MB = 2**20
+MAX_JSON_BYTES = 8192 * MB
+MAX_LIST_BYTES = 512 * MB
+MAX_LABEL_BYTES = 8 * MB  # one image's XML or text
+MAX_NAMES_BYTES = 1 * MB
+
+
+class Unreadable(UserError):
+    cure = "Mend the file, or export it again."
+
+    def __init__(self, path: str | Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}. {self.cure}")
+        self.path, self.reason = str(path), reason
+
+
+@contextmanager
+def _contents(path: str | Path, limit: int, language: str) -> Iterator[bytes]:
+    try:
+        if (size := Path(path).stat().st_size) > limit:
+            raise Unreadable(path, f"its {size / MB:,.0f} MB are past the limit of {limit // MB:,} MB for such a file")
+        yield Path(path).read_bytes()
+    except OSError as error:
+        raise Unreadable(path, error.strerror or str(error)) from None
+    except UnicodeError as error:
+        raise Unreadable(path, f"its encoding is not UTF-8 or UTF-16 ({error})") from None
+    except RecursionError:
+        raise Unreadable(path, "it is nested too deeply") from None
+    except MemoryError:
+        raise Unreadable(path, "it does not fit in memory") from None
+    except msgspec.ValidationError as error:
+        raise Unreadable(path, f"its structure is not the expected one ({error})") from None
+    except (ValueError, LookupError, msgspec.DecodeError, ElementTree.ParseError, yaml.YAMLError) as error:
+        raise Unreadable(path, f"it is not valid {language} ({' '.join(str(error).split())})") from None
+
+
+def read_json(path: str | Path, shape: type[Value]) -> Value:
+    """Decode into `shape`, a msgspec type. Fields that it lacks, such as polygons, are skipped and cost no memory."""
+    with _contents(path, MAX_JSON_BYTES, "JSON") as data:
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            # The standard parser also takes a BOM, UTF-16 and NaN (which becomes null), and names a fault's line.
+            return msgspec.json.decode(msgspec.json.encode(json.loads(data)), type=shape)
+
+
+def read_lines(path: str | Path, limit: int) -> list[str]:
+    with _contents(path, limit, "text") as data:
+        return [line.strip() for line in data.decode(json.detect_encoding(data)).splitlines()]
+
+
+def read_yaml(path: str | Path) -> Any:
+    """Every scalar stays text, so that classes may be called `no` or `010`."""
+    with _contents(path, MAX_NAMES_BYTES, "YAML") as data:
+        return yaml.load(data, yaml.BaseLoader)
+
+
+class _WithoutDoctype(ElementTree.TreeBuilder):
+    def doctype(self, *_: object) -> None:
+        raise ValueError("a DOCTYPE is refused, because its entities can expand without bound")
+
+
+def read_xml(path: str | Path) -> ElementTree.Element:
+    with _contents(path, MAX_LABEL_BYTES, "XML") as data:
+        return ElementTree.fromstring(data, ElementTree.XMLParser(target=_WithoutDoctype()))
+
+
+def peek(path: str, size: int) -> bytes:
+    """The start and the end of a file, enough to tell its kind by ASCII words in any Unicode encoding."""
+    try:
+        with Path(path).open("rb") as file:
+            head = file.read(size)
+            file.seek(max(file.seek(0, 2) - size, len(head)))
+            return (head + file.read()).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
+    except OSError:
+        return b""
+
+
+def to_number(value: float | str | None) -> float:
+    """NaN for an absent value. A decimal comma is read, unless it could separate thousands."""
+    if not isinstance(value, str):
+        return math.nan if value is None else value
+    if "," in value and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value.strip()):
+        raise ValueError(f"{value!r} could have a decimal comma or a thousands separator")
+    try:
+        return float(value.replace(",", ".").strip() or "nan")
+    except ValueError:
+        raise ValueError(f"{value[:40]!r} is not a number") from None
+
+
+def to_flag(value: float | str | None) -> bool:
+    word = str(value or "").strip().casefold()
+    return word in ("true", "yes") or (word not in ("false", "no", "unspecified") and to_number(word) > 0)
+
+
+def to_side(value: float | str | None) -> int:
+    """An image's annotated height or width, or 0 where there is none to trust."""
+    try:
+        side = to_number(value)
+    except ValueError:
+        return 0
+    return round(side) if 0 < side < 2**31 else 0
