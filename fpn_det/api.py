@@ -46,7 +46,7 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     settings = compose(None, given, base)
     data_name(settings.data)  # refuses when there is no data
     show_messages()
-    from fpn_det.inference.evaluation import run_evaluation
+    from fpn_det.inference.command import run_evaluation
 
     return run_evaluation(path, settings)
 
@@ -58,7 +58,8 @@ def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "R
     show_messages()
     from fpn_det.check.command import run_check
 
-    return run_check(settings, Path(settings.output or RUNS / f"check-{name}"))
+    arguments = [str(config)] * bool(config) + [text for text in overrides if not _names_output(text)]
+    return run_check(settings, arguments, Path(settings.output or RUNS / f"check-{name}"))
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Trial:
 
 def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     """Train every combination of the comma-separated values in turn, each in a folder of its own."""
-    named = [text for text in overrides if text.lstrip("+").startswith("output=")]
+    named = [text for text in overrides if _names_output(text)]
     variants = expand([text for text in overrides if text not in named])
     planned = [_training_settings(config, [*variant.overrides, *named], "-sweep") for variant in variants]
     folder = Path(str(planned[0].output))
@@ -91,6 +92,10 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
         with atomic_write(folder / "sweep.json") as file:
             file.write(json.dumps([vars(trial) for trial in trials], indent=1).encode())
     return trials
+
+
+def _names_output(override: str) -> bool:
+    return override.lstrip("+").startswith("output=")
 
 
 def _train(settings: Settings) -> "Run":

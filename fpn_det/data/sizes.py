@@ -13,7 +13,8 @@ from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.model import InputSettings
 
 TINY_SIDE = 8  # two cells of P2, the finest level
-LARGEST_SHORT_SIDE, LARGEST_LONG_SIDE = 1600, 2688  # past this, tiles cost less than a larger input
+LARGEST_SIDE = 8192  # that the settings admit
+MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles are the way
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
     factor = enlargement_for_tiny(resized)
     if factor is None:
         return "They are trained on, but are that small in their own files too: check that their boxes are meant."
-    if larger := scale_input(settings, factor):
+    if larger := scale_input(resized, settings, factor):
         overrides = overrides_between("input", settings, larger)
         return f"They are trained on, but seldom found. To keep nine in ten, use {shlex.join(overrides)}"
     tile = int(np.median(resized.shapes.min(1) / resized.scales) / factor)
@@ -76,14 +77,14 @@ def enlargement_for_tiny(resized: Resized) -> float | None:
     return TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower")) if real.any() else None
 
 
-def scale_input(settings: InputSettings, factor: float) -> InputSettings | None:
+def scale_input(resized: Resized, settings: InputSettings, factor: float) -> InputSettings | None:
     """The input scaled by at least this factor, or None where that would be too large to train."""
 
     def scaled(side: int) -> int:
-        return math.ceil(side * factor / COARSEST_STRIDE) * COARSEST_STRIDE
+        return min(math.ceil(side * factor / COARSEST_STRIDE) * COARSEST_STRIDE, LARGEST_SIDE)
 
+    if factor > 1 and resized.shapes.prod(1).max() * factor**2 > MOST_PIXELS:
+        return None
     shorts = sorted({scaled(side) for side in settings.short_sides})
     test_side = settings.test_side and scaled(settings.test_side)
-    new = replace(settings, short_sides=shorts, max_side=scaled(settings.max_side), test_side=test_side)
-    too_large = max(*shorts, new.inference_side) > LARGEST_SHORT_SIDE or new.max_side > LARGEST_LONG_SIDE
-    return None if factor > 1 and too_large else new
+    return replace(settings, short_sides=shorts, max_side=scaled(settings.max_side), test_side=test_side)

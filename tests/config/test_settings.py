@@ -127,14 +127,8 @@ def test_home_is_expanded_and_inputs_are_found_from_any_folder(tmp_path, monkeyp
 def test_class_names_stay_text():
     lines = "".join(f"    - {name}\n" for name in NAMES if name != "[b]") + "    - '[b]'\n"
     assert sorted(make(write(f"data:\n  classes:\n{lines}")).data.classes) == sorted(NAMES)
-    assert make(None, "data.classes=[no,010,café,'${x}',<b>,=1+1]").data.classes == [
-        "no",
-        "010",
-        "café",
-        "${x}",
-        "<b>",
-        "=1+1",
-    ]
+    typed = make(None, "data.classes=[no,010,café,'${x}',<b>,=1+1]")
+    assert typed.data.classes == ["no", "010", "café", "${x}", "<b>", "=1+1"]
     assert make(None, *(f"data.rename.k{i}={name}" for i, name in enumerate(NAMES))).data.rename == {
         f"k{i}": name for i, name in enumerate(NAMES)
     }

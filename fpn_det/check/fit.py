@@ -1,0 +1,81 @@
+"""How the training objects meet the anchors, the pyramid and the caps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fpn_det.data.sizes import Resized, resize_objects
+from fpn_det.models.build import build_anchors, with_detection_cap
+from fpn_det.ops.boxes import pairwise_iou
+from fpn_det.ops.resize import COARSEST_STRIDE
+from fpn_det.ops.roi_align import assign_levels
+from fpn_det.records import Split
+from fpn_det.schema import Settings
+from fpn_det.schema.model import AnchorSettings
+
+COVERED_IOU = 0.5
+POOLED_LEVELS = (2, 3, 4, 5)
+CHUNK = 1 << 15  # boxes at a time, to stay in the cache
+
+
+@dataclass(frozen=True)
+class Fit:
+    objects: Resized
+    anchor_iou: NDArray[np.float32]  # [N] with each object's best anchor
+    levels: NDArray[np.int64]  # [N] the k of the Pk that pools it
+    per_image: NDArray[np.int64]  # [I] objects
+    caps: dict[str, tuple[int, int]]  # each key's value as it is set, and as training will raise it
+
+    @property
+    def covered(self) -> NDArray[np.bool_]:
+        return self.anchor_iou >= COVERED_IOU
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "median_side": float(np.median(self.objects.sides)),
+            "tiny_objects": int(self.objects.tiny.sum()),
+            "anchor_coverage": float(self.covered.mean()),
+            "levels": {f"P{level}": float((self.levels == level).mean()) for level in POOLED_LEVELS},
+            "most_objects": int(self.per_image.max()),
+            "max_detections": self.caps["model.roi.max_detections"][1],
+        }
+
+
+def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
+    objects, model = resize_objects(train, settings.input), settings.model
+    raised = with_detection_cap(model, detection_cap)
+    caps = {
+        "model.roi.max_detections": (model.roi.max_detections, raised.roi.max_detections),
+        "model.rpn.test_proposals": (model.rpn.test_proposals, raised.rpn.test_proposals),
+        "model.rpn.train_proposals": (model.rpn.train_proposals, raised.rpn.train_proposals),
+    }
+    return Fit(
+        objects,
+        best_anchor_iou(objects.boxes, objects.shapes, model.anchors),
+        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side).numpy(),
+        np.bincount(objects.images, minlength=len(train)),
+        caps,
+    )
+
+
+def best_anchor_iou(
+    boxes: NDArray[np.float32], shapes: NDArray[np.int64], settings: AnchorSettings
+) -> NDArray[np.float32]:
+    """The highest IoU of each [N, 4] box with any anchor of its image, which has the [N, 2] height and width.
+
+    Among anchors of one shape, the one nearest to the box's centre overlaps it most, so only that one is tried.
+    """
+    anchors = build_anchors(settings)
+    padded = torch.from_numpy(shapes).flip(1).div(COARSEST_STRIDE).ceil() * COARSEST_STRIDE
+    best = torch.zeros(len(boxes))
+    for chunk, limits, highest in zip(
+        *(rows.split(CHUNK) for rows in (torch.from_numpy(boxes), padded, best)), strict=True
+    ):
+        centres = (chunk[:, :2] + chunk[:, 2:]) / 2
+        for at_origin, stride in zip(anchors.shapes, anchors.strides, strict=True):
+            nearest = torch.minimum((centres / stride).round(), (limits / stride).ceil() - 1) * stride
+            highest.clamp_(min=pairwise_iou(chunk - nearest.repeat(1, 2), at_origin).amax(1))
+    return best.numpy()

@@ -1,0 +1,102 @@
+"""The report as one HTML file that needs nothing else: no scripts, and its pictures inside."""
+
+import base64
+import shlex
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+
+from fpn_det.check.fit import COVERED_IOU, POOLED_LEVELS, Fit
+from fpn_det.check.report import Report
+from fpn_det.data.problems import SEVERITIES, Problem
+from fpn_det.data.sizes import TINY_SIDE
+from fpn_det.reports.pictures import colour
+
+EXAMPLES = 100  # of each kind of problem
+MOST_CLASSES = 2000
+LEAK = "duplicate_across_splits"
+
+
+class Bar(NamedTuple):
+    label: str
+    total: int
+    marked: int = 0  # how many of those are in trouble
+
+
+def render_page(report: Report) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "number": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "shell": shlex.join,
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
+    groups: dict[tuple[str, str], list[Problem]] = defaultdict(list)
+    for problem in sorted(report.problems, key=lambda problem: SEVERITIES.index(problem.severity)):
+        groups[problem.severity, problem.kind].append(problem)
+    return pages.get_template("page.html").render(
+        report=report,
+        groups=groups,
+        leaks=[problem for problem in report.problems if problem.kind == LEAK],
+        classes=_class_rows(report),
+        charts=report.fit and _charts(report.fit, report.settings.model.roi.canonical_side),
+        examples=EXAMPLES,
+        tiny_side=TINY_SIDE,
+        covered_iou=COVERED_IOU,
+    )
+
+
+def _class_rows(report: Report) -> list[dict[str, Any]]:
+    names = report.dataset.classes.names
+    counts = [np.bincount(s.objects.labels[s.usable], minlength=len(names)) for s in report.dataset.splits.values()]
+    totals = sum(counts, np.zeros(len(names)))
+    return [
+        {
+            "name": names[label],
+            "colour": "#{:02x}{:02x}{:02x}".format(*colour(label)),
+            "counts": [int(column[label]) for column in counts],
+            "share": totals[label] / max(totals.max(), 1),
+        }
+        for label in np.argsort(-totals, kind="stable")[:MOST_CLASSES].tolist()
+    ]
+
+
+def _charts(fit: Fit, canonical_side: float) -> dict[str, list[Bar]]:
+    sides = fit.objects.sides
+    size_edges = [0, *(2**power for power in range(2, 11))]
+    iou_edges = [0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]
+    crowd_edges = [0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
+    level_edges = [0, *(canonical_side * 2 ** (level - 4) for level in POOLED_LEVELS[1:])]
+    return {
+        "sizes": _histogram(sides, size_edges, fit.objects.tiny),
+        "anchors": _histogram(fit.anchor_iou, iou_edges, ~fit.covered),
+        "levels": [
+            Bar(f"P{level}: {label} px", int((fit.levels == level).sum()))
+            for level, label in zip(POOLED_LEVELS, _ranges(level_edges), strict=True)
+        ],
+        "crowding": _histogram(fit.per_image, crowd_edges, fit.per_image > fit.figures()["max_detections"], whole=True),
+    }
+
+
+def _histogram(values: NDArray[Any], edges: list[Any], marked: NDArray[np.bool_], whole: bool = False) -> list[Bar]:
+    """Bars up to the last one that holds anything."""
+    bins = np.digitize(values, edges) - 1
+    totals = np.bincount(bins)
+    columns = _ranges(edges, whole), totals.tolist(), np.bincount(bins[marked], minlength=len(totals)).tolist()
+    return list(map(Bar, *columns))
+
+
+def _ranges(edges: list[Any], whole: bool = False) -> list[str]:
+    ends = [(low, high - whole) for low, high in pairwise(edges)]
+    return [*(f"{low:g}" if low == high else f"{low:g}–{high:g}" for low, high in ends), f"≥ {edges[-1]:g}"]

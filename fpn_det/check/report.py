@@ -1,0 +1,118 @@
+"""One pass over a data set, and its result as JSON and as text."""
+
+import shlex
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fpn_det.check.fit import COVERED_IOU, Fit, measure_fit
+from fpn_det.check.samples import Picture, draw_samples
+from fpn_det.check.suggestions import Suggestion, suggest
+from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
+from fpn_det.data.problems import Problem, describe_problems
+from fpn_det.data.sizes import TINY_SIDE, cure_for_tiny
+from fpn_det.errors import UserError
+from fpn_det.records import Split
+from fpn_det.schema import Settings
+
+WARNINGS_SHOWN = 20  # of each kind
+
+
+@dataclass
+class Report:
+    dataset: Dataset
+    settings: Settings
+    arguments: list[str]  # the config and overrides that were checked
+    problems: list[Problem]
+    fit: Fit | None = None  # None when there is nothing to train on
+    suggestions: list[Suggestion] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+    @property
+    def errors(self) -> int:
+        return sum(problem.severity == "error" for problem in self.problems)
+
+    @property
+    def trainable(self) -> bool:
+        return not self.errors
+
+    @property
+    def verdict(self) -> str:
+        if self.trainable:
+            return "This data can be trained on."
+        return f"This data cannot be trained on yet: mend the {self.errors:,} error{'s' * (self.errors > 1)} first."
+
+    @property
+    def command(self) -> str:
+        """The training command with every suggestion, quoted for a shell."""
+        suggested = [override for suggestion in self.suggestions for override in suggestion.overrides]
+        return shlex.join(["fpn-det", "train", *self.arguments, *suggested])
+
+    def as_json(self) -> dict[str, Any]:
+        splits = self.dataset.splits.items()
+        return {
+            "format": self.dataset.format,
+            "trainable": self.trainable,
+            "classes": list(self.dataset.classes.names),
+            "splits": {name: {"images": len(split), "boxes": int(split.usable.sum())} for name, split in splits},
+            "fit": self.fit and self.fit.figures(),
+            "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
+            "command": self.command,
+            "problems": [vars(problem) for problem in self.problems],
+        }
+
+    def as_text(self) -> str:
+        parts = [
+            self.dataset.summary(0).partition("\n")[0],
+            describe_problems((each for each in self.problems if each.severity != "error"), WARNINGS_SHOWN),
+        ]
+        if self.fit:
+            figures = self.fit.figures()
+            levels = ", ".join(f"{level} {share:.0%}" for level, share in figures["levels"].items())
+            parts.append(
+                f"After resizing, the median object is {figures['median_side']:.0f} px a side.\n"
+                f"Anchors cover {figures['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.\n"
+                f"They are pooled from {levels}.\n"
+                f"The fullest image has {figures['most_objects']:,}; the cap on detections is {figures['max_detections']:,}."
+            )
+        parts += [f"Suggested: {shlex.join(each.overrides)}\n  {each.reason}" for each in self.suggestions]
+        # Errors come last, where the eye lands.
+        parts.append(describe_problems((each for each in self.problems if each.severity == "error"), ERRORS_SHOWN))
+        parts.append(f"{self.verdict}\n  {self.command}" if self.trainable else self.verdict)
+        return "\n\n".join(filter(None, parts))
+
+
+def examine(settings: Settings, arguments: list[str]) -> Report:
+    dataset = open_dataset(settings.data, settings.seed)
+    report = Report(dataset, settings, arguments, list(dataset.problems))
+    train = dataset.splits.get("train")
+    if train is None or not (train.usable & ~train.objects.crowd).any():
+        return report
+    used = [train, dataset.splits.get(settings.data.split, train)]
+    report.fit = measure_fit(train, max(split.detection_cap for split in used), settings)
+    report.problems += _tiny_objects(train, report.fit, settings)
+    report.suggestions = suggest(train, report.fit, settings)
+    try:
+        report.pictures = draw_samples(train, report.fit, settings)
+    except UserError as error:
+        action = "Training would stop here."
+        report.problems.append(
+            Problem("failed_augmentation", "error", "train", "train.augment", "", str(error), action)
+        )
+    return report
+
+
+def _tiny_objects(train: Split, fit: Fit, settings: Settings) -> list[Problem]:
+    """One problem for each image that has any, the smallest objects first."""
+    objects, cure = fit.objects, cure_for_tiny(fit.objects, settings.input)
+    rows = np.flatnonzero(objects.tiny)
+    rows = rows[objects.sides[rows].argsort(kind="stable")]
+    _, firsts, counts = np.unique(objects.images[rows], return_index=True, return_counts=True)
+    problems = []
+    for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True)):
+        record, (x1, y1, x2, y2) = train[objects.images[rows[first]]], objects.boxes[rows[first]]
+        what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
+        what += f", one of {count:,} under {TINY_SIDE} px a side" * (count > 1)
+        problems.append(Problem("tiny_object", "warning", "train", str(record.path), f"image {record.id}", what, cure))
+    return problems

@@ -1,0 +1,43 @@
+"""Training images as the model will see them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpn_det.check.fit import Fit
+from fpn_det.data.augment import Augmenter
+from fpn_det.data.batches import Batcher
+from fpn_det.data.sampler import Draw
+from fpn_det.records import Split
+from fpn_det.reports.pictures import draw_boxes, to_jpeg
+from fpn_det.schema import Settings
+
+COUNT = 12
+SIDE = 560
+
+
+@dataclass(frozen=True)
+class Picture:
+    jpeg: bytes
+    file: str
+    caption: str
+
+
+def draw_samples(train: Split, fit: Fit, settings: Settings) -> list[Picture]:
+    """The hardest images, and others by chance, from the training pipeline itself."""
+    reasons = {
+        int(fit.per_image.argmax()): "most objects",
+        int(fit.objects.images[fit.objects.sides.argmin()]): "smallest object",
+    }
+    chosen = [*reasons, *np.random.default_rng(settings.seed).permutation(len(train))[:COUNT].tolist()]
+    sizes = settings.input
+    batcher = Batcher(train, Augmenter(settings.train.augment), sizes.short_sides, sizes.max_side, settings.seed)
+    pictures = []
+    for image in list(dict.fromkeys(chosen))[:COUNT]:
+        [(images, targets, _)] = batcher([Draw(0, image)], [[0]])
+        height, width = images.sizes[0].tolist()
+        boxes, labels = targets.boxes[targets.valid].numpy(), targets.labels[targets.valid].numpy()
+        drawn = draw_boxes(images.pixels[0, :height, :width].numpy(), boxes, labels, train.classes.names, side=SIDE)
+        facts = [f"{width}×{height}", f"objects: {len(labels):,}", reasons.get(image)]
+        pictures.append(Picture(to_jpeg(drawn), train[image].path.name, " · ".join(filter(None, facts))))
+    return pictures
