@@ -1,13 +1,57 @@
 """Swap the fast kernels into a plain model."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from timm.models.resnet import BasicBlock, Bottleneck
+from torch import Tensor, nn
+
+from fpn_det.fast import heads, resnet
+from fpn_det.fast.layers import conv, linear
+from fpn_det.models.backbone import Backbone
+from fpn_det.models.fpn import FPN
+from fpn_det.models.rpn import RPNHead
+from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nms import NMS
+from fpn_det.ops.roi_align import PyramidRoIAlign
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+class FastConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return conv(input, self)
+
+
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+# A plain class, its fast subclass, and when that may stand in. A subclass of somebody else's is left alone.
+SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
+    nn.Conv2d: (FastConv2d, lambda layer: layer.padding_mode == "zeros"),
+    nn.Linear: (FastLinear, None),
+    BasicBlock: (resnet.FastBasicBlock, resnet.is_plain_block),
+    Bottleneck: (resnet.FastBottleneck, resnet.is_plain_block),
+    Backbone: (resnet.FastResNet, resnet.has_plain_stem),
+    FPN: (heads.FastFPN, None),
+    RPNHead: (heads.SparseRPNHead, None),
+    PyramidRoIAlign: (heads.FastRoIAlign, None),
+    Matcher: (heads.FastMatcher, None),
+    NMS: (heads.FastNMS, None),
+}
+
+
 def accelerate(model: Model) -> Model:
-    """Make the model faster in place. Its parameters and its state dict stay as they are."""
+    """Make the model faster, in place. Its parameters, its state dict and, to rounding, its results stay the same.
+
+    Weights derived for inference are kept until a parameter is written to. A write through `.data` goes unseen.
+    """
+    for module in model.modules():
+        if type(module) in SWAPS:
+            fast, applies = SWAPS[type(module)]
+            if applies is None or applies(module):
+                module.__class__ = fast
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

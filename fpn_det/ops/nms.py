@@ -18,11 +18,15 @@ class NMS(nn.Module):
         Returns their [B, K] indices, best first, and which of those are real. Of equal scores the earlier wins.
         """
         order = torch.where(valid, scores, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        image, place = take(valid, order).nonzero(as_tuple=True)
+        survives = self.survivors(boxes, groups, order, valid.sum(1), cap)
+        best = (~survives).argsort(dim=1, stable=True)[:, :cap]
+        return take(order, best), take(survives, best)
+
+    def survivors(self, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
+        """Which places of `order` survive, of each image's first `counts`. Survivors past `cap` need not be marked."""
+        survives = torch.arange(order.shape[1], device=order.device) < counts[:, None]
+        image, place = survives.nonzero(as_tuple=True)
         index = order[image, place]
         # In float64, because the library keeps groups apart by adding large offsets to their coordinates.
         kept = batched_nms(boxes[image, index].double(), -place.double(), groups[index] * len(boxes) + image, self.iou)
-        survives = torch.zeros_like(valid)
-        survives[image[kept], place[kept]] = True
-        best = (~survives).argsort(dim=1, stable=True)[:, :cap]
-        return take(order, best), take(survives, best)
+        return torch.zeros_like(survives).index_put_((image[kept], place[kept]), survives.new_ones(()))

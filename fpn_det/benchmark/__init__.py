@@ -1,0 +1,1 @@
+"""Time this project and torchvision side by side."""

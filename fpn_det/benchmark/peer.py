@@ -1,0 +1,85 @@
+"""torchvision's Faster R-CNN as the twin of one of ours: the same architecture, weights and numbers of boxes."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+
+from fpn_det.schema.model import InputSettings, ModelSettings
+
+RENAMES = {
+    r"neck\.laterals\.(\d)": r"backbone.fpn.inner_blocks.\1.0",
+    r"neck\.outputs\.(\d)": r"backbone.fpn.layer_blocks.\1.0",
+    r"rpn\.head\.conv": "rpn.head.conv.0.0",
+    r"rpn\.head\.objectness": "rpn.head.cls_logits",
+    r"rpn\.head\.deltas": "rpn.head.bbox_pred",
+    r"roi_head\.head\.fc1": "roi_heads.box_head.fc6",
+    r"roi_head\.head\.fc2": "roi_heads.box_head.fc7",
+    r"roi_head\.head\.classes": "roi_heads.box_predictor.cls_score",
+    r"roi_head\.head\.deltas": "roi_heads.box_predictor.bbox_pred",
+}
+
+
+def with_peer_conventions(settings: ModelSettings) -> ModelSettings:
+    """Our settings, changed in what torchvision has no argument for."""
+    return replace(
+        settings,
+        anchors=replace(settings.anchors, convention="torchvision"),
+        rpn=replace(settings.rpn, smooth_l1_beta=1 / 9, min_side=1e-3),
+        roi=replace(settings.roi, smooth_l1_beta=1 / 9, min_side=1e-2, aligned=False),
+    )
+
+
+def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) -> Any:
+    """With its stem and first stage frozen, and frozen BatchNorm."""
+    rpn, roi, width = settings.rpn, settings.roi, settings.neck.channels
+    body = torchvision.models.get_model(settings.backbone.name.split(".")[0], norm_layer=FrozenBatchNorm2d)
+    for name, parameter in body.named_parameters():
+        parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
+    channels = [body.fc.in_features >> halvings for halvings in (3, 2, 1, 0)]
+    stages = {f"layer{stage + 1}": str(stage) for stage in range(4)}
+    return detection.FasterRCNN(
+        BackboneWithFPN(body, stages, channels, width),
+        min_size=tuple(sizes.short_sides),
+        max_size=sizes.max_side,
+        rpn_anchor_generator=AnchorGenerator(settings.anchors.sizes, [settings.anchors.ratios] * 5),
+        rpn_pre_nms_top_n_train=rpn.train_candidates,
+        rpn_pre_nms_top_n_test=rpn.test_candidates,
+        rpn_post_nms_top_n_train=rpn.train_proposals,
+        rpn_post_nms_top_n_test=rpn.test_proposals,
+        rpn_batch_size_per_image=rpn.samples,
+        box_roi_pool=MultiScaleRoIAlign(
+            list(stages.values()), roi.pool_size, roi.sampling_ratio, canonical_scale=int(roi.canonical_side)
+        ),
+        box_head=TwoMLPHead(width * roi.pool_size**2, roi.hidden),
+        box_predictor=FastRCNNPredictor(roi.hidden, num_classes + 1),
+        box_batch_size_per_image=roi.samples,
+        box_score_thresh=roi.score_threshold,
+        box_detections_per_img=roi.max_detections,
+    )
+
+
+def to_peer(tensors: dict[str, Tensor], settings: ModelSettings) -> dict[str, Tensor]:
+    """Our weights, or their gradients, under torchvision's names and in its layout."""
+    converted = {}
+    for name, tensor in tensors.items():
+        if name in ("backbone.mean", "backbone.std"):
+            continue
+        if name.endswith("fc1.weight"):  # it flattens a RoI channel by channel
+            tensor = tensor.unflatten(1, (-1, settings.neck.channels)).mT.flatten(1)
+        elif ".classes." in name:  # its background comes first
+            tensor = tensor.roll(1, 0)
+        elif name.startswith("roi_head.head.deltas"):  # and has a box, which nothing reads
+            tensor = torch.cat([torch.zeros_like(tensor[:4]), tensor])
+        for ours, theirs in RENAMES.items():
+            name = re.sub(f"^{ours}", theirs, name)
+        converted[name] = tensor
+    return converted

@@ -1,0 +1,96 @@
+"""Matching and NMS that skip the pairs of boxes which cannot matter."""
+
+import numba
+import torch
+from torch import Tensor
+
+from fpn_det.fast.cpu.jit import Kernel
+
+BLOCK = 64  # boxes that share one bounding box; consecutive anchors are neighbours
+
+
+def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """As `Matcher.overlaps`, testing a block of boxes only against the objects that its bounding box touches."""
+    highest = boxes.new_zeros(boxes.shape[:2])
+    target, is_best = torch.zeros_like(highest, dtype=torch.int64), torch.zeros_like(highest, dtype=torch.bool)
+    best = boxes.new_zeros(torch.get_num_threads(), *valid.shape)
+    tasks = len(boxes) * -(-boxes.shape[1] // BLOCK)
+    boxes, objects = boxes.expand(len(objects), -1, -1), objects.to(boxes.dtype)
+    _overlap(tasks, boxes, objects, valid, highest, target, best, is_best, False)
+    if find_best:
+        _overlap(tasks, boxes, objects, valid, highest, target, best.amax(0, keepdim=True), is_best, True)
+    return highest, target, is_best
+
+
+def survivors(boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, iou: float, cap: int) -> Tensor:
+    """As `NMS.survivors`, testing a box only against the survivors of its group, and stopping at the cap."""
+    survives = torch.zeros_like(order, dtype=torch.bool)
+    newest = order.new_full((len(order), int(groups.max()) + 1), -1)
+    _suppress(
+        len(order), boxes.double(), groups, order, counts, float(iou), cap, newest, torch.empty_like(order), survives
+    )
+    return survives
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _box(boxes, image, index):
+    return boxes[image, index, 0], boxes[image, index, 1], boxes[image, index, 2], boxes[image, index, 3]
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _touch(a, b):
+    return (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
+
+
+@numba.njit(inline="always", error_model="numpy")
+def _iou(a, b):
+    """Of boxes that touch. The operations of `pairwise_iou` in their order, so that ties fall alike."""
+    shared = (min(a[2], b[2]) - max(a[0], b[0])) * (min(a[3], b[3]) - max(a[1], b[1]))
+    return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
+
+
+@Kernel
+def _overlap(task, thread, boxes, objects, valid, highest, target, best, is_best, mark_best):
+    image, first = task % len(boxes), task // len(boxes) * BLOCK
+    end = min(first + BLOCK, boxes.shape[1])
+    bounds = _box(boxes, image, first)
+    for index in range(first, end):
+        box = _box(boxes, image, index)
+        bounds = min(bounds[0], box[0]), min(bounds[1], box[1]), max(bounds[2], box[2]), max(bounds[3], box[3])
+    for number in range(objects.shape[1]):
+        thing = _box(objects, image, number)
+        if not (valid[image, number] and _touch(thing, bounds)):
+            continue
+        for index in range(first, end):
+            box = _box(boxes, image, index)
+            if not _touch(thing, box):
+                continue
+            iou = _iou(thing, box)
+            if mark_best:
+                if iou > 0 and iou == best[0, image, number]:
+                    is_best[image, index] = True
+                continue
+            if iou > best[thread, image, number]:
+                best[thread, image, number] = iou
+            if iou > highest[image, index]:
+                highest[image, index], target[image, index] = iou, number
+
+
+@Kernel
+def _suppress(image, thread, boxes, groups, order, counts, threshold, cap, newest, older, survives):
+    """The survivors of each group form a list: `newest` is its head, and `older` its links."""
+    kept = 0
+    for place in range(counts[image]):
+        index = order[image, place]
+        box, rival = _box(boxes, image, index), newest[image, groups[index]]
+        while rival >= 0:
+            other = _box(boxes, image, rival)
+            if _touch(box, other) and _iou(box, other) > threshold:
+                break
+            rival = older[image, rival]
+        if rival < 0:
+            survives[image, place] = True
+            older[image, index], newest[image, groups[index]] = newest[image, groups[index]], index
+            kept += 1
+            if kept == cap:
+                return

@@ -1,0 +1,91 @@
+"""Run a Numba function over a grid of tasks, on torch's own threads.
+
+Numba's `prange` starts a second pool of threads, and two pools that spin while they wait halve each other's speed.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+
+class Kernel:
+    """`kernel(tasks, *arguments)` calls `function(task, thread, *arguments)` for each task, in any order.
+
+    The function sees tensors as arrays. It is compiled once for each dtype of its first tensor, whatever the strides,
+    and kept on disk. It may not allocate: give it scratch space with one part for each thread.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = numba.njit(cache=True, error_model="numpy", _nrt=False)(function)
+        self.launchers: dict[torch.dtype, Callable[..., None]] = {}
+
+    def __call__(self, tasks: int, first: Tensor, *rest: Any) -> None:
+        arguments = tuple(value.detach().numpy() if isinstance(value, Tensor) else value for value in (first, *rest))
+        if first.dtype not in self.launchers:
+            self.launchers[first.dtype] = self._compile(arguments)
+        self.launchers[first.dtype](max(min(tasks, torch.get_num_threads()), 1), tasks, arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        kinds = [numba.typeof(a).copy(layout="A") if isinstance(a, np.ndarray) else numba.typeof(a) for a in arguments]
+        signature = (numba.intp, numba.intp, *kinds)
+        self.function.compile(signature)
+        compiled = self.function.overloads[signature]
+        body = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        launch = _launch.compile((*[numba.intp] * 4, numba.types.Tuple(kinds)))
+        return functools.partial(launch, openmp_entry(), body)
+
+
+def openmp_entry() -> int | None:
+    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, if it has one."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return entry and ctypes.cast(entry, ctypes.c_void_p).value
+
+
+@numba.njit(cache=True, nogil=True)
+def _launch(openmp: int, body: int, threads: int, tasks: int, arguments: tuple[Any, ...]) -> None:
+    _in_parallel(openmp, threads, (body, tasks, arguments))
+
+
+@intrinsic
+def _in_parallel(_: Any, *kinds: Any) -> Any:
+    """Emit `worker(shared)`, which takes tasks off a counter until none is left, and hand it to OpenMP."""
+    job_kind, word = kinds[2], ir.IntType(32)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
+        openmp, threads, job = cgutils.unpack_tuple(builder, packed[0])
+        zero, one = cgutils.intp_t(0), cgutils.intp_t(1)
+        shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [zero, zero, job]))
+
+        worker = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "worker")
+        worker.linkage = "internal"
+        start, check, run, end = (worker.append_basic_block() for _ in range(4))
+        inner = ir.IRBuilder(start)
+        next_thread, next_task, job_slot = (cgutils.gep_inbounds(inner, worker.args[0], 0, i) for i in range(3))
+        body, tasks, arguments = cgutils.unpack_tuple(inner, inner.load(job_slot), 3)
+        thread = inner.atomic_rmw("add", next_thread, one, "monotonic")
+        inner.branch(check)
+        inner.position_at_end(check)
+        task = inner.atomic_rmw("add", next_task, one, "monotonic")
+        inner.cbranch(inner.icmp_signed("<", task, tasks), run, end)
+        inner.position_at_end(run)
+        body_kinds = [numba.intp, numba.intp, *job_kind[2]]
+        function = inner.inttoptr(body, context.call_conv.get_function_type(numba.none, body_kinds).as_pointer())
+        values = [task, thread, *cgutils.unpack_tuple(inner, arguments, len(job_kind[2]))]
+        context.call_conv.call_function(inner, function, numba.none, body_kinds, values)
+        inner.branch(check)
+        ir.IRBuilder(end).ret_void()
+
+        entry = ir.FunctionType(ir.VoidType(), [worker.type, shared.type, word, word]).as_pointer()
+        builder.call(builder.inttoptr(openmp, entry), [worker, shared, builder.trunc(threads, word), word(0)])
+        return context.get_dummy_value()
+
+    return numba.void(numba.types.StarArgTuple.from_types(kinds)), emit

@@ -1,0 +1,172 @@
+"""Vector registers for Numba kernels.
+
+A function marked `@unrolled` runs once, when its caller is compiled, on stand-ins that record each operation. Its
+Python loops and lists therefore vanish, and what remains is straight-line vector code with its values in registers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")  # type: ignore[attr-defined]
+VECTOR_BYTES = 64 if "+avx512f" in FEATURES else 32
+MULTIPLE = 16  # what the length of an axis must divide by, to be read in vectors of any width
+FUSED = ("contract",)  # lets a product and a sum become one instruction, and permits nothing else
+
+
+def channels_per_thread(channels: int) -> int:
+    """Where tasks would add to the same pixels, they share out the channels: sums keep one order, and runs repeat."""
+    return -(-channels // (MULTIPLE * torch.get_num_threads())) * MULTIPLE
+
+
+@dataclass(frozen=True)
+class Value:
+    """An integer, a condition or a vector of floats."""
+
+    builder: ir.IRBuilder
+    raw: Any
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("mul", other)
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return Value(self.builder, self.builder.and_(self.raw, self._raw(other)))
+
+    def is_index_of(self, length: "Value") -> "Value":
+        """0 <= self < length"""
+        return Value(self.builder, self.builder.icmp_unsigned("<", self.raw, length.raw))
+
+    def constant(self, number: float) -> "Value":
+        """A number of this one's type."""
+        return Value(self.builder, self._raw(number))
+
+    def any(self) -> "Value":
+        """Whether some lane is not zero. NaN is not zero."""
+        lanes, bits = self.builder.fcmp_unordered("!=", self.raw, self._raw(0.0)), ir.IntType(self.raw.type.count)
+        return Value(self.builder, self.builder.icmp_unsigned("!=", self.builder.bitcast(lanes, bits), bits(0)))
+
+    def at_most(self, limit: "Value") -> "Value":
+        return Value(self.builder, self.builder.select(self.is_index_of(limit).raw, self.raw, limit.raw))
+
+    def rectified(self, condition: "Value") -> "Value":
+        """ReLU if the condition holds. NaN stays NaN, so that a diverging run is noticed."""
+        zero, floor = self._raw(0.0), self.builder.select(condition.raw, self._raw(0.0), self._raw(-float("inf")))
+        return Value(self.builder, self.builder.select(self.builder.fcmp_ordered("<", self.raw, floor), zero, self.raw))
+
+    def in_every_lane(self, lanes: int) -> "Value":
+        empty = ir.VectorType(self.raw.type, lanes)(None)
+        vector = Value(self.builder, self.builder.insert_element(empty, self.raw, ir.IntType(32)(0)))
+        return vector.shuffled(vector, [0] * lanes)
+
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """Choose lanes from this vector followed by the other."""
+        mask = ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, other.raw, mask))
+
+    def when(self) -> AbstractContextManager[None]:
+        """`if`, at run time."""
+        return self.builder.if_then(self.raw)
+
+    def choose(self, branch: Callable[[int], None], count: int) -> None:
+        """`branch(self)`, with a version compiled for each number below `count`."""
+        for number in range(count):
+            with self.builder.if_then(self.builder.icmp_signed("==", self.raw, self._raw(number))):
+                branch(number)
+
+    @contextmanager
+    def times(self) -> Iterator["Value"]:
+        """`for ... in range(self)`, at run time."""
+        with cgutils.for_range(self.builder, self.raw) as loop:
+            yield Value(self.builder, loop.index)
+
+    def _raw(self, other: "Value | float") -> Any:
+        return other.raw if isinstance(other, Value) else self.raw.type(other)
+
+    def _arithmetic(self, name: str, other: "Value | float") -> "Value":
+        if isinstance(self.raw.type, ir.IntType):
+            return Value(self.builder, getattr(self.builder, name)(self.raw, self._raw(other)))
+        return Value(self.builder, getattr(self.builder, f"f{name}")(self.raw, self._raw(other), flags=FUSED))
+
+
+class Register:
+    """A vector that changes inside a run-time loop or branch. It starts at zero."""
+
+    def __init__(self, like: "Array") -> None:
+        self.builder, self.slot = like.builder, cgutils.alloca_once(like.builder, like.vector)
+        self.set(Value(self.builder, like.vector(0.0)))
+
+    def get(self) -> Value:
+        return Value(self.builder, self.builder.load(self.slot))
+
+    def set(self, value: Value) -> None:
+        self.builder.store(value.raw, self.slot)
+
+
+Index = tuple[Value | int, ...]
+
+
+class Array:
+    """Indexing reads or writes one vector along the last axis, which must be dense. Bounds are not checked."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, kind: types.Array, raw: Any) -> None:
+        self.builder, array = builder, context.make_array(kind)(context, builder, raw)
+        self.shape = [Value(builder, length) for length in cgutils.unpack_tuple(builder, array.shape)]
+        self.strides = [Value(builder, stride) for stride in cgutils.unpack_tuple(builder, array.strides)]
+        self.data, self.item_bytes = array.data, kind.dtype.bitwidth // 8
+        self.lanes = VECTOR_BYTES // self.item_bytes
+        self.vector = ir.VectorType(context.get_data_type(kind.dtype), self.lanes)
+
+    def __getitem__(self, index: Index) -> Value:
+        return Value(self.builder, self.builder.load(self._address(index, self.vector), align=self.item_bytes))
+
+    def __setitem__(self, index: Index, value: Value) -> None:
+        self.builder.store(value.raw, self._address(index, self.vector), align=self.item_bytes)
+
+    def element(self, *index: Value | int) -> Value:
+        return Value(self.builder, self.builder.load(self._address(index, self.vector.element)))
+
+    def prefetch(self, *index: Value | int) -> None:
+        """Start fetching into the cache. Any index is harmless."""
+        address, word = self._address(index, ir.IntType(8)), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [address, word(0), word(2), word(1)])
+
+    def _address(self, index: Index, kind: ir.Type) -> Any:
+        offset = Value(self.builder, cgutils.intp_t(self.item_bytes)) * index[-1]
+        for stride, position in zip(self.strides[:-1], index[:-1], strict=True):
+            offset = offset + stride * position
+        start = self.builder.bitcast(self.data, cgutils.voidptr_t)
+        return self.builder.bitcast(self.builder.gep(start, [offset.raw]), kind.as_pointer())
+
+
+def unrolled(function: Callable[..., Value | None]) -> Callable[..., bool]:
+    """Make `function` callable from a kernel. Arrays reach it as `Array`, and it may return a condition."""
+
+    def typing(_: Any, *kinds: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
+            stand_ins = [
+                Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
+                for kind, raw in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
+            ]
+            condition = function(*stand_ins)
+            return cgutils.false_bit if condition is None else condition.raw
+
+        return types.boolean(types.StarArgTuple.from_types(kinds)), emit
+
+    typing.__name__ = function.__name__
+    return intrinsic(typing)

@@ -1,0 +1,64 @@
+"""Weighted sums of a pyramid's pixels, read from each level where it lies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fpn_det.fast.cpu.jit import Kernel
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, channels_per_thread, unrolled
+
+TASK_REGIONS = 8
+
+
+class SumTaps(torch.autograd.Function):
+    """`fast.taps.sum_taps` for dense [B, H, W, C] levels. `taps` are the level, the image, the rows and the columns."""
+
+    @staticmethod
+    def forward(ctx: Any, taps: tuple[Tensor, ...], *pyramid: Tensor) -> Tensor:
+        ctx.taps, ctx.shapes = taps, [features.shape for features in pyramid]
+        _, _, rows, _, columns, _ = taps
+        count, channels = len(rows), pyramid[0].shape[3]
+        sums = pyramid[0].new_zeros(count, rows.shape[1], columns.shape[1], channels)
+        for level, features in enumerate(pyramid):
+            _transfer(-(-count // TASK_REGIONS), features, sums, False, TASK_REGIONS, channels, level, *taps)
+        return sums
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dsums: Tensor) -> tuple[Tensor | None, ...]:
+        dsums, (count, _, _, channels) = dsums.contiguous(), dsums.shape
+        span = channels_per_thread(channels)
+        gradients = [dsums.new_zeros(shape) for shape in ctx.shapes]
+        for level, gradient in enumerate(gradients):
+            _transfer(-(-channels // span), gradient, dsums, True, count, span, level, *ctx.taps)
+        return None, *gradients
+
+
+@Kernel
+def _transfer(
+    task, thread, features, sums, backward, regions, span, level, levels, images, ys, y_weights, xs, x_weights
+):
+    """Add each tapped pixel to its bin or, backward, each bin to its tapped pixels."""
+    spans = -(-sums.shape[3] // span)
+    first, start = task // spans * regions, task % spans * span
+    vectors = min(span, sums.shape[3] - start) // (VECTOR_BYTES // sums.itemsize)
+    for r in range(first, min(first + regions, len(levels))):
+        for i in range(ys.shape[1] if levels[r] == level else 0):
+            for p in range(ys.shape[2]):
+                for j in range(xs.shape[1]):
+                    for q in range(xs.shape[2]):
+                        weight, y, x = y_weights[r, i, p] * x_weights[r, j, q], ys[r, i, p], xs[r, j, q]
+                        if weight != 0 and backward:
+                            _add(features, images[r], y, x, sums, r, i, j, weight, start, vectors)
+                        elif weight != 0:
+                            _add(sums, r, i, j, features, images[r], y, x, weight, start, vectors)
+
+
+@unrolled
+def _add(to, a, b, c, source, d, e, f, weight, start, vectors):
+    factor = weight.in_every_lane(to.lanes)
+    with vectors.times() as vector:
+        channel = start + vector * to.lanes
+        to[a, b, c, channel] += factor * source[d, e, f, channel]

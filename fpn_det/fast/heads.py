@@ -1,0 +1,107 @@
+"""Fast forms of the neck, the heads and their box operations. Each overrides its plain class and adds no state."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fpn_det.fast.cpu import boxes as box_kernels
+from fpn_det.fast.cpu.support import kernels_suit
+from fpn_det.fast.layers import conv, linear
+from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
+from fpn_det.models.fpn import FPN
+from fpn_det.models.rpn import Guesses, RPNHead
+from fpn_det.ops.boxes import full_precision, take
+from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nms import NMS
+from fpn_det.ops.roi_align import FINEST_LEVEL, PyramidRoIAlign
+from fpn_det.structures import Targets
+
+
+class FastFPN(FPN):
+    def merge(self, level: int, bottom_up: Tensor, top_down: Tensor) -> Tensor:
+        return conv(bottom_up, cast(nn.Conv2d, self.laterals[level]), addend=top_down)
+
+
+class SparseRPNHead(RPNHead):
+    """The loss reads a few hundred anchors of a quarter of a million, so only those take part in the backward pass."""
+
+    def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
+        with torch.no_grad():
+            guesses = self(pyramid)
+        shapes = self.objectness.out_channels
+        patches = _patches(pyramid, index // shapes).flatten(2)
+        hidden = linear(
+            patches, self.conv.weight.permute(0, 2, 3, 1).flatten(1), cast(Tensor, self.conv.bias), relu=True
+        )
+        # Each sample is now an image of one pixel, of whose anchors one is wanted.
+        at_position = self.read_out(hidden.flatten(0, 1)[..., None, None])
+        shape = (index % shapes).view(-1, 1)
+        return guesses, Guesses(*(take(part, shape)[:, 0].unflatten(0, index.shape) for part in at_position))
+
+    def hidden(self, features: Tensor) -> Tensor:
+        return conv(features, self.conv, relu=True)
+
+    def read_out(self, hidden: Tensor) -> Guesses:
+        """Both siblings in one pass over the hidden map."""
+        siblings, shapes = (self.objectness, self.deltas), self.objectness.out_channels
+        weight, bias = (torch.cat([getattr(layer, name) for layer in siblings]) for name in ("weight", "bias"))
+        both = full_precision(F.conv2d(hidden, weight, bias)).permute(0, 2, 3, 1)
+        return Guesses(both[..., :shapes].flatten(1), both[..., shapes:].reshape(len(hidden), -1, 4))
+
+
+def _patches(pyramid: Sequence[Tensor], position: Tensor) -> Tensor:
+    """The 3x3 pixels around [B, S] positions, counted through the levels: [B, S, 3, 3, C], zero outside the map."""
+    starts = [0, *accumulate(features.shape[2] * features.shape[3] for features in pyramid)]
+    level = torch.stack([position >= start for start in starts[1:]]).sum(0)
+    height, width = level_shapes(pyramid, level)
+    place = position - by_level(starts, level)
+    dtype = torch.promote_types(pyramid[0].dtype, torch.float32)
+
+    def around(centre: Tensor, length: Tensor) -> Taps:
+        wanted = centre[..., None, None] + torch.arange(-1, 2, device=centre.device)[:, None]
+        index = torch.minimum(wanted.clamp(min=0), length[..., None, None] - 1)
+        return Taps(index, (index == wanted).to(dtype))
+
+    return sum_taps(pyramid, level, around(place // width, height), around(place % width, width))
+
+
+class FastRoIAlign(PyramidRoIAlign):
+    """Bilinear sampling is separable, so a few taps along each axis describe a whole RoI."""
+
+    def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        k = self.levels(pyramid, boxes)
+        level = k - FINEST_LEVEL
+        height, width = level_shapes(pyramid, level)
+        x1, y1, x2, y2 = (boxes / (1 << k)[..., None] - (0.5 if self.aligned else 0)).unbind(-1)
+        return sum_taps(pyramid, level, self._taps(y1, y2, height), self._taps(x1, x2, width))
+
+    def _taps(self, start: Tensor, end: Tensor, length: Tensor) -> Taps:
+        extent = end - start if self.aligned else (end - start).clamp(min=1)
+        count, length = self.size * self.sampling_ratio, length[..., None]
+        steps = torch.arange(count, device=start.device, dtype=start.dtype) + 0.5
+        points = start[..., None] + steps * (extent / count)[..., None]
+        # As in the library: a point up to one pixel outside reads the border, and one further out reads zero.
+        share = ((points >= -1) & (points <= length)).to(points.dtype) / self.sampling_ratio
+        points = torch.minimum(points.nan_to_num().clamp(min=0), length - 1)
+        low = points.long()
+        index = torch.stack([low, torch.minimum(low + 1, length - 1)], -1)
+        weight = torch.stack([(1 - (points - low)) * share, (points - low) * share], -1)
+        return Taps(*(part.view(*start.shape, self.size, -1) for part in (index, weight)))
+
+
+class FastMatcher(Matcher):
+    def overlaps(self, boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+        if not kernels_suit(boxes):
+            return super().overlaps(boxes, targets)
+        return box_kernels.overlaps(boxes, targets.boxes, targets.valid, self.keep_best)
+
+
+class FastNMS(NMS):
+    def survivors(self, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
+        if not kernels_suit(boxes):
+            return super().survivors(boxes, groups, order, counts, cap)
+        return box_kernels.survivors(boxes, groups, order, counts, self.iou, cap)

@@ -1,0 +1,98 @@
+"""A convolution or linear layer with what follows it, as one call: frozen BatchNorm, a residual and ReLU."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from fpn_det.fast.cpu.convolution import Convolve, Pointwise, choose, pixels, planes
+from fpn_det.fast.cpu.simd import MULTIPLE
+from fpn_det.fast.cpu.support import kernels_suit
+
+T = TypeVar("T")
+
+# Kept beside the modules, so that copies and state dicts of a model hold none of it.
+_derived: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, Tensor]], dict[Hashable, Any]]] = WeakKeyDictionary()
+
+
+def conv(
+    x: Tensor, layer: nn.Conv2d, norm: nn.Module | None = None, addend: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """relu(norm(layer(x)) + addend)"""
+    if norm is not None and type(norm) is not FrozenBatchNorm2d:
+        return _finish(norm(conv(x, layer)), addend, relu)
+    algorithm = choose(layer, x.shape) if kernels_suit(x) else None
+
+    def prepare() -> tuple[Tensor, Tensor | None, Tensor | None]:
+        weight, bias = _fold(layer, norm)
+        if algorithm is None:
+            return weight, bias, None
+        weight = pixels(weight)
+        return weight, bias, algorithm.prepare(weight.detach())
+
+    if torch.is_grad_enabled() and layer.weight.requires_grad:
+        _derived.pop(layer, None)
+        weight, bias, filters = prepare()
+    else:
+        sources = [*layer.parameters(), *(() if norm is None else norm.buffers())]
+        weight, bias, filters = _remember(layer, sources, algorithm, prepare)
+
+    if algorithm is None:
+        return _finish(
+            F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups), addend, relu
+        )
+    if algorithm == Pointwise() and layer.stride != (1, 1):
+        x = F.avg_pool2d(x, 1, layer.stride)  # unlike a slice, its gradient is channels-last too
+    return planes(
+        Convolve.apply(pixels(x), weight, bias, None if addend is None else pixels(addend), relu, algorithm, filters)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor, relu: bool = False) -> Tensor:
+    """relu(x @ weight.T + bias)"""
+    outputs, inputs = weight.shape
+    if not kernels_suit(x) or outputs % MULTIPLE or inputs % MULTIPLE:
+        return _finish(F.linear(x, weight, bias), None, relu)
+    rows = x.reshape(1, 1, -1, inputs).contiguous()
+    y = Convolve.apply(rows, weight[:, None, None], bias, None, relu, Pointwise(), weight.detach())
+    return y.view(*x.shape[:-1], outputs)
+
+
+def _fold(layer: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor | None]:
+    """Frozen BatchNorm scales and shifts each channel, which the weights and the bias can do themselves."""
+    if norm is None:
+        # Views, because autocast would reuse a parameter's cast from a pass without gradients in one with them.
+        return layer.weight[:], None if layer.bias is None else layer.bias[:]
+
+    def affine() -> tuple[Tensor, Tensor]:
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return scale, norm.bias - norm.running_mean * scale
+
+    scale, shift = _remember(norm, list(norm.buffers()), None, affine)
+    return layer.weight * scale.view(-1, 1, 1, 1), shift if layer.bias is None else shift + layer.bias * scale
+
+
+def _finish(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:
+    y = y if addend is None else y.add_(addend)
+    return y.relu_() if relu else y
+
+
+def _remember(owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T]) -> T:
+    """`derive()`, computed again only once a source has been written to, moved or replaced."""
+    if torch.compiler.is_compiling() or any(source.is_inference() for source in sources):
+        return derive()
+    stamps, values = _derived.get(owner, ([], {}))
+    if len(stamps) != len(sources) or not all(
+        version == source._version and old.device == source.device and old.data_ptr() == source.data_ptr()
+        for (version, old), source in zip(stamps, sources, strict=True)
+    ):
+        # The stamp holds the old memory, so that no other tensor can come to have its address.
+        stamps, values = _derived[owner] = [(source._version, source.detach()) for source in sources], {}
+    if key not in values:
+        with torch.inference_mode(False), torch.no_grad():  # what is kept may serve in training later
+            values[key] = derive()
+    return values[key]
