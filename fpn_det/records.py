@@ -5,7 +5,7 @@ Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Cl
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -73,6 +73,8 @@ class Split:
     ignore_exif: NDArray[np.bool_]  # [I]
     starts: NDArray[np.int64]  # [I + 1]: image i owns objects[starts[i] : starts[i + 1]]
     objects: Objects
+    # The label of each category that the files have, by its id as text. -1: it is not among the classes.
+    category_labels: dict[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)

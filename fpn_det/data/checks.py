@@ -88,7 +88,7 @@ def check_boxes(draft: Draft, findings: Findings) -> None:
         sides = boxes[:, 2:] - boxes[:, :2]
         areas = draft.objects.areas
         areas[:] = np.where((areas > 0) & np.isfinite(areas), areas, sides.prod(1))
-    numeric = (abs(boxes) <= UNBOUNDED).all(1)
+    numeric = np.asarray((abs(boxes) <= UNBOUNDED).all(1))
     inverted = numeric & (sides < 0).any(1)
     flat = numeric & ~inverted & (sides == 0).any(1)
     proper = numeric & (sides > 0).all(1)

@@ -10,7 +10,7 @@ from itertools import count
 
 import numpy as np
 
-from fpn_det.data.draft import Draft, clean_name
+from fpn_det.data.draft import Category, Draft, clean_name
 from fpn_det.data.problems import Findings
 from fpn_det.records import Classes, Id
 from fpn_det.schema.data import DataSettings
@@ -31,16 +31,15 @@ def _placeholders(draft: Draft) -> list[bool]:
     ]
 
 
-def number_categories(draft: Draft, train: Draft) -> None:
-    """Give ids from 1 where a format has none, in the training split's order so that all splits agree."""
-    names = (
-        category.name
-        for source in (train, draft)
-        for category, placeholder in zip(source.categories, _placeholders(source), strict=True)
-        if not placeholder
-    )
-    ids = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
-    draft.categories = [category._replace(id=ids.get(category.name, 0)) for category in draft.categories]
+def complete_categories(draft: Draft, train: Draft) -> None:
+    """Where files list no classes, a split has train's and then its own, numbered from 1 unless they have ids."""
+    merged = {category.name: category for category in train.categories}
+    merged |= {category.name: category for category in draft.categories if category.name not in merged}
+    label_of = {name: label for label, name in enumerate(merged)}
+    labels = np.array([label_of[category.name] for category in draft.categories], np.int64)
+    draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
+    first = 0 if _BACKGROUND.fullmatch(next(iter(merged), "")) else 1
+    draft.categories = [c._replace(id=n) if c.id is None else c for n, c in enumerate(merged.values(), first)]
 
 
 def rename_categories(drafts: Sequence[Draft], settings: DataSettings, strict: bool, findings: Findings) -> None:
@@ -58,10 +57,7 @@ def rename_categories(drafts: Sequence[Draft], settings: DataSettings, strict: b
     check("data.rename", rename)
     for draft in drafts:
         draft.categories = [
-            category._replace(
-                name=rename.get(category.name, category.name), parent=rename.get(category.parent, category.parent)
-            )
-            for category in draft.categories
+            Category(rename.get(name, name), id, rename.get(parent, parent)) for name, id, parent in draft.categories
         ]
     check("data.classes", map(clean_name, settings.classes or []))
 
@@ -90,8 +86,10 @@ def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> 
     return tuple(dict.fromkeys(names))
 
 
-def align_labels(draft: Draft, names: tuple[str, ...], settings: DataSettings, findings: Findings) -> Classes:
-    """Make the draft's labels index `names`, and return those classes under the draft's own ids."""
+def align_labels(
+    draft: Draft, names: tuple[str, ...], settings: DataSettings, findings: Findings
+) -> tuple[Classes, dict[str, int]]:
+    """Make the draft's labels index `names`. Return those classes under its own ids, and each id's label."""
     label_of = {name: label for label, name in enumerate(names)}
     chosen = None if settings.classes is None else set(map(clean_name, settings.classes))
     boxes, placeholders = _box_counts(draft), _placeholders(draft)
@@ -99,7 +97,7 @@ def align_labels(draft: Draft, names: tuple[str, ...], settings: DataSettings, f
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
         if boxes[index]:
-            what = f"{draft.categories[index].name!r} has {boxes[index]:,} boxes here, but is not a class of the model"
+            what = f"{draft.categories[index].name!r} is not a class of the model (boxes here: {boxes[index]:,})"
             action = "Left out of scoring. If it is another name for a class, merge the two with data.rename."
             findings.add("warning", "class_not_in_training", draft.source, what, action)
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
@@ -108,11 +106,13 @@ def align_labels(draft: Draft, names: tuple[str, ...], settings: DataSettings, f
 
     # Of merged categories, the first with boxes gives the id. A class that the file lacks gets an unused one.
     ids: dict[str, Id] = {}
-    taken: set[str] = set()
+    by_id: dict[str, int] = {}
     for index in sorted(range(len(boxes)), key=lambda index: (not boxes[index], placeholders[index])):
         name, own, _ = draft.categories[index]
-        if own is not None and str(own) not in taken:
+        stands_for_nothing = placeholders[index] and (name in ids or name not in label_of)
+        if own is not None and str(own) not in by_id and not stands_for_nothing:
             ids.setdefault(name, own)
-            taken.add(str(own))
+            by_id[str(own)] = int(labels[index])
+    taken = {str(category.id) for category in draft.categories}
     unused = (number for number in count(len(taken)) if str(number) not in taken)
-    return Classes(names, tuple(ids[name] if name in ids else next(unused) for name in names))
+    return Classes(names, tuple(ids[name] if name in ids else next(unused) for name in names)), by_id

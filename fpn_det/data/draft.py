@@ -51,6 +51,7 @@ class Draft:
     marks: NDArray[Any]  # each object's id or number in its file
     unit: str  # what a mark counts: "annotation", "object" or "line"
     relative: bool = False  # boxes are shares of the image's sides
+    lists_categories: bool = True  # if not, they are only those that happen to have boxes here
     removed: Counter[str] = field(default_factory=Counter)  # boxes, by reason
 
     def report(
@@ -82,6 +83,10 @@ class Draft:
             marks=self.marks[rows],
             removed=self.removed.copy(),
         )
+
+    @property
+    def digests(self) -> list[str]:
+        return [entry.facts.digest if entry.facts else "" for entry in self.entries]
 
     @property
     def sizes(self) -> NDArray[np.int64]:

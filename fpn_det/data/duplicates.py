@@ -4,9 +4,6 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 
 from fpn_det.data.draft import Draft, Entry
 from fpn_det.data.inspection import THUMBNAIL_SIDE
@@ -31,6 +28,8 @@ def copy_links(entries: Sequence[Entry]) -> Links:
 
 
 def lookalike_links(entries: Sequence[Entry]) -> Links:
+    from scipy.spatial import KDTree  # slow to import, and scoring a results file does without
+
     data = b"".join(entry.facts.thumbnail if entry.facts else bytes(THUMBNAIL_SIDE**2) for entry in entries)
     thumbnails = np.frombuffer(data, np.uint8).reshape(len(entries), THUMBNAIL_SIDE**2)
     ranked = np.sort(thumbnails, axis=1, kind="stable")
@@ -47,9 +46,11 @@ def lookalike_links(entries: Sequence[Entry]) -> Links:
 
 def group(count: int, *links: Links) -> NDArray[np.int64]:
     """A number for each item, shared by all that a chain of links joins."""
+    from scipy.sparse import coo_array, csgraph
+
     rows, columns = np.hstack(links)
     graph = coo_array((np.ones(len(rows), np.bool_), (rows, columns)), (count, count))
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1], np.int64)
 
 
 def report_duplicates(drafts: dict[str, Draft], findings: Findings) -> None:

@@ -46,7 +46,7 @@ class Finder:
         self.tree, self._stands_for = tree, stands_for
         self.folders = by_folder(files)
         self._splits = {folder: tree.split_of(folder) for folder in self.folders}
-        self._named_splits = set(self._splits.values())
+        self._named_splits = set(map(tree.split_of, tree.folders))
         self._named: dict[str, dict[str, list[str]]] = defaultdict(dict)  # bare name -> folder -> files
         self._at: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -62,7 +62,7 @@ class Finder:
         return bare_name(base_name(file)) in self._named
 
     def split_of(self, file: str | None) -> str | None:
-        return self._splits[file.rpartition(os.sep)[0]] if file else None
+        return self._splits.get(file.rpartition(os.sep)[0]) if file else None
 
     def find(self, names: Sequence[str], origin: str, split: str | None) -> list[Match]:
         """Look up names, with or without folders and suffixes, that were written in the folder `origin`."""
@@ -124,7 +124,7 @@ class Finder:
                 held[folder].append(key)
         # Lists often carve a validation split out of the training folder, but then no folder bears its name.
         if split and (split in self._named_splits or self.tree.split_of(origin)):
-            expected = [folder for folder in self.folders if self._splits[folder] == split]
+            expected = [folder for folder in self.tree.folders if self.tree.split_of(folder) == split]
             held = {
                 folder: found for folder, found in held.items() if self._splits[folder] in (split, "trainval", None)
             }

@@ -32,6 +32,10 @@ def plain_split(name: str) -> str | None:
     return SPLIT_WORDS.get(re.sub(r"[\W\d_]", "", name.casefold()))
 
 
+def canonical(split: str) -> str:
+    return plain_split(split) or split
+
+
 @lru_cache(4096)
 def place(folder: str) -> tuple[str, ...]:
     """A folder's path without its roles, and so the same for `images/train` and `labels/train`."""
@@ -63,6 +67,7 @@ class Tree:
     def __init__(self, top: Path) -> None:
         self.top = str(top)
         self._files: dict[str, list[str]] = defaultdict(list)
+        self.folders: list[str] = []
         self._seen = 0
         self._walk(self.top, (top.resolve(), *top.resolve().parents), 0)
         # A name like `test_export` on the folder around everything does not make it all a test split.
@@ -84,6 +89,7 @@ class Tree:
             )
         if depth and len(OWN_OUTPUTS.intersection(entry.name for entry in entries)) > 1:
             return
+        self.folders.append(folder)
         for entry in entries:
             if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found", "@eaDir"):
                 continue

@@ -14,7 +14,7 @@ from fpn_det.data.formats.pairing import Pairs
 from fpn_det.data.parsing import peek
 from fpn_det.data.problems import Findings
 from fpn_det.errors import UserError
-from fpn_det.schema.data import DataSettings, SplitSettings
+from fpn_det.schema.data import DataSettings
 
 STANDARD_SPLITS = ("train", "val", "test")
 
@@ -24,6 +24,19 @@ class Layout:
     format: str
     name: str
     readers: dict[str, Reader]
+    train_overlaps_val: bool  # by design, as trainval does, so that val is to be taken out of it
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """In VOC 07+12, the test split is the validation split."""
+        same = "val" in self.readers and self.readers["val"] is self.readers.get("test")
+        return {"test": "val"} if same else {}
+
+    def require(self, splits: set[str]) -> None:
+        at_hand = {*self.readers, "val"} if "train" in self.readers else set(self.readers)
+        if split := min(splits - at_hand, default=None):
+            cure = "Give data.train.annotations=PATH." if split == "train" else "Choose one with data.split=NAME."
+            raise UserError(f"{self.name} has no split called {split}; it has {', '.join(self.readers)}. {cure}")
 
 
 class _Search:
@@ -37,11 +50,11 @@ class _Search:
     def _images(self, folder: Path, stands_for: Path | None = None) -> Finder:
         return Finder(self.tree(folder), self.tree(folder).files("image"), stands_for)
 
-    def label_files(self, tree: Tree, images: Callable[[], Finder], skip: set[str]) -> tuple[str, list[str]] | None:
+    def label_files(self, tree: Tree, images: Callable[[], Finder]) -> tuple[str, list[str]] | None:
         """The one format of the annotations in a tree, and its files."""
         finders = {
-            "coco": lambda: [file for file in coco.find_files(tree) if file not in skip],
-            "voc": lambda: voc.find_files(tree),
+            "coco": lambda: coco.find_files(tree),
+            "voc": lambda: voc.find_files(tree, images()) if tree.files(".xml") else [],
             "yolo": lambda: yolo.find_files(tree, images()) if tree.files(".txt") else [],
         }
         found = {
@@ -53,16 +66,18 @@ class _Search:
             raise UserError(f"{tree.top} holds annotations in more than one format: {readings}. Choose with {cures}.")
         return next(iter(found.items()), None)
 
-    def discover(
-        self, root: Path, images: Callable[[], Finder], skip: set[str]
-    ) -> tuple[str, dict[str, Reader]] | None:
-        """Find everything from a folder, or from a YOLO YAML file in it."""
-        tree = self.tree(root if root.is_dir() else root.parent)
-        if not (found := self.label_files(tree, images, skip)):
-            return None
+    def discover(self, root: Path, folder: Path | None, given: set[Path]) -> tuple[str, dict[str, Reader]]:
+        """Find everything from a folder, or from a YOLO YAML file in it. `folder` holds the images, if known."""
+        top = root if root.is_dir() else root.parent
+        tree, images = self.tree(top), partial(self.images, folder or top)
+        if not (found := self.label_files(tree, images)):
+            if given:
+                return "", {}
+            raise UserError(_nothing_in("data.root", tree))
         format, files = found
         if format == "coco":
-            return format, coco.discover(tree, files, images if self.need_images else None)
+            files = [file for file in files if Path(file) not in given or tree.split_of(file)]
+            return format, coco.discover(tree, files, images if self.need_images else None, self.findings)
         if format == "voc":
             return format, voc.discover(voc.pair_up(tree, files, images()), self.findings)
         names = yolo.find_names(tree, None if root.is_dir() else root)
@@ -79,7 +94,7 @@ class _Search:
             own_split = named_split(path.stem) or named_split(path.parent.name)
             return "coco", partial(coco.read, str(path), images if self.need_images else None, own_split)
         tree = self.tree(path if path.is_dir() else around)
-        if not (found := self.label_files(tree, images, set())):
+        if not (found := self.label_files(tree, images)):
             raise UserError(_nothing_in(f"data.{split}.annotations", tree))
         format, files = found
         if format == "coco":
@@ -97,38 +112,40 @@ def find_layout(settings: DataSettings, wanted: set[str], need_images: bool, fin
     """Explicit paths come first. The root is searched for what they leave open."""
     search = _Search(settings, need_images, findings)
     root = _existing("data.root", settings.root, None)
-    formats: list[str] = []
-    readers: dict[str, Reader] = {}
-    given: dict[str, Path] = {}
-    image_folders: dict[str, Path] = {}
-    for split in STANDARD_SPLITS:
-        paths: SplitSettings = getattr(settings, split)
-        if folder := _existing(f"data.{split}.images", paths.images, root):
-            image_folders[split] = folder
-        if path := _existing(f"data.{split}.annotations", paths.annotations, root):
-            given[split] = path
-    if root and root.is_file() and root.suffix.lower() not in (".yaml", ".yml"):
-        # One file is whichever split is asked for.
-        given.setdefault("train" if "train" in wanted else next(iter(wanted), "train"), root)
-    if not root and not given:
+    files, folders = _explicit_paths(settings, "annotations", root), _explicit_paths(settings, "images", root)
+    bare = root is not None and root.is_file() and root.suffix.lower() not in (".yaml", ".yml")
+    if root and bare:  # one file is whichever split is asked for
+        files.setdefault("train" if "train" in wanted else min(wanted), root)
+    if not root and not files:
         raise UserError("No data was given. Add data.root=FOLDER, or data.train.annotations and data.train.images.")
-    for split, path in given.items():
-        format, readers[split] = search.explicit(split, path, image_folders.get(split), root)
-        formats.append(format)
+    explicit = {split: search.explicit(split, path, folders.get(split), root) for split, path in files.items()}
+    formats = [format for format, _ in explicit.values()]
 
-    if root and root not in given.values() and not wanted <= given.keys():
-        top = root if root.is_dir() else root.parent
-        skip = set(map(str, given.values()))
-        # A split whose images are given is found by a search of its own, among those images.
-        for folder in dict.fromkeys(image_folders.get(split) for split in sorted(wanted - given.keys())):
-            found = search.discover(root, partial(search.images, folder or top), skip)
-            if not found and not given:
-                raise UserError(_nothing_in("data.root", search.tree(top)))
-            if found:
-                formats.append(found[0])
-                readers = {name: read for name, read in found[1].items() if image_folders.get(name) == folder} | readers
-    home = root or next(iter(given.values()))
-    return Layout(formats[0], (home if home == root and home.is_dir() else surroundings(home)).name, readers)
+    readers: dict[str, Reader] = {}
+    if root and not bare and not wanted <= files.keys():
+        # One search for each folder of images that was given, and last one for the splits that have none.
+        for folder in dict.fromkeys([*(folders[split] for split in folders if split not in files), None]):
+            try:
+                format, found = search.discover(root, folder, set(files.values()))
+            except UserError as error:
+                if folder or "train" not in {*files, *folders}:
+                    raise
+                if not readers:
+                    findings.add("warning", "root_not_searched", root, str(error), "Only the explicit paths are read.")
+                break
+            formats.append(format)
+            readers = found | readers | {split: found[split] for split in found if folders.get(split) == folder}
+    overlap = "train" not in files and ("val" in files or ("train" not in readers and "trainval" in readers))
+    if "trainval" in readers:
+        readers.setdefault("train", readers["trainval"])
+    readers |= {split: reader for split, (_, reader) in explicit.items()}
+    home = root or next(iter(files.values()))
+    return Layout(formats[0], (home if home == root and home.is_dir() else surroundings(home)).name, readers, overlap)
+
+
+def _explicit_paths(settings: DataSettings, key: str, root: Path | None) -> dict[str, Path]:
+    texts = {split: getattr(getattr(settings, split), key) for split in STANDARD_SPLITS}
+    return {split: path for split, text in texts.items() if (path := _existing(f"data.{split}.{key}", text, root))}
 
 
 def _existing(key: str, text: str | None, root: Path | None) -> Path | None:

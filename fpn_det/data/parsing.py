@@ -63,15 +63,19 @@ def read_json(path: str | Path, shape: type[Value]) -> Value:
             return msgspec.json.decode(msgspec.json.encode(json.loads(data)), type=shape)
 
 
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data))
+
+
 def read_lines(path: str | Path, limit: int) -> list[str]:
     with _contents(path, limit, "text") as data:
-        return [line.strip() for line in data.decode(json.detect_encoding(data)).splitlines()]
+        return [line.strip() for line in _text(data).splitlines()]
 
 
 def read_yaml(path: str | Path) -> Any:
     """Every scalar stays text, so that classes may be called `no` or `010`."""
     with _contents(path, MAX_NAMES_BYTES, "YAML") as data:
-        return yaml.load(data, yaml.BaseLoader)
+        return yaml.load(_text(data), yaml.BaseLoader)
 
 
 class _WithoutDoctype(ElementTree.TreeBuilder):
@@ -80,7 +84,7 @@ class _WithoutDoctype(ElementTree.TreeBuilder):
 
 
 def read_xml(path: str | Path) -> ElementTree.Element:
-    with _contents(path, MAX_LABEL_BYTES, "XML") as data:
+    with _contents(path, MAX_LABEL_BYTES, "XML, in UTF-8 or the encoding that it declares") as data:
         return ElementTree.fromstring(data, ElementTree.XMLParser(target=_WithoutDoctype()))
 
 

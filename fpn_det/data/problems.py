@@ -49,7 +49,7 @@ def describe_problems(problems: Iterable[Problem], examples: int | None = None) 
         shown = group[:examples]
         lines += [f"  {problem.place}: {problem.what}" for problem in shown]
         if len(shown) < len(group):
-            lines.append(f"  and {len(group) - len(shown):,} more, which the check command lists")
+            lines.append(f"  and {len(group) - len(shown):,} more; the check command writes them all to check.json")
     return "\n".join(map(_printable, lines))
 
 

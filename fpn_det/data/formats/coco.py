@@ -74,14 +74,19 @@ def find_files(tree: Tree) -> list[str]:
     ]
 
 
-def discover(tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None) -> dict[str, Reader]:
+def discover(
+    tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None, findings: Findings
+) -> dict[str, Reader]:
     glimpses = {file: peek(file, GLIMPSE) for file in candidates}
     files = defaultdict(list)
     for file in glimpses:
         files[tree.split_of(file)].append(file)
     unnamed = files.pop(None, [])
     if "train" in files or "trainval" in files:
-        files.update({Path(file).stem: [file] for file in unnamed if b'"bbox"' in glimpses[file]})
+        for file in (file for file in unnamed if b'"bbox"' in glimpses[file]):
+            files[Path(file).stem].append(file)
+            action = "Read only if data.split gives its name, without `.json`."
+            findings.add("note", "unused_annotations", file, "its name says no split", action)
     elif unnamed:
         files["train"] = unnamed
     if not any(b'"bbox"' in glimpses[file] for file in files.get("test", [])):
@@ -110,7 +115,7 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, find
     content = read_json(file, _File)
     entries = [
         Entry(
-            _own_id(image.id),
+            own_id(image.id),
             (image.file_name or image.coco_url or f"image {image.id}").strip(),
             file,
             None,
@@ -120,7 +125,7 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, find
         for image in content.images
     ]
     categories = [
-        Category(clean_name(str("" if c.name is None else c.name)), _own_id(c.id), _text(c.supercategory))
+        Category(clean_name(str("" if c.name is None else c.name)), own_id(c.id), _text(c.supercategory))
         for c in content.categories
     ]
     owner_of = _index(file, "image", [(entry.id, entry.name) for entry in entries], findings)
@@ -177,7 +182,7 @@ def _text(value: object) -> str:
     return clean_name(str(value)) if isinstance(value, str | int | float) else ""
 
 
-def _own_id(key: Key) -> Id:
+def own_id(key: Key) -> Id:
     if isinstance(key, float):
         return int(key) if key.is_integer() else str(key)
     return "" if key is None else key
@@ -236,3 +241,8 @@ def _locate(entries: list[Entry], file: str, images: Finder, split: str | None, 
             what = f"{first.name} and {entry.name} both lead to {entry.path}"
             action = "Correct the file_name, or restore the other image."
             findings.add("error", "shared_image_file", file, what, action, f"image {entry.id}")
+    lent = {images.split_of(path) for path in users} - {split, "trainval", None}
+    if split in ("val", "test") and lent:
+        what = f"its images were found in a folder of the {min(map(str, lent))} split"
+        action = f"They are used. If they are other pictures of the same names, give data.{split}.images=FOLDER."
+        findings.add("warning", "images_of_another_split", file, what, action)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpn_det.data.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
 from fpn_det.data.finder import Finder
-from fpn_det.data.folders import Tree, by_folder
+from fpn_det.data.folders import Tree
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
 from fpn_det.data.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_xml, to_flag, to_number, to_side
 from fpn_det.data.problems import Findings
@@ -19,10 +19,10 @@ from fpn_det.progress import track
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def find_files(tree: Tree) -> list[str]:
-    """Every XML file in a folder where some look like VOC, so that a damaged one is named and not passed over."""
-    folders = by_folder(tree.files(".xml")).values()
-    return [file for files in folders if any(map(_looks_like_voc, files)) for file in files]
+def find_files(tree: Tree, images: Finder) -> list[str]:
+    """If any XML file looks like VOC, so does each that is named after an image: a damaged one must be named."""
+    files = tree.files(".xml")
+    return [f for f in files if images.has(f) or _looks_like_voc(f)] if any(map(_looks_like_voc, files)) else []
 
 
 def _looks_like_voc(file: str) -> bool:
@@ -85,7 +85,8 @@ def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
     # VOC counts pixels from 1 and includes both ends. Tools that count from 0 write a 0.
     objects.boxes[:, :2] = (objects.boxes[:, :2] - 1).clip(0)
     categories = [Category(name, None) for name in label_of]
-    draft = Draft(tree.top, entries, categories, objects, np.array(owners, np.int64), np.array(marks), "object")
+    columns = np.array(owners, np.int64), np.array(marks)
+    draft = Draft(tree.top, entries, categories, objects, *columns, "object", lists_categories=False)
     enclose_rotated(draft, np.array(turns, np.float64), findings)
     return draft
 

@@ -19,7 +19,7 @@ from fpn_det.errors import UserError
 from fpn_det.progress import track
 
 _NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
-_ROW = re.compile(rb"[\d.,+\-e]+([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE)
+_ROW = re.compile(rb"^\s*\d[\d.,+\-e]*([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE | re.MULTILINE)
 MAX_CLASSES = 100_000
 
 
@@ -30,19 +30,16 @@ class Names(NamedTuple):
 
 
 def find_files(tree: Tree, images: Finder) -> list[str]:
-    """Text files that hold rows or are named after an image, in folders where some hold rows."""
+    """The text files that are named after an image or hold rows, if anything says that they are YOLO's."""
 
     def has_rows(file: str) -> bool:
-        return bool(_ROW.match(peek(file, 256)))
+        return bool(_ROW.search(peek(file, 256)))
 
-    folders = by_folder(file for file in tree.files(".txt") if not _NAMES_FILE.fullmatch(base_name(file)))
-    return [
-        file
-        for folder, files in folders.items()
-        if any(map(has_rows, files)) or (tree.split_of(folder) and any(map(images.has, files)))
-        for file in files
-        if images.has(file) or has_rows(file)
-    ]
+    files = [file for file in tree.files(".txt") if not _NAMES_FILE.fullmatch(base_name(file))]
+    paired = list(filter(images.has, files))
+    if any(map(has_rows, paired)) or (paired and find_names(tree)):
+        return [file for file in files if images.has(file) or has_rows(file)]
+    return []
 
 
 def find_names(tree: Tree, chosen: Path | None = None) -> list[Names]:
@@ -94,7 +91,8 @@ def _nearest(candidates: Sequence[Names], folder: str) -> Names | None:
 
 
 def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[str, Reader]:
-    described = [item for item in names if any(map(plain_split, item.settings))]
+    inside = (item for item in names if Path(item.file).is_relative_to(pairs.tree.top))
+    described = [item for item in inside if any(map(plain_split, item.settings))]
     readings = [_declared_splits(pairs, item, findings) for item in described]
     for item, reading in zip(described, readings, strict=True):
         if reading != readings[0]:
@@ -194,16 +192,8 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], finding
     for category in sorted(set(kinds), key=lambda category: category.id):
         categories.setdefault(category, len(categories))
     objects = make_objects(boxes, [categories[kind] for kind in kinds])
-    return Draft(
-        tree.top,
-        make_entries(pairs),
-        list(categories),
-        objects,
-        np.array(owners, np.int64),
-        np.array(marks),
-        "line",
-        True,
-    )
+    columns = np.array(owners, np.int64), np.array(marks)
+    return Draft(tree.top, make_entries(pairs), list(categories), objects, *columns, "line", True, bool(candidates))
 
 
 def _read_row(line: str, keypoints: bool) -> tuple[int, tuple[float, ...]]:

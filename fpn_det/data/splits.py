@@ -1,0 +1,67 @@
+"""Reading the splits that are asked for, and making the validation split where there is none."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from fpn_det.data.checks import check_images
+from fpn_det.data.classes import complete_categories
+from fpn_det.data.draft import Draft
+from fpn_det.data.holdout import hold_out
+from fpn_det.data.layout import STANDARD_SPLITS, Layout
+from fpn_det.data.parsing import Unreadable
+from fpn_det.data.problems import Findings
+from fpn_det.schema.data import DataSettings
+
+
+def read_splits(
+    layout: Layout, wanted: Collection[str], settings: DataSettings, need_images: bool, findings: Findings
+) -> dict[str, Draft]:
+    """The drafts of those of `wanted` that exist and can be read, train first."""
+    drafts: dict[str, Draft | None] = {}
+
+    def read(split: str) -> Draft | None:
+        if split not in drafts and split in layout.readers:
+            # Faults in a split that is read only to compare with are of no concern.
+            report = findings.within(split) if split in wanted else Findings()
+            try:
+                drafts[split] = layout.readers[split](report)
+            except Unreadable as error:
+                report.add("error", "unreadable_file", error.path, error.reason, error.cure)
+                drafts[split] = None
+        return drafts.get(split)
+
+    checked = {}
+    for split in dict.fromkeys([*STANDARD_SPLITS, *sorted(wanted)]):
+        if split not in wanted or not (draft := read(split)):
+            continue
+        if not draft.lists_categories:
+            complete_categories(draft, read("train") or draft)
+        if split == "train" and layout.train_overlaps_val and (val := read("val")):
+            taken = {entry.path or entry.name for entry in val.entries}
+            rest = np.array([(entry.path or entry.name) not in taken for entry in draft.entries], np.bool_)
+            draft = draft.select(rest) if rest.any() else draft
+        needed = need_images or draft.relative
+        checked[split] = check_images(draft, settings, findings.within(split)) if needed else draft
+    return checked
+
+
+def make_val(
+    pool: Draft, fraction: float, seed: int, held_out: Sequence[str] | None, findings: Findings
+) -> dict[str, Draft]:
+    """Divide `pool` by the seed, or as a run did before. Data that no run divided is all there to be scored."""
+    if held_out is None:
+        chosen = hold_out(pool, fraction, seed)
+        how = f"chosen by seed {seed} (data.val_fraction={fraction:g})"
+    else:
+        known = set(held_out)
+        chosen = np.array([digest in known for digest in pool.digests], np.bool_)
+        how = f"of the {len(held_out):,} that the checkpoint's run held out"
+        if not chosen.any():
+            what = f"there is no validation split, so all {len(chosen):,} images are scored"
+            action = "To score only the images that a run held out, evaluate its checkpoint on its own data."
+            findings.add("warning", "no_validation_split", pool.source, what, action)
+            return {"train": pool, "val": pool.select(~chosen)}
+    what = f"there is no validation split, so one is made of {chosen.sum():,} images {how}"
+    findings.add("note", "validation_split_made", pool.source, what, f"The other {(~chosen).sum():,} are for training.")
+    return {"train": pool.select(~chosen), "val": pool.select(chosen)}
