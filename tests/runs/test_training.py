@@ -1,0 +1,186 @@
+import json
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fpn_det
+from fpn_det.errors import UserError
+from fpn_det.inference.evaluation import evaluate_split
+from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.training.step import TrainStep
+from tests.runs.harness import assert_same_run, before_call, contents, load, rows, tensors
+
+
+def test_a_run_writes_its_files_and_curves(unbroken):
+    assert [row["step"] for row in rows(unbroken)] == [1, 3, 4, 4, 6, 8, 8, 9, 10, 10]
+    assert "step 10 (100%)" in (unbroken / "log.txt").read_text()
+    origin = json.loads((unbroken / "run.json").read_text())
+    assert origin["versions"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert origin == load(unbroken / "last.pt")["training"]["origin"]
+
+    events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    losses = {f"loss/{stage}_{kind}" for stage in ("rpn", "roi") for kind in ("class", "box")}
+    assert set(events.Tags()["scalars"]) >= losses | {"train/lr", "train/images_per_second", "val/val_loss", "val/AP"}
+    assert [image.step for image in events.Images("val/detections")] == [4, 8, 10]
+
+
+def test_the_saved_config_repeats_the_run(unbroken, tmp_path):
+    assert_same_run(fpn_det.train(unbroken / "config.yaml", [f"output={tmp_path}"]).output, unbroken)
+
+
+def test_loader_workers_do_not_change_the_run(train, unbroken, tmp_path):
+    assert_same_run(train(tmp_path, "data.workers=2").output, unbroken)
+
+
+def test_the_saved_files_score_what_training_printed(train, tmp_path, capsys):
+    run = train(tmp_path, "data.split=train", "train.max_steps=60", "train.eval_every_steps=30", "train.optim.lr=0.004")
+    printed = capsys.readouterr().out
+    assert run.metrics["AP50"] > 0
+    for path, label in (run.best, "Best"), (run.last, "Last"):
+        metrics = fpn_det.evaluate(path, [f"output={tmp_path / 'scores'}"])
+        step = load(path)["step"]
+        assert f"{label}: {path}  step {step}  AP {metrics['AP']:.3f}  AP50 {metrics['AP50']:.3f}" in printed
+        assert [row["AP"] for row in rows(tmp_path) if "AP" in row and row["step"] == step] == [metrics["AP"]]
+        assert path == run.last or metrics == run.metrics
+
+
+def test_the_rate_follows_the_batch_size(train, tmp_path):
+    recipe = "optim=sgd", "train.optim.lr=0.02", "train.optim.lr_batch_size=16", "train.schedule.warmup_steps=0"
+    assert rows(train(tmp_path, *recipe, "train.max_steps=1").output)[0]["lr"] == pytest.approx(0.0025)
+
+
+def test_accumulation_makes_the_update_of_the_whole_batch(train, tmp_path):
+    recipe = "optim=sgd", "model.backbone.norm=frozen", "train.batch_size=3", "train.max_steps=2"
+    whole, parts = (train(tmp_path / str(n), *recipe, f"train.micro_batch={n}").last for n in (3, 2))
+    torch.testing.assert_close(tensors(parts), tensors(whole), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["roi_box", "gradient_norm"])
+def test_a_value_that_is_not_finite_is_named_and_never_saved(train, shapes, tmp_path, fault):
+    forward, calls = FasterRCNN.forward, []
+
+    def poisoned(model, batch):
+        losses = forward(model, batch)
+        calls.append(batch)
+        if len(calls) == 3:  # the root of 0 is finite, and its gradient is not
+            losses["roi_box"] = losses["roi_box"] * torch.inf if fault == "roi_box" else (0 * losses["roi_box"]).sqrt()
+        return losses
+
+    with mock.patch.object(FasterRCNN, "forward", poisoned), pytest.raises(UserError) as error:
+        train(tmp_path, "train.save_every_steps=1")
+    assert f"step 3: {fault} is" in str(error.value)
+    assert str(error.value).count(str(shapes / "train")) == 2
+    saved = load(tmp_path / "last.pt")
+    assert saved["step"] == 2
+    assert all(weight.isfinite().all() for weight in saved["model"].values())
+
+
+def test_a_rate_that_is_far_too_high_gets_a_message(train, tmp_path):
+    with pytest.raises(UserError, match=r"diverged at step \d+.*train.optim.lr"):
+        train(tmp_path, "optim=sgd", "train.optim.lr=1e12", "model.backbone.norm=frozen")
+
+
+def test_best_score_and_patience_survive_a_resume(train, tmp_path, messages):
+    scores = iter([0.2, 0.5, 0.4, 0.3, 0.9])
+
+    def scripted(*args):
+        evaluation = evaluate_split(*args)
+        evaluation.metrics["AP"] = next(scores)
+        return evaluation
+
+    recipe = "train.max_steps=20", "train.eval_every_steps=2", "train.patience=2"
+    with mock.patch("fpn_det.training.validation.evaluate_split", scripted):
+        train(tmp_path, *recipe, stop_at=7)
+        run = train(tmp_path, *recipe)
+    assert (load(run.best)["step"], load(run.last)["step"], run.metrics["AP"]) == (4, 8, 0.5)
+    assert "Stopping early" in messages.text
+
+
+@pytest.fixture
+def slow_clock():
+    """Time passes only as a step takes 10 s and an evaluation 25 s."""
+    now = [0.0]
+
+    def taking(seconds, function):
+        def timed(*args):
+            now[0] += seconds
+            return function(*args)
+
+        return timed
+
+    with (
+        mock.patch("fpn_det.training.loop.time", mock.Mock(monotonic=lambda: now[0])) as clock,
+        mock.patch("fpn_det.training.run.time", clock),
+        mock.patch.object(TrainStep, "__call__", taking(10, TrainStep.__call__)),
+        mock.patch("fpn_det.training.validation.evaluate_split", taking(25, evaluate_split)),
+    ):
+        yield now
+
+
+def test_a_timed_run_keeps_its_elapsed_time_and_ends_annealed_within_it(train, tmp_path, slow_clock):
+    recipe = "train.max_steps=null", "train.max_minutes=4", "train.eval_every_steps=8", "train.log_every_steps=1"
+    train(tmp_path, *recipe, stop_at=10)
+    train(tmp_path, *recipe)
+    assert 230 <= slow_clock[0] <= 245
+    rates = [row["lr"] for row in rows(tmp_path) if "lr" in row]
+    assert rates[-1] < max(rates) / 50
+
+
+def test_the_clock_saves_a_run(train, tmp_path, slow_clock):
+    with mock.patch("torch.save", side_effect=torch.save) as save:
+        train(tmp_path, "train.save_every_minutes=0.5", "train.eval_every_steps=100")
+    assert {call.args[0]["step"] for call in save.call_args_list} == {3, 6, 9, 10}
+
+
+def test_ctrl_c_during_evaluation_does_not_wait_for_it(train, unbroken, tmp_path):
+    press = before_call("fpn_det.training.validation:evaluate_split", 1, lambda: signal.raise_signal(signal.SIGINT))
+    with press, pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    assert load(tmp_path / "last.pt")["step"] == 4
+    assert not any("AP" in row for row in rows(tmp_path))
+    assert_same_run(train(tmp_path).output, unbroken)
+
+
+def test_init_starts_a_new_run_from_the_weights(train, unbroken, tmp_path, messages):
+    source, still = load(unbroken / "last.pt")["model"], ("train.max_steps=1", "train.optim.lr=1e-30")
+    same = load(train(tmp_path / "same", f"init={unbroken / 'last.pt'}", *still).last)
+    assert same["step"] == 1
+    for name in "rpn.head.conv.weight", "roi_head.head.classes.weight":
+        torch.testing.assert_close(same["model"][name], source[name], rtol=0, atol=1e-9)
+
+    name = load(unbroken / "last.pt")["classes"]["names"][0]
+    other = train(tmp_path / "other", f"init={unbroken / 'last.pt'}", *still, f"data.rename={{{name}: new}}")
+    weights = load(other.last)["model"]
+    torch.testing.assert_close(weights["roi_head.head.fc2.weight"], source["roi_head.head.fc2.weight"])
+    assert not torch.allclose(weights["roi_head.head.classes.weight"], source["roi_head.head.classes.weight"])
+    assert "other classes" in messages.text
+
+    with pytest.raises(UserError, match="model.neck.channels was 8 and is now 16"):
+        train(tmp_path / "wider", f"init={unbroken / 'last.pt'}", "model.neck.channels=16")
+
+
+def test_the_caps_follow_crowded_data(train, shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "crowded")
+    path = root / "annotations" / "instances_train.json"
+    document = json.loads(path.read_text())
+    boxes = [[2 + 9 * (i % 15), 2 + 9 * (i // 15), 8, 8] for i in range(150)]
+    document["annotations"] += [
+        {"id": 1000 + i, "image_id": 1, "category_id": 1, "bbox": b} for i, b in enumerate(boxes)
+    ]
+    path.write_text(json.dumps(document))
+    run = train(tmp_path / "run", f"data.root={root}", "train.max_steps=1")
+    assert load(run.last)["architecture"]["roi"]["max_detections"] == 300
+    assert yaml.safe_load((run.output / "config.yaml").read_text())["model"]["roi"]["max_detections"] == 300
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "last.pt"])
+def test_a_users_file_in_the_folder_is_not_overwritten(train, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="another `output`"):
+        train(tmp_path)
+    assert contents(tmp_path) == {tmp_path / name: b"mine"}
