@@ -77,7 +77,7 @@ def write_shapes(root: Path, splits: dict[str, int], seed: int = 0) -> Path:
 
 def paint_scene(rng: np.random.Generator) -> tuple[NDArray[np.uint8], list[tuple[int, Box]]]:
     """An RGB image of shapes that do not touch, and the label and box of each."""
-    height, width = rng.permutation([rng.integers(*SHORT_SIDES, endpoint=True), LONG_SIDE]).tolist()
+    height, width = rng.permutation([int(rng.integers(*SHORT_SIDES, endpoint=True)), LONG_SIDE]).tolist()
     pixels = _background(rng, height, width)
     objects = []
     for box in _place_boxes(rng, height, width):
@@ -101,7 +101,8 @@ def _background(rng: np.random.Generator, height: int, width: int) -> NDArray[np
 
 def _place_boxes(rng: np.random.Generator, height: int, width: int) -> list[Box]:
     """Boxes with sides spread evenly over the octaves, as the pyramid's levels are. The largest choose first."""
-    sides = np.exp(rng.uniform(*np.log(OBJECT_SIDES), rng.integers(4, 9)))
+    low, high = np.log(OBJECT_SIDES)
+    sides = np.exp(rng.uniform(low, high, rng.integers(4, 9)))
     taken = np.zeros((height, width), bool)
     boxes = []
     for side in np.sort(sides)[::-1]:

@@ -1,12 +1,12 @@
 """Evaluating a detector on a split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fpn_det.distributed import gather, on_first, rank, world_size
-from fpn_det.inference.command import run_evaluation  # noqa: F401
 from fpn_det.inference.detector import Detector
+from fpn_det.inference.results import select
 from fpn_det.inference.sources import read_pixels
 from fpn_det.metrics.proposals import ProposalRecall
 from fpn_det.metrics.scoring import Metrics, score
@@ -53,15 +53,14 @@ def _match_classes(predictions: Predictions, own: Classes, wanted: Classes) -> P
     """Relabel by name. A class that the data lacks has no id there, and nothing to be scored against."""
     places = {name: label for label, name in enumerate(wanted.names)}
     labels = np.array([places.get(name, -1) for name in own.names])[predictions.labels]
-    keep = labels >= 0
-    return Predictions(predictions.images[keep], predictions.boxes[keep], predictions.scores[keep], labels[keep])
+    return select(replace(predictions, labels=labels), labels >= 0)
 
 
 def draw_samples(split: Split, predictions: Predictions) -> Picture:
     """A sheet of the confident detections on a few images, spread over the split and the same ones each time."""
     pictures = []
     for index in np.linspace(0, len(split) - 1, min(SAMPLES, len(split))).round().astype(int):
-        rows = (predictions.images == index) & (predictions.scores >= SAMPLE_THRESHOLD)
-        boxes, labels, scores = predictions.boxes[rows], predictions.labels[rows], predictions.scores[rows]
-        pictures.append(draw_boxes(read_pixels(split[index]), boxes, labels, split.classes.names, scores, SAMPLE_SIDE))
+        shown = select(predictions, (predictions.images == index) & (predictions.scores >= SAMPLE_THRESHOLD))
+        image = read_pixels(split[index])
+        pictures.append(draw_boxes(image, shown.boxes, shown.labels, split.classes.names, shown.scores, SAMPLE_SIDE))
     return sheet(pictures, SAMPLE_SIDE)

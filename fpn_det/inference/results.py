@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fpn_det.data.formats.coco import own_id
 from fpn_det.data.parsing import Unreadable, read_json, to_number
 from fpn_det.errors import UserError
 from fpn_det.metrics.boxes import Boxes, to_xywh
@@ -29,10 +30,12 @@ class Row(msgspec.Struct, gc=False):
 
 
 def encode_results(predictions: Predictions, split: Split) -> bytes:
-    """Nothing is rounded, so scoring the file gives the same figures."""
-    categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
-    columns = split.ids[predictions.images].tolist(), categories, to_xywh(predictions.boxes).tolist()
-    return msgspec.json.encode(list(map(Row, *columns, predictions.scores.tolist())))
+    """Nothing is rounded, so scoring the file gives the same figures. A class that the data lacks is left out."""
+    listed = np.array([str(own) in split.category_labels for own in split.classes.ids], bool)
+    kept = select(predictions, listed[predictions.labels])
+    categories = [split.classes.ids[label] for label in kept.labels.tolist()]
+    boxes = zip(*to_xywh(kept.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
+    return msgspec.json.encode(list(map(Row, split.ids[kept.images].tolist(), categories, boxes, kept.scores.tolist())))
 
 
 def read_results(path: Path, split: Split) -> Predictions:
@@ -44,8 +47,7 @@ def read_results(path: Path, split: Split) -> Predictions:
 
     known_images = {str(own): index for index, own in enumerate(split.ids.tolist())}
     images = _look_up([row.image_id for row in rows], known_images, path, "image_id", split)
-    known_labels = {str(own): label for label, own in enumerate(split.classes.ids)}
-    labels = _look_up([row.category_id for row in rows], known_labels, path, "category_id", split)
+    labels = _look_up([row.category_id for row in rows], split.category_labels, path, "category_id", split)
 
     boxes = _numbers(list(chain.from_iterable(row.bbox for row in rows))).reshape(-1, 4)
     scores = _numbers([row.score for row in rows])
@@ -58,8 +60,11 @@ def read_results(path: Path, split: Split) -> Predictions:
         )
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
-    keep = labels >= 0
-    return Predictions(images[keep], boxes[keep], scores[keep], labels[keep])
+    return select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
+
+
+def select(predictions: Predictions, rows: NDArray[np.bool_]) -> Predictions:
+    return Predictions(**{name: column[rows] for name, column in vars(predictions).items()})
 
 
 def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: str, split: Split) -> NDArray[np.int64]:
@@ -69,7 +74,7 @@ def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: s
         spellings[own.lstrip("0") if own.isdecimal() else own].append(index)
     table, unknown = {}, []
     for key in dict.fromkeys(keys):
-        text = str(int(key) if isinstance(key, float) and key.is_integer() else key)
+        text = str(own_id(key))
         matches = [known[text]] if text in known else spellings[text.lstrip("0")] if text.isdecimal() else []
         if len(matches) == 1:
             table[key] = matches[0]

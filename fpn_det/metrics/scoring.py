@@ -42,4 +42,5 @@ def headline(metrics: Metrics) -> str:
 
 def _mean(values: list[float]) -> float | None:
     known = [value for value in values if not math.isnan(value)]
-    return fmean(known) if known else None  # an exact sum, so the order of the classes cannot move the last digit
+    # The sum is exact, so the order of the classes cannot matter. Rounding undoes the scorers' epsilon: perfect is 1.
+    return round(fmean(known), 14) if known else None

@@ -23,6 +23,7 @@ def make_split(*images, names=("a",), ids=None):
         np.zeros(len(images), bool),
         np.cumsum([0, *map(len, images)]),
         Objects(boxes, labels, (boxes[:, 2:] - boxes[:, :2]).prod(1), crowd, difficult),
+        {str(label + 1): label for label in range(len(names))},
     )
 
 

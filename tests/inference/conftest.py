@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from fpn_det.data.generated import SHAPES, write_shapes
+from fpn_det.inference.detector import Detector
+from fpn_det.models.build import build_model
+from fpn_det.records import Classes
+from fpn_det.schema.model import BackboneSettings, InputSettings, ModelSettings, NeckSettings, RoISettings, RPNSettings
+from fpn_det.weights.checkpoint import Checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """Random weights: the detections are arbitrary, but there are many, and they depend on the pixels."""
+    settings = ModelSettings(
+        BackboneSettings("test_resnet", pretrained=False),
+        NeckSettings(channels=8),
+        rpn=RPNSettings(test_candidates=40, test_proposals=40),
+        roi=RoISettings(hidden=16, max_detections=20),
+    )
+    torch.manual_seed(0)
+    model = build_model(settings, len(SHAPES))
+    for layer in model.rpn.head.modules():  # spread the scores, so that rounding does not reorder them
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_uniform_(layer.weight, a=3)
+    torch.nn.init.normal_(model.roi_head.head.classes.weight, std=1)
+    path = tmp_path_factory.mktemp("run") / "best.pt"
+    classes = Classes(tuple(SHAPES), (1, 2, 3, 4))
+    Checkpoint(path, model.state_dict(), settings, InputSettings([64], 128), classes).write()
+    return path
+
+
+@pytest.fixture
+def detector(tiny_checkpoint):
+    return Detector.load(tiny_checkpoint, "cpu")
+
+
+@pytest.fixture
+def shapes_root(tmp_path):
+    return write_shapes(tmp_path / "shapes", {"train": 2, "val": 21})
+
+
+@pytest.fixture(autouse=True)
+def own_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
