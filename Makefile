@@ -1,13 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# The torch and torchvision pair that is tested on each platform. Choose another with `make demo TORCH=...`.
+# pip takes the newest supported pair that exists for this platform and Python. On Arm Linux, 2.9.1 is a small CPU
+# build. Choose another with `make demo TORCH=...`.
 ifeq ($(shell uname -sm),Linux aarch64)
 TORCH ?= torch==2.9.1 torchvision==0.24.1
-else ifeq ($(shell uname -sm),Linux x86_64)
-TORCH ?= torch==2.14.1 torchvision==0.29.1
 else
-TORCH ?= torch torchvision
+TORCH ?= 'torch<2.15' 'torchvision<0.30'
 endif
 
 .PHONY: demo test lint keys install

@@ -40,12 +40,12 @@ def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "R
 
 def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Score a checkpoint or a COCO results file. Returns what `metrics.json` holds."""
+    show_messages()
     given = Overrides.read(overrides)
     path = Path(expand_home(str(source)))
     base = None if path.suffix.lower() == ".json" else _saved_settings(path, given)
     settings = compose(None, given, base)
     data_name(settings.data)  # refuses when there is no data
-    show_messages()
     from fpn_det.inference.command import run_evaluation
 
     return run_evaluation(path, settings)
@@ -53,9 +53,9 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
 
 def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Report":
     """Report on a data set, as this preset or YAML file would train on it."""
+    show_messages()
     settings = compose(config or DEFAULT_PRESET, Overrides.read(overrides))
     name = data_name(settings.data)
-    show_messages()
     from fpn_det.check.command import run_check
 
     arguments = [str(config)] * bool(config) + [text for text in overrides if not _names_output(text)]
@@ -77,19 +77,22 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     named = [text for text in overrides if _names_output(text)]
     variants = expand([text for text in overrides if text not in named])
     planned = [_training_settings(config, [*variant.overrides, *named], "-sweep") for variant in variants]
-    folder = Path(str(planned[0].output))
-    trials = []
-    for variant, settings in zip(variants, planned, strict=True):
-        output = str(Path(str(settings.output)) / variant.folder)
-        show_messages()
-        log.info("Run %d of %d: %s", len(trials) + 1, len(variants), output)
-        try:
-            trials.append(Trial(variant.swept, output, _train(replace(settings, output=output)).metrics))
-        except UserError as error:  # one rate that diverges must not cost the other runs their night
-            log.error("%s", error)
-            trials.append(Trial(variant.swept, output, {}, str(error)))
+    from fpn_det.distributed import pick_device, process_group, world_size
+
+    trials: list[Trial] = []
+    with process_group(pick_device("cpu" if planned[0].device == "cpu" else None)):
+        for variant, settings in zip(variants, planned, strict=True):
+            output = str(Path(str(settings.output), variant.folder))
+            log.info("Run %d of %d: %s", len(trials) + 1, len(variants), output)
+            try:
+                trials.append(Trial(variant.swept, output, _train(replace(settings, output=output)).metrics))
+            except UserError as error:  # one rate that diverges must not cost the other runs their night
+                if world_size() > 1:  # but the other processes may not know, and would wait
+                    raise
+                log.error("%s", error)
+                trials.append(Trial(variant.swept, output, {}, str(error)))
     if is_first_process():
-        with atomic_write(folder / "sweep.json") as file:
+        with atomic_write(Path(str(planned[0].output), "sweep.json")) as file:
             file.write(json.dumps([vars(trial) for trial in trials], indent=1).encode())
     return trials
 
@@ -99,13 +102,13 @@ def _names_output(override: str) -> bool:
 
 
 def _train(settings: Settings) -> "Run":
-    show_messages()
     from fpn_det.training.run import run_training
 
     return run_training(settings)
 
 
 def _training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
+    show_messages()
     given = Overrides.read(overrides)
     if config is None and (resume := given.value("resume")):
         checkpoint = Path(expand_home(resume))

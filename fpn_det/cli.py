@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from fpn_det.config.library import GROUPS, describe, options, presets
 from fpn_det.errors import UserError
-from fpn_det.progress import show
+from fpn_det.progress import is_first_process, show
 
 if TYPE_CHECKING:
     from fpn_det.api import Trial
@@ -65,6 +65,8 @@ def _run(command: str, argv: list[str]) -> int:
     from fpn_det import api
 
     if command == "check":
+        if not is_first_process():  # under torchrun, one process does it all
+            return 0
         return 0 if api.check(file, overrides).trainable else MISTAKE
     if command == "eval":
         if file is None:
@@ -84,7 +86,8 @@ def _split_words(words: list[str]) -> tuple[str | None, list[str]]:
 
     def is_file(word: str) -> bool:
         key, equals, _ = word.partition("=")
-        return not equals or "/" in key or "\\" in key or os.path.isfile(word)  # noqa: PTH113 (never raises)
+        has_folder = "/" in key and not key.startswith("data.rename.")
+        return not equals or has_folder or os.path.isfile(word)  # noqa: PTH113 (never raises)
 
     files = [word for word in words if is_file(word)]
     if len(files) > 1:

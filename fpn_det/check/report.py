@@ -74,7 +74,8 @@ class Report:
                 f"After resizing, the median object is {figures['median_side']:.0f} px a side.\n"
                 f"Anchors cover {figures['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.\n"
                 f"They are pooled from {levels}.\n"
-                f"The fullest image has {figures['most_objects']:,}; the cap on detections is {figures['max_detections']:,}."
+                f"The fullest image has {figures['most_objects']:,}; "
+                f"the cap on detections is {figures['max_detections']:,}."
             )
         parts += [f"Suggested: {shlex.join(each.overrides)}\n  {each.reason}" for each in self.suggestions]
         # Errors come last, where the eye lands.

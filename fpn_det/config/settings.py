@@ -6,6 +6,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
 
 SPLITS = ("train", "val", "test")
+PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root"]
+PATH_KEYS += [f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images")]
 
 
 @dataclass
@@ -105,15 +108,15 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _settle_paths(settings: Settings) -> None:
     """Expand `~`. Make the paths of inputs absolute, so that a checkpoint finds its data from any folder."""
-    if settings.output:
-        settings.output = expand_home(settings.output)
-    inputs: list[tuple[object, str]] = [(settings, "init"), (settings, "resume"), (settings.data, "root")]
-    inputs.append((settings.model.backbone, "weights"))
-    inputs += [(getattr(settings.data, split), key) for split in SPLITS for key in ("annotations", "images")]
-    for section, key in inputs:
-        if typed := getattr(section, key):
+    for key in PATH_KEYS:
+        *parents, name = key.split(".")
+        section = reduce(getattr, parents, settings)
+        if typed := getattr(section, name):
+            if min(typed) < " ":
+                cure = "In YAML, put a path with backslashes in single quotes"
+                raise UserError(f"{key} is {typed!r}, which holds a control character. {cure}")
             path = expand_home(typed)
-            setattr(section, key, _absolute(path) if os.path.exists(path) else path)
+            setattr(section, name, _absolute(path) if key != "output" and os.path.exists(path) else path)
 
 
 def _absolute(path: str) -> str:

@@ -53,7 +53,8 @@ def tiny_objects(split: Split, settings: InputSettings) -> str | None:
     smallest = resized.sides.argmin()
     return (
         f"{count:,} of {total:,} objects in {split.name} are under {TINY_SIDE} px a side after resizing, down to "
-        f"{resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. {cure_for_tiny(resized, settings)}"
+        f"{resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. "
+        + cure_for_tiny(resized, settings)
     )
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fpn_det.config import manual
 from fpn_det.config.library import GROUPS, describe, options, presets
+from fpn_det.config.reading import read_file
 from fpn_det.config.settings import Overrides, compose
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
@@ -114,6 +115,10 @@ def test_paths_are_taken_as_typed(path):
 def test_paths_may_be_plain_in_a_file_or_quoted_as_for_hydra():
     assert make(write("output: 2024_01\ndata: {root: no}")).output == "2024_01"
     assert make(None, "output='a,b'").output == "a,b"
+
+
+def test_a_windows_path_that_double_quotes_have_mangled_is_refused():
+    assert "single quotes" in refusal(write(r'output: "C:\new\test"'))
 
 
 def test_home_is_expanded_and_inputs_are_found_from_any_folder(tmp_path, monkeypatch):
@@ -253,3 +258,21 @@ def test_the_callers_own_hydra_is_left_working():
 def test_the_manual_of_keys_is_current(pytestconfig):
     written = (pytestconfig.rootpath / "docs/keys.md").read_text(encoding="utf-8")
     assert written == manual.render(), "run `make keys`"
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_mutated_files_are_read_or_refused_without_a_traceback(tmp_path_factory, data):
+    text = "defaults: [laptop, {optim: sgd}]\ndata: &d\n  rename: {a: b}\ntrain:\n  augment:\n  - {name: Blur, p: 1}\n"
+    pieces = st.sampled_from([*"[]{}:,-'\"#?|\n\t. 0~", ": ", "*d", "<<: ", "${", "!x ", "# @package ", "seed", "\0"])
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(text)))
+        text = text[:at] + data.draw(pieces) + text[at + data.draw(st.integers(0, 6)) :]
+    file = tmp_path_factory.getbasetemp() / "mutated.yaml"
+    file.write_text(text)
+    try:
+        _, assignments = read_file(file)
+    except UserError as error:
+        assert str(file) in str(error)
+    else:
+        assert all(hasattr(Settings(), path[0]) for path, _ in assignments)
