@@ -35,7 +35,7 @@ def pick_device(name: str | None) -> torch.device:
         return torch.device("cpu")
     if number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError(f"device={name} would put all processes on one GPU. Choose GPUs with CUDA_VISIBLE_DEVICES.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= gpus:
         raise UserError(
             f"There is no GPU cuda:{index}: PyTorch sees {gpus}. "

@@ -33,10 +33,8 @@ class Batcher:
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
         """One batch for each forward pass, which names its images by their positions in `draws`."""
         sides = [self._side(draw if self.size_per_image else draws[0]) for draw in draws]
-        shapes = [
-            resized_shape(*self.split.sizes[draw.image].tolist(), side, self.max_side)
-            for draw, side in zip(draws, sides, strict=True)
-        ]
+        sizes = self.split.sizes[[draw.image for draw in draws]].tolist()
+        shapes = [resized_shape(h, w, side, self.max_side) for (h, w), side in zip(sizes, sides, strict=True)]
         batches = []
         for positions in passes:
             samples = [self._sample(draws[i], sides[i]) for i in positions]
@@ -53,7 +51,7 @@ class Batcher:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
 
     def _side(self, draw: Draw) -> int:
-        return self.short_sides[self._chance(draw, SIDE).integers(len(self.short_sides))]
+        return int(self._chance(draw, SIDE).choice(self.short_sides))
 
     def _sample(self, draw: Draw, side: int) -> Sample:
         record = self.split[draw.image]

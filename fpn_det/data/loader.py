@@ -86,14 +86,14 @@ class TrainingData(Dataset[list[Batch] | UserError]):
     def _count_workers(self) -> int:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         cores = (len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1) // neighbours
-        # On a CPU the step uses every core, and a worker that takes one holds all its threads up.
-        wanted = self.workers if self.workers is not None else min(max(cores - 1, 1), 8) if self.on_gpu else 0
+        # On a CPU, a worker that takes a core from one of the step's threads holds all of them up.
+        spare = np.clip(cores - 1, 1, 8) if self.on_gpu else np.clip(cores - torch.get_num_threads(), 0, 2)
+        wanted = int(spare) if self.workers is None else self.workers
         if not (wanted and LINUX):
             return wanted
         free = shutil.disk_usage("/dev/shm").free
-        fitting = max(
-            (free // neighbours // self.step_bytes - 2) // PREFETCH, 0
-        )  # two steps are in the trainer's hands
+        steps = free // neighbours // self.step_bytes - 2  # two more are in the trainer's hands
+        fitting = max(steps // PREFETCH, 0)
         if fitting < wanted:
             log.warning(
                 f"Shared memory (/dev/shm) has {free >> 20} MB free, which is enough for {fitting} of {wanted} loader "

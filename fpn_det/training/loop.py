@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -18,6 +19,7 @@ from fpn_det.reports.scores import format_headline
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch
 from fpn_det.training.folder import RunFolder
+from fpn_det.training.messages import file_log
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.schedule import Length, rate_factor
 from fpn_det.training.signals import Interruption
@@ -48,15 +50,14 @@ class Loop:
             self.saved_step, self.saved_at = state.step, state.seconds
             while True:
                 state.seconds, signal = largest(self.clock(), interruption.number)
-                if state.step == 0:
+                if state.step <= 1:  # the first step loads kernels, and says nothing of the pace
                     state.startup_seconds = state.seconds
                 overhead = state.startup_seconds + self.validation.expected_seconds(state)
                 progress = length.progress(state.step, state.seconds - state.startup_seconds, overhead)
                 ending = progress == 1 or state.evaluations_since_best >= (train.patience or float("inf"))
                 evaluating = state.step > state.evaluated_step and (ending or self.validation.is_due(state, progress))
 
-                if state.step:
-                    self.monitor.show(progress)
+                self.monitor.show(progress)
                 if evaluating or state.step == 1 or state.step % train.log_every_steps == 0:
                     self.monitor.close_window(progress)
                 if state.step > self.saved_step and (evaluating or signal or self.save_is_due()):
@@ -106,7 +107,7 @@ class Loop:
         best = state.record_evaluation(metrics, headline(metrics))
         log.info(f"step {state.step}  val loss {loss:.3f}  {format_headline(metrics)}")
         if best:
-            on_first(lambda: replace(self.checkpoint(), path=self.folder.best).write())
+            on_first(lambda: self.write(self.folder.best))
         [state.evaluated_at] = largest(self.clock())
         state.evaluation_seconds = state.evaluated_at - started
 
@@ -118,8 +119,13 @@ class Loop:
         self.monitor.check()
         if not torch.nn.utils.get_total_norm(self.step.weights).isfinite():
             raise self.monitor.divergence(self.state.step, "the weights are not finite")
-        on_first(lambda: self.checkpoint().write(keep_old_as=self.folder.previous))
+        on_first(lambda: self.write(self.folder.last, keep_old_as=self.folder.previous))
         self.saved_step, self.saved_at = self.state.step, self.state.seconds
+
+    def write(self, path: Path, keep_old_as: Path | None = None) -> None:
+        started = self.clock()
+        replace(self.checkpoint(), path=path).write(keep_old_as)
+        file_log.info(f"Saved {path.name} at step {self.state.step}, in {self.clock() - started:.2f} s.")
 
     def checkpoint(self) -> Checkpoint:
         training = {**(self.template.training or {}), **self.step.state_dict(), "state": vars(self.state)}

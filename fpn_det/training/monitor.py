@@ -59,7 +59,9 @@ class Monitor:
         )
 
     def show(self, progress: float) -> None:
-        self.bar.update(self.task, completed=self.state.step, total=round(self.state.step / progress))
+        self.bar.update(
+            self.task, completed=self.state.step, total=round(self.state.step / progress) if progress else None
+        )
 
     def close_window(self, progress: float) -> None:
         """Log the mean of the steps since the last row."""
@@ -75,9 +77,10 @@ class Monitor:
         self.add_row({"epoch": round(epoch, 3), "loss": loss, **means, "images_per_second": round(speed, 2)})
 
         note = f"epoch {epoch:.1f}  loss {loss:.3f}  lr {means['lr']:.2g}  {speed:.1f} images/s"
-        left = timedelta(seconds=round((state.seconds - state.startup_seconds) * (1 / progress - 1)))
         self.bar.update(self.task, note=note)
-        (file_log if console.is_terminal else log).info(f"step {state.step} ({progress:.0%})  {note}  {left} left")
+        if spent := state.seconds - state.startup_seconds:
+            note += f"  {timedelta(seconds=round(spent / progress - spent))} left"
+        (file_log if console.is_terminal else log).info(f"step {state.step} ({progress:.0%})  {note}")
 
     def add_row(self, figures: Row) -> None:
         row = {"step": self.state.step, **figures, "seconds": round(self.state.seconds, 2)}

@@ -33,7 +33,12 @@ def build_optimizer(model: nn.Module, optim: OptimSettings) -> torch.optim.Optim
 
 def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
     """By the weights' names, so that it does not depend on how they are grouped."""
-    return {name: optimizer.state[weight] for name, weight in model.named_parameters() if weight in optimizer.state}
+    return {name: on_cpu(optimizer.state[w]) for name, w in model.named_parameters() if w in optimizer.state}
+
+
+def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For saving: a file of GPU tensors would not open plainly on a machine without one."""
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
 def load_optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module, state: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Spreading a step over processes, so that it makes the update that one process would."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,9 @@ from torch.overrides import TorchFunctionMode
 from fpn_det.distributed import world_size
 from fpn_det.training.optimizer import BatchNorm
 
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in recent torch
+SYNC_BUFFERS = "forward_sync_buffers" if _RENAMED else "broadcast_buffers"
+
 
 def parallelize(model: nn.Module, device: torch.device) -> DistributedDataParallel:
     """Wrap a model in training mode. Its BatchNorm layers that train take their statistics over all processes."""
@@ -21,7 +26,10 @@ def parallelize(model: nn.Module, device: torch.device) -> DistributedDataParall
     inner = model
     if any(isinstance(module, BatchNorm) and module.training for module in model.modules()):
         inner = _swap_norms(model) if on_gpu else _SharedStatistics(model)
-    network = DistributedDataParallel(inner, broadcast_buffers=False, gradient_as_bucket_view=True)
+    # The strides of a 1x1 kernel have two spellings for one layout, and DDP takes them for two layouts.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    options: dict[str, Any] = {SYNC_BUFFERS: False}  # they are frozen, or computed alike everywhere
+    network = DistributedDataParallel(inner, gradient_as_bucket_view=True, **options)
     if not on_gpu and world_size() > 2:
         network.register_comm_hook(None, _average_in_float64)
     return network

@@ -24,9 +24,9 @@ class Length:
         return cls(min(by_epochs, train.max_steps or math.inf), 60 * (train.max_minutes or math.inf))
 
     def progress(self, step: int, seconds: float, overhead: float) -> float:
-        """From 0 to 1. `seconds` count from the first step; `overhead` is the time before it and after the last."""
+        """From 0 to 1. `overhead` is the time for starting and for the last evaluation; `seconds` follow the start."""
         available = max(self.seconds - overhead, self.seconds / 2)
-        return min(max(step / self.steps, seconds / available), 1.0) if step else 0.0
+        return min(max(step / self.steps, seconds / available), 1.0)
 
 
 def peak_rate(optim: OptimSettings, batch_size: int) -> float:

@@ -14,7 +14,7 @@ class RunState:
     finished: bool = False
 
     seconds: float = 0.0  # over all of the run's sittings
-    startup_seconds: float = 0.0  # before the first step
+    startup_seconds: float = 0.0  # up to the end of the first step
     evaluation_seconds: float = 0.0  # that the latest evaluation took, with its saving
 
     evaluated_step: int = 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fpn_det.distributed import world_size
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch, to_device
-from fpn_det.training.optimizer import MovingAverage, build_optimizer, load_optimizer_state, optimizer_state
+from fpn_det.training.optimizer import MovingAverage, build_optimizer, load_optimizer_state, on_cpu, optimizer_state
 from fpn_det.training.parallel import parallelize
 from fpn_det.training.schedule import peak_rate
 
@@ -52,7 +52,7 @@ class TrainStep:
         with self.parallel.no_sync() if self.parallel and not last else nullcontext():
             with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
                 losses = (self.parallel or self.model)(to_device(batch, self.device))
-            self.scaler.scale(share * sum(losses.values())).backward()
+            self.scaler.scale(share * torch.stack(list(losses.values())).sum()).backward()
         return {name: share * loss.detach() for name, loss in losses.items()}
 
     def _update(self, rate: float) -> Tensor:
@@ -72,12 +72,12 @@ class TrainStep:
         return norm.nan_to_num(0, 0) if self.scaler.is_enabled() else norm
 
     def inference_weights(self) -> dict[str, Tensor]:
-        return self.model.state_dict() | self.average.averages
+        return on_cpu(self.model.state_dict() | self.average.averages)
 
     def state_dict(self) -> dict[str, Any]:
         """What `inference_weights` leaves out."""
         return {
-            "weights": {name: weight.detach() for name, weight in self.average.current.items()},
+            "weights": on_cpu(self.average.current),
             "optimizer": optimizer_state(self.optimizer, self.model),
             "scaler": self.scaler.state_dict(),
         }

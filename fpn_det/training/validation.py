@@ -35,6 +35,8 @@ class Validation:
         train = self.settings.train
         if train.eval_every_steps:
             return state.step % train.eval_every_steps == 0
+        if progress == 0:
+            return False
         since, total = state.step - state.evaluated_step, state.step / progress
         gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps)
         # The clock has no say in a run that can repeat bit for bit.
@@ -43,7 +45,7 @@ class Validation:
         return since + 0.5 >= gap and total - state.step >= gap / 2 and not too_soon
 
     def expected_seconds(self, state: RunState) -> float:
-        pace = (state.seconds - state.startup_seconds) / max(state.step, 1)
+        pace = (state.seconds - state.startup_seconds) / max(state.step - 1, 1)
         return state.evaluation_seconds or self.cost_in_steps * pace
 
     def __call__(self, checkpoint: Checkpoint) -> tuple[Evaluation, float]:

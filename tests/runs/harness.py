@@ -19,6 +19,7 @@ from fpn_det import cli
 
 TINY = [
     "device=cpu",
+    "data.workers=0",
     "model.backbone.name=test_resnet",
     "model.backbone.pretrained=false",
     "model.neck.channels=8",
@@ -41,9 +42,8 @@ TINY = [
 STEP = "fpn_det.training.step:TrainStep._update"
 EVALUATION = "fpn_det.training.validation:Validation._losses"
 
-# Children are forked from a server that has done the slow imports, so each starts at once.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["fpn_det.training.run", "fpn_det.api", "fpn_det.fast.accelerate", "albumentations"])
+PROCESSES.set_forkserver_preload(["tests.runs.warm"])
 
 
 @contextmanager

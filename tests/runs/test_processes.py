@@ -51,7 +51,7 @@ def launch(arguments, tmp_path):
 def assert_same_update(folder, reference):
     torch.testing.assert_close(tensors(folder / "last.pt"), tensors(reference / "last.pt"), rtol=2e-3, atol=1e-4)
     for ours, theirs in zip(rows(folder), rows(reference), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-3, rel=1e-3)
+        assert ours == pytest.approx(theirs, abs=1e-3)
 
 
 @pytest.mark.parametrize(("norm", "batch"), [("batch", 2), ("frozen", 3)])

@@ -29,6 +29,7 @@ def test_five_steps_and_five_more_are_ten(train, stopped, unbroken, shapes):
     [
         ["optim=sgd", "train.ema_decay=0", "model.backbone.norm=frozen", "train.micro_batch=1", "augment=strong"],
         ["optim=sgd", "train.precision=float16", "train.optim.clip_norm=1", "fast=false"],
+        ["train.precision=bfloat16", "train.size_per_image=true"],
     ],
 )
 def test_other_recipes_resume_exactly(train, tmp_path, recipe):
@@ -79,7 +80,7 @@ def test_a_damaged_checkpoint_falls_back_aloud_without_forking_the_curves(train,
 def test_safe_changes_are_applied(train, stopped, unbroken, shapes, tmp_path, messages):
     moved = shutil.copytree(shapes, tmp_path / "moved")
     train(stopped, f"data.root={moved}", "data.workers=1", "train.save_every_steps=2")
-    assert "data.workers was None and is now 1" in messages.text
+    assert "data.workers was 0 and is now 1" in messages.text
     assert_same_run(stopped, unbroken)
 
 
@@ -116,7 +117,7 @@ def test_changed_data_is_refused(train, stopped, shapes, tmp_path):
     document = json.loads(path.read_text())
     document["annotations"][0]["bbox"][2] -= 1
     path.write_text(json.dumps(document))
-    with pytest.raises(UserError, match="the data .* has changed"):
+    with pytest.raises(UserError, match=r"the data .* has changed"):
         train(stopped, f"data.root={root}")
 
 

@@ -160,7 +160,7 @@ def test_init_starts_a_new_run_from_the_weights(train, unbroken, tmp_path, messa
     assert not torch.allclose(weights["roi_head.head.classes.weight"], source["roi_head.head.classes.weight"])
     assert "other classes" in messages.text
 
-    with pytest.raises(UserError, match="model.neck.channels was 8 and is now 16"):
+    with pytest.raises(UserError, match=r"model.neck.channels was 8 and is now 16"):
         train(tmp_path / "wider", f"init={unbroken / 'last.pt'}", "model.neck.channels=16")
 
 

@@ -37,4 +37,4 @@ def test_the_first_limit_ends_the_run():
     both = Length.of(TrainSettings(max_steps=100, max_minutes=1), 10)
     assert both.progress(50, seconds=10, overhead=10) == 0.5
     assert both.progress(50, seconds=40, overhead=10) == 0.8
-    assert both.progress(0, seconds=99, overhead=10) == 0  # there is always one step
+    assert both.progress(1, seconds=15, overhead=500) == 0.5  # training keeps half of the time
