@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,9 +22,9 @@ from fpn_det.records import Classes
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
-# Input pixels in one pass through the model. A CPU gains from batches only while the images are small.
-CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 600_000, 8 * 800 * 1344
-LARGEST_BATCH = 16
+# What one pass through the model may hold. A CPU gains from batches only while the images are small.
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 800 * 1344, 8 * 800 * 1344
+BATCH_PROPOSALS, LARGEST_BATCH = 8000, 16
 # Images wait for others of their shape, but only among this many batches' worth, which bounds memory.
 WINDOW_BATCHES = 4
 
@@ -46,6 +47,10 @@ class _Input(NamedTuple):
     pixels: Tensor  # resized, on the device
     height: int  # before resizing
     width: int
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        return padded_shape(*self.pixels.shape[:2])
 
     def restore(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """From the network's pixels to the image's. In this order, a box on the edge stays exactly on it."""
@@ -102,26 +107,27 @@ class Detector:
         return _Input(resize(torch.from_numpy(pixels).to(self.device), shape), height, width)
 
     def _windows(self, inputs: Iterable[_Input]) -> Iterator[list[_Input]]:
-        window, held = [], 0.0
+        window, held = [], Fraction()
         for item in inputs:
             window.append(item)
-            held += 1 / self._batch_size(*item.pixels.shape[:2])
+            held += Fraction(1, self._batch_size(*item.padded))
             if held >= WINDOW_BATCHES:
                 yield window
-                window, held = [], 0.0
+                window, held = [], Fraction()
         yield window
 
     def _batches(self, window: list[_Input]) -> Iterator[list[int]]:
         """Only images of one padded shape share a batch: more padding than its own would move an image's boxes."""
         by_shape = defaultdict(list)
         for index, item in enumerate(window):
-            by_shape[padded_shape(*item.pixels.shape[:2])].append(index)
+            by_shape[item.padded].append(index)
         for shape, indices in by_shape.items():
             size = self._batch_size(*shape)
             yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
     def _batch_size(self, height: int, width: int) -> int:
-        return min(max(self.batch_pixels // (height * width), 1), LARGEST_BATCH)
+        by_proposals = BATCH_PROPOSALS // self.model.rpn.settings.test_proposals
+        return max(min(self.batch_pixels // (height * width), by_proposals, LARGEST_BATCH), 1)
 
     def _detect(self, batch: list[_Input], threshold: float) -> Iterator[Found]:
         outputs = self.model.propose_and_detect(stack_images([item.pixels for item in batch]))

@@ -58,9 +58,11 @@ def _match_classes(predictions: Predictions, own: Classes, wanted: Classes) -> P
 
 def draw_samples(split: Split, predictions: Predictions) -> Picture:
     """A sheet of the confident detections on a few images, spread over the split and the same ones each time."""
+    # A model early in its training is sure of nothing, and its pictures would be bare.
+    threshold = min(SAMPLE_THRESHOLD, 0.8 * predictions.scores.max(initial=0))
     pictures = []
     for index in np.linspace(0, len(split) - 1, min(SAMPLES, len(split))).round().astype(int):
-        shown = select(predictions, (predictions.images == index) & (predictions.scores >= SAMPLE_THRESHOLD))
+        shown = select(predictions, (predictions.images == index) & (predictions.scores >= threshold))
         image = read_pixels(split[index])
         pictures.append(draw_boxes(image, shown.boxes, shown.labels, split.classes.names, shown.scores, SAMPLE_SIDE))
     return sheet(pictures, SAMPLE_SIDE)

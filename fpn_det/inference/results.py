@@ -14,9 +14,11 @@ from fpn_det.data.formats.coco import own_id
 from fpn_det.data.parsing import Unreadable, read_json, to_number
 from fpn_det.errors import UserError
 from fpn_det.metrics.boxes import Boxes, to_xywh
-from fpn_det.records import Predictions, Split
+from fpn_det.records import Id, Predictions, Split
 
 log = logging.getLogger(__name__)
+
+LARGEST_COORDINATE = 10**9
 
 Key = int | float | str
 Number = float | str | None  # more than is right, so that the message can name the detection
@@ -33,9 +35,11 @@ def encode_results(predictions: Predictions, split: Split) -> bytes:
     """Nothing is rounded, so scoring the file gives the same figures. A class that the data lacks is left out."""
     listed = np.array([str(own) in split.category_labels for own in split.classes.ids], bool)
     kept = select(predictions, listed[predictions.labels])
+    image_ids = _image_ids(split)
+    images = [image_ids[index] for index in kept.images.tolist()]
     categories = [split.classes.ids[label] for label in kept.labels.tolist()]
     boxes = zip(*to_xywh(kept.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
-    return msgspec.json.encode(list(map(Row, split.ids[kept.images].tolist(), categories, boxes, kept.scores.tolist())))
+    return msgspec.json.encode(list(map(Row, images, categories, boxes, kept.scores.tolist())))
 
 
 def read_results(path: Path, split: Split) -> Predictions:
@@ -45,26 +49,34 @@ def read_results(path: Path, split: Split) -> Predictions:
         example = '[{"image_id": 1, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}, ...]'
         raise UserError(f"{path}: {error.reason}. Give a COCO results file: {example}") from None
 
-    known_images = {str(own): index for index, own in enumerate(split.ids.tolist())}
+    known_images = {str(own): index for index, own in enumerate(_image_ids(split))}
     images = _look_up([row.image_id for row in rows], known_images, path, "image_id", split)
     labels = _look_up([row.category_id for row in rows], split.category_labels, path, "category_id", split)
 
     boxes = _numbers(list(chain.from_iterable(row.bbox for row in rows))).reshape(-1, 4)
     scores = _numbers([row.score for row in rows])
-    sound = np.isfinite(boxes).all(1) & np.isfinite(scores) & (boxes[:, 2:] >= 0).all(1)
+    sound = (np.abs(boxes) < LARGEST_COORDINATE).all(1) & np.isfinite(scores) & (boxes[:, 2:] >= 0).all(1)
     if len(bad := np.flatnonzero(~sound)):
         raise UserError(
             f"{path}: {len(bad):,} of {len(rows):,} detections cannot be scored. The first is at index {bad[0]}: "
             f"{msgspec.json.encode(rows[bad[0]])[:300].decode(errors='replace')}. "
-            "Every value must be a finite number, and no width or height negative."
+            "Every value must be a finite number, a bbox's below a billion, and no width or height negative."
         )
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
+    _warn_of_partial_results(images, split, path)
     return select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
 
 
 def select(predictions: Predictions, rows: NDArray[np.bool_]) -> Predictions:
     return Predictions(**{name: column[rows] for name, column in vars(predictions).items()})
+
+
+def _image_ids(split: Split) -> list[Id]:
+    """An id may be a file's name, whose bytes need not be UTF-8 as JSON's must."""
+    return [
+        own.encode(errors="backslashreplace").decode() if isinstance(own, str) else own for own in split.ids.tolist()
+    ]
 
 
 def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: str, split: Split) -> NDArray[np.int64]:
@@ -118,3 +130,13 @@ def _warn_of_other_coordinates(boxes: Boxes, extents: NDArray[np.int64], path: P
     else:
         return
     log.warning("%s: %s. A bbox must be [x, y, width, height], in the pixels of the annotated image.", path, clue)
+
+
+def _warn_of_partial_results(images: NDArray[np.int64], split: Split, path: Path) -> None:
+    """Results for only some of the images would also look like a poor detector."""
+    labelled = np.unique(split.owners)
+    if len(images) and (missing := np.isin(labelled, images, invert=True).sum()) > len(labelled) / 4:
+        log.warning(
+            f"{path} has no detection on {missing:,} of the {len(labelled):,} labelled images, whose objects count "
+            "as missed. If the detector saw only some images, give their annotations alone as data.root."
+        )

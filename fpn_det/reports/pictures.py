@@ -42,10 +42,11 @@ def draw_boxes(
     rows = np.flatnonzero((corners[:, 2:] >= corners[:, :2]).all(1))
 
     pen = ImageDraw.Draw(canvas)
+    line = max(2, max(canvas.size) // 400)
     for row in rows[::-1]:
-        pen.rectangle(
-            corners[row].round().tolist(), outline=colour(classes[row]), width=max(2, max(canvas.size) // 400)
-        )
+        box = corners[row].round()
+        pen.rectangle(np.add(box, [-1, -1, 1, 1]).tolist(), outline=PAPER)  # a dark edge, for pale images
+        pen.rectangle(box.tolist(), outline=colour(classes[row]), width=line)
     font = _font(max(11, max(canvas.size) // 50))
     taken = np.zeros((canvas.height, canvas.width), bool)
     for row in rows:

@@ -56,6 +56,14 @@ def test_results_do_not_depend_on_the_other_images(detector):
         np.testing.assert_allclose(found.scores, alone.scores, atol=1e-4)
 
 
+def test_batches_shrink_when_images_have_many_proposals(detector):
+    batches = []
+    detector.model.rpn.settings.test_proposals = 3000
+    detector.model.backbone.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0].pixels)))
+    detector([noise(64, 64)] * 3)
+    assert batches == [2, 1]
+
+
 def test_the_threshold_is_the_lowest_score_kept(detector):
     image = noise(64, 64)
     [everything] = detector([image])

@@ -15,9 +15,16 @@ from fpn_det.data.dataset import open_dataset
 from fpn_det.errors import UserError
 from fpn_det.inference.results import encode_results, read_results
 from fpn_det.schema.data import DataSettings
-from tests.metrics.cases import make_split, perfect
+from tests.metrics.cases import make_split, perfect, thing
 
 BOX, ELSEWHERE = [10, 10, 100, 100], [300, 300, 100, 100]
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    messages = []
+    monkeypatch.setattr("fpn_det.inference.results.log.warning", lambda message, *_: messages.append(message))
+    return messages
 
 
 def truth(**fields):
@@ -58,6 +65,20 @@ def test_annotation_ids_do_not_matter(ids, scorer):
 def test_results_carry_the_files_own_image_ids(own, spelling):
     assert evaluate([truth(image_id=own)], [found(image_id=spelling)], images=[own])["AP"] == 1
     assert written() == [found(image_id=own)]
+
+
+def test_a_file_name_that_is_not_utf8_can_be_an_id():
+    split = make_split([], [thing((1, 2, 3, 4))], ids=["cafe", "caf\udce9"])
+    Path("results.json").write_bytes(encode_results(perfect(split), split))
+    assert read_results(Path("results.json"), split).images.tolist() == [1]
+
+
+@pytest.mark.parametrize("bbox", [[5, 5, 0, 9], [700, 5, 9, 9], [50, 50, -9, 9], [5, 5, float("nan"), 9]])
+def test_the_scorers_agree_on_faulty_labels(bbox):
+    annotations = [truth(), truth(id=2, bbox=bbox)]
+    fast, reference = (evaluate(annotations, [found()], f"eval.scorer={name}") for name in ("hotcoco", "pycocotools"))
+    assert fast == reference
+    assert fast["APl"] == 1
 
 
 def test_an_id_that_could_be_either_of_two_is_refused():
@@ -133,6 +154,7 @@ def test_other_encodings_and_spellings_give_the_same_result(encoding):
         ([found(category_id=0)], "no category_id 0"),
         ([found(), found(score=float("nan"))], "1 of 2 detections.*index 1"),
         ([found(bbox=[1, 1, float("inf"), 1])], "finite"),
+        ([found(bbox=[1e308] * 4)], "billion"),
         ([found(bbox=[1, 1, -5, 1])], "negative"),
         ([found(score="high")], "high"),
         ([found(bbox=[1, 2, 3])], r"\$\[0\]\.bbox"),
@@ -148,11 +170,14 @@ def test_a_bad_results_file_is_named_with_its_fault(results, message):
 
 
 @pytest.mark.parametrize(("box", "warned"), [([500, 300, 600, 400], True), ([0.1, 0.1, 0.2, 0.2], True), (BOX, False)])
-def test_corners_or_fractions_in_place_of_a_bbox_are_pointed_out(box, warned, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("fpn_det.inference.results.log.warning", lambda *parts: warnings.append(parts))
+def test_corners_or_fractions_in_place_of_a_bbox_are_pointed_out(box, warned, warnings):
     evaluate([truth()], [found(bbox=box)])
     assert bool(warnings) == warned
+
+
+def test_results_for_only_some_images_are_pointed_out(warnings):
+    assert evaluate([truth(), truth(id=2, image_id=2)], [found()], images=[1, 2, 3])["AR100"] == 0.5
+    assert "no detection on 1 of the 2 labelled images" in warnings[0]
 
 
 ANYTHING = st.recursive(
