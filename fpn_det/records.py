@@ -17,6 +17,11 @@ Id = int | str
 COCO_DETECTION_CAP = 100
 
 
+def detection_cap(most_objects: int) -> int:
+    """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
+    return COCO_DETECTION_CAP if most_objects <= COCO_DETECTION_CAP else -(-most_objects * 3 // 200) * 100
+
+
 @dataclass(frozen=True)
 class Classes:
     names: tuple[str, ...]
@@ -96,14 +101,12 @@ class Split:
     @property
     def usable(self) -> NDArray[np.bool_]:
         """Which objects have some area inside their image."""
-        boxes, limits = self.objects.boxes, self.sizes[self.owners, ::-1]
+        boxes, limits = self.objects.boxes, np.repeat(self.sizes[:, ::-1], np.diff(self.starts), axis=0)
         return (np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1)
 
     @property
     def detection_cap(self) -> int:
-        """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
-        most = int(np.diff(self.starts).max(initial=0))
-        return COCO_DETECTION_CAP if most <= COCO_DETECTION_CAP else -(-most * 3 // 200) * 100
+        return detection_cap(int(np.diff(self.starts).max(initial=0)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fpn_det.fast.cpu import boxes as box_kernels
 from fpn_det.fast.cpu.support import kernels_suit
-from fpn_det.fast.layers import conv, linear
+from fpn_det.fast.layers import conv, forget, linear
 from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
 from fpn_det.models.fpn import FPN
 from fpn_det.models.rpn import Guesses, RPNHead
@@ -32,6 +32,7 @@ class SparseRPNHead(RPNHead):
     def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
         with torch.no_grad():
             guesses = self(pyramid)
+        forget(self.conv)
         shapes = self.objectness.out_channels
         patches = _patches(pyramid, index // shapes).flatten(2)
         hidden = linear(

@@ -35,7 +35,7 @@ def conv(
         return weight, bias, algorithm.prepare(weight.detach())
 
     if torch.is_grad_enabled() and layer.weight.requires_grad:
-        _derived.pop(layer, None)
+        forget(layer)
         weight, bias, filters = prepare()
     else:
         sources = [*layer.parameters(), *(() if norm is None else norm.buffers())]
@@ -62,6 +62,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, relu: bool = False) -> Tenso
     return y.view(*x.shape[:-1], outputs)
 
 
+def forget(layer: nn.Module) -> None:
+    """Drop what was derived from a layer that is training: fused optimisers do not mark the weights that they write."""
+    _derived.pop(layer, None)
+
+
 def _fold(layer: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor | None]:
     """Frozen BatchNorm scales and shifts each channel, which the weights and the bias can do themselves."""
     if norm is None:
@@ -83,7 +88,7 @@ def _finish(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:
 
 def _remember(owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T]) -> T:
     """`derive()`, computed again only once a source has been written to, moved or replaced."""
-    if torch.compiler.is_compiling() or any(source.is_inference() for source in sources):
+    if torch.compiler.is_compiling() or any(source.is_meta or source.is_inference() for source in sources):
         return derive()
     stamps, values = _derived.get(owner, ([], {}))
     if len(stamps) != len(sources) or not all(

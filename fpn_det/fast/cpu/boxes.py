@@ -4,9 +4,11 @@ import numba
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu.jit import Kernel
+from fpn_det.fast.cpu.jit import Kernel, Numbers
 
 BLOCK = 64  # boxes that share one bounding box; consecutive anchors are neighbours
+
+Box = tuple[float, float, float, float]
 
 
 def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -15,7 +17,7 @@ def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> 
     target, is_best = torch.zeros_like(highest, dtype=torch.int64), torch.zeros_like(highest, dtype=torch.bool)
     best = boxes.new_zeros(torch.get_num_threads(), *valid.shape)
     tasks = len(boxes) * -(-boxes.shape[1] // BLOCK)
-    boxes, objects = boxes.expand(len(objects), -1, -1), objects.to(boxes.dtype)
+    objects = objects.to(boxes.dtype)
     _overlap(tasks, boxes, objects, valid, highest, target, best, is_best, False)
     if find_best:
         _overlap(tasks, boxes, objects, valid, highest, target, best.amax(0, keepdim=True), is_best, True)
@@ -33,24 +35,36 @@ def survivors(boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, iou:
 
 
 @numba.njit(inline="always", error_model="numpy")
-def _box(boxes, image, index):
+def _box(boxes: Numbers, image: int, index: int) -> Box:
     return boxes[image, index, 0], boxes[image, index, 1], boxes[image, index, 2], boxes[image, index, 3]
 
 
 @numba.njit(inline="always", error_model="numpy")
-def _touch(a, b):
+def _touch(a: Box, b: Box) -> bool:
     return (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
 
 
 @numba.njit(inline="always", error_model="numpy")
-def _iou(a, b):
+def _iou(a: Box, b: Box) -> float:
     """Of boxes that touch. The operations of `pairwise_iou` in their order, so that ties fall alike."""
     shared = (min(a[2], b[2]) - max(a[0], b[0])) * (min(a[3], b[3]) - max(a[1], b[1]))
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
 
 
 @Kernel
-def _overlap(task, thread, boxes, objects, valid, highest, target, best, is_best, mark_best):
+def _overlap(
+    task: int,
+    thread: int,
+    boxes: Numbers,
+    objects: Numbers,
+    valid: Numbers,
+    highest: Numbers,
+    target: Numbers,
+    best: Numbers,
+    is_best: Numbers,
+    mark_best: bool,
+) -> None:
+    """The first pass finds each box's and each object's highest IoU. The second marks the objects' best boxes."""
     image, first = task % len(boxes), task // len(boxes) * BLOCK
     end = min(first + BLOCK, boxes.shape[1])
     bounds = _box(boxes, image, first)
@@ -77,7 +91,19 @@ def _overlap(task, thread, boxes, objects, valid, highest, target, best, is_best
 
 
 @Kernel
-def _suppress(image, thread, boxes, groups, order, counts, threshold, cap, newest, older, survives):
+def _suppress(
+    image: int,
+    thread: int,
+    boxes: Numbers,
+    groups: Numbers,
+    order: Numbers,
+    counts: Numbers,
+    threshold: float,
+    cap: int,
+    newest: Numbers,
+    older: Numbers,
+    survives: Numbers,
+) -> None:
     """The survivors of each group form a list: `newest` is its head, and `older` its links."""
     kept = 0
     for place in range(counts[image]):

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.simd import MULTIPLE
-from fpn_det.fast.cpu.winograd import TILE_SIDES, Winograd
+from fpn_det.fast.cpu.tiles import TILE_SIDES
+from fpn_det.fast.cpu.winograd import Winograd
 
 # The costs of moving data, in multiplications that would take as long.
 FILTER_COST = 40  # for each transformed weight

@@ -14,13 +14,16 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 from torch import Tensor
+
+Numbers = NDArray[Any]  # a tensor, as a kernel sees it
 
 
 class Kernel:
     """`kernel(tasks, *arguments)` calls `function(task, thread, *arguments)` for each task, in any order.
 
-    The function sees tensors as arrays. It is compiled once for each dtype of its first tensor, whatever the strides,
+    The function is compiled once for each dtype of its first tensor, whatever the strides,
     and kept on disk. It may not allocate: give it scratch space with one part for each thread.
     """
 

@@ -8,18 +8,17 @@ result stays in registers.
 import functools
 import math
 
-import numba
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu.jit import Kernel
-from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Register, Value, unrolled
+from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, unrolled
 
 ROWS = 6  # a tile is ROWS x VECTORS registers: 24 of AVX-512's 32, or 12 of AVX2's 16
 VECTORS = 4 if VECTOR_BYTES == 64 else 2
 DEPTH, WIDTH = 256, 256  # the packed block
-BAND = 48  # rows of a transposed left operand that are turned at once: a multiple of ROWS and of the lanes
-TASKS_PER_THREAD, PART_ROWS = 8, 480
+BAND = 48  # rows of a transposed left operand that are turned at once; ROWS and the lanes divide it
+PART_ROWS = 480  # enough rows to repay packing a block for them
 
 
 def matmul(
@@ -35,43 +34,65 @@ def matmul(
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
     """
     shape = (*left.shape[:-1], right.shape[-1])
-    result = left.new_empty(shape) if out is None else out
+    out = left.new_empty(shape) if out is None else out
     zeros = zero_row(shape[-1], left.dtype)
     addend = zeros.expand(shape) if addend is None else addend
-    a, b, plus, c = (part if len(shape) == 3 else part[None] for part in (left, right, addend, result))
+    a, b, plus, c = (part if len(shape) == 3 else part[None] for part in (left, right, addend, out))
     a_turned, b_turned = a.stride(2) != 1, b.stride(2) != 1
     a, b = a.mT if a_turned else a, b.mT if b_turned else b
-    dense = [a, b, plus, c] if a_turned else [b, plus, c]
-    if any(part.stride(2) != 1 or part.shape[2] % MULTIPLE for part in dense) or not left.shape[-1]:
+    in_vectors = [a, b, plus, c] if a_turned else [b, plus, c]
+    if (
+        any(part.stride(2) != 1 or part.shape[2] % MULTIPLE for part in in_vectors)
+        or not (left.shape[-1] == right.shape[-2] > 0 and len(a) == len(b))
+        or not shape == addend.shape == out.shape
+    ):
         raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} in vectors")
 
     threads, panel = torch.get_num_threads(), VECTORS * VECTOR_BYTES // left.element_size()
-    # Split the rows only as far as the threads need it, because each part packs the right operand again.
     blocks = len(c) * -(-shape[-1] // WIDTH)
-    parts = max(
-        min(-(-TASKS_PER_THREAD * threads // blocks), shape[-2] // PART_ROWS),
-        threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1,
-    )
-    packed, turned = left.new_empty(threads * WIDTH // panel, DEPTH, panel), left.new_empty(threads, BAND, DEPTH + 16)
+    parts = _count_parts(shape[-2], blocks, threads)
+    packed = left.new_empty(threads * WIDTH // panel, DEPTH, panel)
+    turned = left.new_empty(threads, BAND, DEPTH + MULTIPLE)  # padded, or its rows would share sets of the cache
     biases = zeros.expand(2, -1) if bias is None else torch.stack([zeros, bias])
     _multiply(blocks * parts, a, b, biases, plus, c, packed, turned, a_turned, b_turned, relu, parts)
-    return result
+    return out
 
 
 @functools.lru_cache(maxsize=64)
 def zero_row(length: int, dtype: torch.dtype) -> Tensor:
     """Stands in for an absent bias or addend, which spares the kernels a branch."""
-    return torch.zeros(length, dtype=dtype)
+    return torch.zeros(length, dtype=dtype, device="cpu")
+
+
+def _count_parts(rows: int, blocks: int, threads: int) -> int:
+    """Split the rows until the threads can share the tasks evenly. The result does not depend on it."""
+    for_balance = min(-(-8 * threads // blocks), rows // PART_ROWS)
+    for_all_to_work = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
+    return max(for_balance, for_all_to_work)
 
 
 @Kernel
-def _multiply(task, thread, a, b, biases, addend, out, packed, turned, a_turned, b_turned, relu, parts):
-    """One task is a part of the rows, times WIDTH columns, of one product."""
+def _multiply(
+    task: int,
+    thread: int,
+    a: Numbers,
+    b: Numbers,
+    biases: Numbers,
+    addend: Numbers,
+    out: Numbers,
+    packed: Numbers,
+    turned: Numbers,
+    a_turned: bool,
+    b_turned: bool,
+    relu: bool,
+    parts: int,
+) -> None:
+    """One task is one part of the rows, by WIDTH columns, of one product."""
     _, rows, columns = out.shape
     depth = b.shape[2] if b_turned else b.shape[1]
     lanes = VECTOR_BYTES // out.itemsize
     panel = VECTORS * lanes
-    blocks, part_rows = -(-columns // WIDTH), -(-rows // (parts * 16)) * 16
+    blocks, part_rows = -(-columns // WIDTH), -(-rows // (parts * MULTIPLE)) * MULTIPLE
     batch, left, top = task // (blocks * parts), task % blocks * WIDTH, task // blocks % parts * part_rows
     width, bottom, mine = min(WIDTH, columns - left), min(top + part_rows, rows), thread * (WIDTH // panel)
     for near in range(0, depth, DEPTH):
@@ -79,75 +100,73 @@ def _multiply(task, thread, a, b, biases, addend, out, packed, turned, a_turned,
         if b_turned:
             for n in range(0, width, lanes):
                 for k in range(0, deep, lanes):
-                    _turn(b, batch, left + n, near + k, packed, mine + n // panel, k, n % panel)
+                    _turn(b, (batch, left + n, near + k), packed, (mine + n // panel, k, n % panel))
         else:
             for k in range(deep):
                 for n in range(0, width, lanes):
-                    _copy(b, batch, near + k, left + n, packed, mine + n // panel, k, n % panel)
+                    _copy(b, (batch, near + k, left + n), packed, (mine + n // panel, k, n % panel))
+        # The first block adds the bias and the addend, later ones what is there, and the last applies ReLU.
+        ending = biases, int(near == 0), addend if near == 0 else out, relu and near + deep == depth
         for band in range(top, bottom, BAND):
             end = min(band + BAND, bottom)
-            source, at, first, offset = a, batch, 0, near
             if a_turned:
-                source, at, first, offset = turned, thread, band, 0
                 for k in range(0, deep, lanes):
                     for m in range(band, end, lanes):
-                        _turn(a, batch, near + k, m, turned, thread, m - band, k)
+                        _turn(a, (batch, near + k, m), turned, (thread, m - band, k))
             for m in range(band, end, ROWS):
+                source, start = (turned, (thread, m - band, 0)) if a_turned else (a, (batch, m, near))
                 for n in range(0, width, panel):
-                    _tile(
-                        source,
-                        at,
-                        m - first,
-                        offset,
-                        deep,
-                        packed,
-                        mine + n // panel,
-                        biases,
-                        numba.int64(near == 0),
-                        addend if near == 0 else out,
-                        relu and near + deep == depth,
-                        out,
-                        batch,
-                        m,
-                        end,
-                        left + n,
-                    )
+                    _tile(source, start, packed, mine + n // panel, deep, out, (batch, m, left + n), end, ending)
 
 
 @unrolled
-def _copy(source, batch, row, column, to, slot, i, j):
-    to[slot, i, j] = source[batch, row, column]
+def _copy(source: Array, start: Place, to: Array, place: Place) -> None:
+    batch, row, column = start
+    to[place] = source[start]
     source.prefetch(batch, row + 8, column)
 
 
 @unrolled
-def _turn(source: Array, batch: Value, row: Value, column: Value, to: Array, slot: Value, i: Value, j: Value) -> None:
-    """Transpose a square of lanes x lanes. Rows past the end repeat the last one."""
-    lanes = source.lanes
+def _turn(source: Array, start: Place, to: Array, place: Place) -> None:
+    """Transpose a square of lanes x lanes, by zipping its halves again and again. Rows past the end repeat the last."""
+    (batch, row, column), (slot, i, j), lanes, half = start, place, source.lanes, source.lanes // 2
     vectors = [source[batch, (row + r).at_most(source.shape[1] - 1), column] for r in range(lanes)]
-    half = lanes // 2
-    zips = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
+    for r in range(lanes):
+        source.prefetch(batch, row + lanes + r, column)
+    zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, half)]
+    for _ in range(half.bit_length()):
         vectors = [vectors[r].shuffled(vectors[r + half], order) for r in range(half) for order in zips]
     for r, vector in enumerate(vectors):
         to[slot, i + r, j] = vector
 
 
 @unrolled
-def _tile(a, at, row, offset, deep, packed, panel, bias, with_bias, addend, relu, out, batch, m, end, n):
-    lanes = out.lanes
-    sums = {(i, j): Register(out) for i in range(ROWS) for j in range(0, VECTORS * lanes, lanes)}
+def _tile(
+    a: Array,
+    start: Place,
+    packed: Array,
+    panel: Value,
+    deep: Value,
+    out: Array,
+    place: Place,
+    end: Value,
+    ending: tuple[Array, Value, Array, Value],
+) -> None:
+    """ROWS rows of `a` times one packed panel. What lies outside `out`, or from row `end` on, is not stored."""
+    (slot, row, near), (batch, m, n), (biases, bias, addend, relu) = start, place, ending
+    rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
+    columns = range(0, VECTORS * out.lanes, out.lanes)
+    sums = {(i, j): Register(out) for i in range(ROWS) for j in columns}
     for i, j in sums:
         addend.prefetch(batch, m + i, n + j)
         out.prefetch(batch, m + i, n + j)
-    rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
     with deep.times() as k:
-        a.prefetch(at, row + ROWS + (k & 7), offset + k)  # the next tile's rows
-        right = {j: packed[panel, k, j] for j in range(0, VECTORS * lanes, lanes)}
-        left = [a.element(at, i, offset + k).in_every_lane(lanes) for i in rows]
+        a.prefetch(slot, row + ROWS + (k & 7), near + k)  # the next tile's rows, in turn
+        right = {j: packed[panel, k, j] for j in columns}
+        left = [a.element(slot, i, near + k).in_every_lane(out.lanes) for i in rows]
         for (i, j), total in sums.items():
             total.set(total.get() + left[i] * right[j])
     for (i, j), total in sums.items():
         with ((m + i).is_index_of(end) & (n + j).is_index_of(out.shape[2])).when():
-            value = total.get() + bias[with_bias, n + j] + addend[batch, m + i, n + j]
+            value = total.get() + biases[bias, n + j] + addend[batch, m + i, n + j]
             out[batch, m + i, n + j] = value.rectified(relu)

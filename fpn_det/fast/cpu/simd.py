@@ -81,11 +81,11 @@ class Value:
         """`if`, at run time."""
         return self.builder.if_then(self.raw)
 
-    def choose(self, branch: Callable[[int], None], count: int) -> None:
-        """`branch(self)`, with a version compiled for each number below `count`."""
-        for number in range(count):
+    def choose(self, version: Callable[..., None], options: Sequence[tuple[int, ...]]) -> None:
+        """`version(*options[self])`, compiled for each option."""
+        for number, option in enumerate(options):
             with self.builder.if_then(self.builder.icmp_signed("==", self.raw, self._raw(number))):
-                branch(number)
+                version(*option)
 
     @contextmanager
     def times(self) -> Iterator["Value"]:
@@ -116,6 +116,7 @@ class Register:
         self.builder.store(value.raw, self.slot)
 
 
+Place = tuple[Value, Value, Value]
 Index = tuple[Value | int, ...]
 
 
@@ -155,18 +156,18 @@ class Array:
 
 
 def unrolled(function: Callable[..., Value | None]) -> Callable[..., bool]:
-    """Make `function` callable from a kernel. Arrays reach it as `Array`, and it may return a condition."""
+    """Make `function` callable from a kernel. It may return a condition."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
+        def stand_in(kind: Any, raw: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                return tuple(map(stand_in, kind.types, cgutils.unpack_tuple(builder, raw)))
+            return Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
+
+        condition = function(*stand_in(signature.args[0], packed[0]))
+        return cgutils.false_bit if condition is None else condition.raw
 
     def typing(_: Any, *kinds: Any) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
-            stand_ins = [
-                Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
-                for kind, raw in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
-            ]
-            condition = function(*stand_ins)
-            return cgutils.false_bit if condition is None else condition.raw
-
         return types.boolean(types.StarArgTuple.from_types(kinds)), emit
 
-    typing.__name__ = function.__name__
     return intrinsic(typing)

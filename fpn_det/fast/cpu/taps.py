@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fpn_det.fast.cpu.jit import Kernel
-from fpn_det.fast.cpu.simd import VECTOR_BYTES, channels_per_thread, unrolled
+from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Value, channels_per_thread, unrolled
 
 TASK_REGIONS = 8
 
@@ -38,27 +38,40 @@ class SumTaps(torch.autograd.Function):
 
 @Kernel
 def _transfer(
-    task, thread, features, sums, backward, regions, span, level, levels, images, ys, y_weights, xs, x_weights
-):
-    """Add each tapped pixel to its bin or, backward, each bin to its tapped pixels."""
+    task: int,
+    thread: int,
+    features: Numbers,
+    sums: Numbers,
+    backward: bool,
+    group: int,
+    span: int,
+    level: int,
+    levels: Numbers,
+    images: Numbers,
+    ys: Numbers,
+    y_weights: Numbers,
+    xs: Numbers,
+    x_weights: Numbers,
+) -> None:
+    """Add each tapped pixel to its bin or, backward, each bin to its pixels: `span` channels of `group` regions."""
     spans = -(-sums.shape[3] // span)
-    first, start = task // spans * regions, task % spans * span
-    vectors = min(span, sums.shape[3] - start) // (VECTOR_BYTES // sums.itemsize)
-    for r in range(first, min(first + regions, len(levels))):
+    first, channel = task // spans * group, task % spans * span
+    vectors = min(span, sums.shape[3] - channel) * sums.itemsize // VECTOR_BYTES
+    for r in range(first, min(first + group, len(levels))):
         for i in range(ys.shape[1] if levels[r] == level else 0):
             for p in range(ys.shape[2]):
                 for j in range(xs.shape[1]):
                     for q in range(xs.shape[2]):
-                        weight, y, x = y_weights[r, i, p] * x_weights[r, j, q], ys[r, i, p], xs[r, j, q]
+                        weight, pixel = y_weights[r, i, p] * x_weights[r, j, q], (images[r], ys[r, i, p], xs[r, j, q])
                         if weight != 0 and backward:
-                            _add(features, images[r], y, x, sums, r, i, j, weight, start, vectors)
+                            _add(features, pixel, sums, (r, i, j), weight, channel, vectors)
                         elif weight != 0:
-                            _add(sums, r, i, j, features, images[r], y, x, weight, start, vectors)
+                            _add(sums, (r, i, j), features, pixel, weight, channel, vectors)
 
 
 @unrolled
-def _add(to, a, b, c, source, d, e, f, weight, start, vectors):
+def _add(to: Array, place: Place, source: Array, start: Place, weight: Value, first: Value, vectors: Value) -> None:
     factor = weight.in_every_lane(to.lanes)
     with vectors.times() as vector:
-        channel = start + vector * to.lanes
-        to[a, b, c, channel] += factor * source[d, e, f, channel]
+        channel = first + vector * to.lanes
+        to[(*place, channel)] += factor * source[(*start, channel)]

@@ -1,0 +1,77 @@
+"""Our side of each row. A task sets itself up, and returns the work of one turn."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+import yaml
+
+import fpn_det
+from fpn_det.benchmark.workload import Turn, Workload, run_python
+from fpn_det.data.dataset import open_dataset
+from fpn_det.data.images import read_image
+from fpn_det.data.loader import TrainingData
+from fpn_det.fast.memory import keep_freed_memory
+from fpn_det.inference.detector import Detector
+from fpn_det.structures import Batch, to_device
+from fpn_det.training.step import TrainStep
+
+
+def step(work: Workload) -> Turn:
+    """Forward, backward, optimiser and moving average on loaded batches, as `train` runs them."""
+    keep_freed_memory()
+    train = TrainStep(_load(work).model, work.settings.train, torch.device(work.device))
+    batches = list(itertools.islice(_stream(work), work.row.count // work.row.batch))
+    return lambda: [train(batch) for batch in batches]
+
+
+def predict(work: Workload) -> Turn:
+    detector, images, batch = _load(work), [read_image(path) for path in work.images("train")], work.row.batch
+    return lambda: [detector(images[start : start + batch]) for start in range(0, len(images), batch)]
+
+
+def loader(work: Workload) -> Turn:
+    """From files to the normalised batch, as torchvision's loader and transform make it."""
+    normalise, stream, device = _load(work).model.backbone.normalise, _stream(work), torch.device(work.device)
+
+    def turn() -> None:
+        for batches in itertools.islice(stream, work.row.count // work.row.batch):
+            for batch in batches:
+                normalise(to_device(batch.images, device))
+
+    keep_freed_memory()
+    return turn
+
+
+def evaluate(work: Workload) -> Turn:
+    overrides = [f"data.root={work.folder}", f"output={work.folder / 'scores'}", f"device={work.device}"]
+    return lambda: fpn_det.evaluate(work.folder / "ours.pt", overrides)
+
+
+def score(work: Workload) -> Turn:
+    overrides = [f"data.root={work.annotations('val')}", f"output={work.folder / 'scores'}"]
+    return lambda: fpn_det.evaluate(work.folder / "results.json", overrides)
+
+
+def start(work: Workload) -> Turn:
+    """A new process, up to its first detections."""
+    program = "import sys, fpn_det; fpn_det.load(sys.argv[1], sys.argv[2])(sys.argv[3:])"
+    return lambda: run_python("-c", program, work.folder / "ours.pt", work.device, work.images("train")[0])
+
+
+def epoch(work: Workload) -> Turn:
+    """The whole command: start-up, the data check, one epoch, one evaluation and the checkpoints."""
+    config, runs = work.folder / "config.yaml", (work.folder / f"run{number}" for number in itertools.count())
+    config.write_text(yaml.safe_dump(asdict(work.settings)))
+    overrides = "train.epochs=1", f"train.eval_every_steps={work.row.count}", f"init={work.folder / 'ours.pt'}"
+    return lambda: run_python("-m", "fpn_det", "train", config, *overrides, f"output={next(runs)}")
+
+
+def _load(work: Workload) -> Detector:
+    return fpn_det.load(work.folder / "ours.pt", work.device)
+
+
+def _stream(work: Workload) -> Iterator[list[Batch]]:
+    split = open_dataset(work.settings.data, 0, ["train"]).splits["train"]
+    return TrainingData(split, work.settings, torch.device(work.device)).stream()

@@ -1,0 +1,104 @@
+"""Set a row up, and let the two sides take turns."""
+
+import multiprocessing
+import platform
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torchvision
+
+from fpn_det.benchmark.peer import to_peer, with_peer_conventions
+from fpn_det.benchmark.rows import PRESETS, Row
+from fpn_det.benchmark.side import serve
+from fpn_det.benchmark.workload import Workload
+from fpn_det.config.settings import Overrides, compose
+from fpn_det.models.backbone import load_imagenet_weights
+from fpn_det.models.build import build_model, with_detection_cap
+from fpn_det.records import Classes, detection_cap
+from fpn_det.weights.checkpoint import Checkpoint
+
+SIDES = "ours", "theirs"
+VAL_SHARE = 8  # an epoch ends with one validation image for this many training images
+REST_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work
+LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8}"
+HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB")
+
+
+@dataclass
+class Result:
+    row: Row
+    seconds: dict[str, list[float]] = field(default_factory=lambda: {side: [] for side in SIDES})
+    peak_bytes: dict[str, int | None] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        ours, theirs = (statistics.median(self.seconds[side]) for side in SIDES)
+        ratios = [b / a for a, b in zip(*self.seconds.values(), strict=True)]
+        times = f"{ours:.3f} s", f"{theirs:.3f} s", f"{theirs / ours:.2f}x", f"{min(ratios):.1f}-{max(ratios):.1f}"
+        return LINE.format(self.row.name, *times, *(peak >> 20 if peak else "" for peak in self.peak_bytes.values()))
+
+
+def describe_machine(device: torch.device) -> str:
+    processor = (
+        f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    )
+    name = processor if device.type == "cpu" else torch.cuda.get_device_name(device)
+    return f"{name}; torch {torch.__version__}, torchvision {torchvision.__version__}"
+
+
+def race(row: Row, device: torch.device, repeats: int) -> Result:
+    context, result = multiprocessing.get_context("spawn"), Result(row)
+    with tempfile.TemporaryDirectory() as folder:
+        work, pipes, processes = _prepare(row, Path(folder), str(device)), {}, []
+        try:
+            for turn in range(-1, repeats):  # the first is the warm-up
+                for side in SIDES:
+                    if side not in pipes:
+                        pipes[side], far_end = context.Pipe()
+                        processes.append(context.Process(target=serve, args=(side, work, far_end)))
+                        processes[-1].start()
+                        far_end.close()
+                    pipes[side].send(True)
+                    seconds, result.peak_bytes[side] = pipes[side].recv()
+                    result.seconds[side] += [seconds] if turn >= 0 else []
+                    time.sleep(REST_SECONDS)
+        except (EOFError, ConnectionError):
+            raise RuntimeError(f"{row.name} failed:\n{(work.folder / f'{side}.log').read_text()[-3000:]}") from None
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return result
+
+
+def _prepare(row: Row, folder: Path, device: str) -> Workload:
+    overrides = [
+        f"data.root={folder}",
+        f"device={device}",
+        f"input.short_sides=[{min(row.size)}]",
+        f"input.max_side={max(row.size)}",
+        f"train.batch_size={row.batch}",
+        f"train.micro_batch={row.batch}",
+        "train.optim.lr=1e-9",  # the two sides keep the same weights, and so the same proposals
+        *row.overrides,
+    ]
+    settings = compose(PRESETS[row.model], Overrides.read(overrides))
+    settings.model = with_peer_conventions(with_detection_cap(settings.model, detection_cap(row.objects)))
+    work = Workload(row, settings, folder, device)
+    if row.task in ("evaluate", "score"):
+        work.write_split("val", row.count)
+    else:
+        work.write_split("train", row.count)
+        work.write_split("val", -(-row.count // VAL_SHARE))
+    if row.task != "score":
+        # ImageNet weights, because a random ResNet has zero gradients that our backward pass would skip.
+        torch.manual_seed(0)
+        model = build_model(settings.model, work.classes)
+        load_imagenet_weights(model.backbone, settings.model.backbone)
+        classes = Classes(tuple(map(str, range(work.classes))), tuple(range(1, work.classes + 1)))
+        Checkpoint(folder / "ours.pt", model.state_dict(), settings.model, settings.input, classes).write()
+        torch.save(to_peer(model.state_dict(), settings.model), folder / "theirs.pth")
+    return work

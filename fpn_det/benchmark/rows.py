@@ -1,0 +1,58 @@
+"""What the benchmark times."""
+
+from dataclasses import dataclass
+
+PRESETS = {"resnet50": "coco_r50_fpn_1x", "laptop": "laptop"}
+CLASSES = {"resnet50": 80, "laptop": 3}
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str  # a function of both `ours` and `theirs`
+    model: str
+    size: tuple[int, int]  # height and width, as the network sees them
+    batch: int = 1
+    objects: int = 7  # in each image; COCO's mean
+    images: int = 0  # in one turn, where that is more than a batch
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return self.images or self.batch
+
+    @property
+    def name(self) -> str:
+        network = "" if self.task == "score" else f" {self.model} {self.size[0]}x{self.size[1]} batch={self.batch}"
+        return f"{self.task}{network} objects={self.objects}" + (f" images={self.images}" if self.images else "")
+
+
+HEADLINE = [
+    Row("step", "resnet50", (800, 1216)),
+    Row("step", "resnet50", (800, 1216), batch=2),
+    Row("predict", "resnet50", (800, 1216)),
+    Row("predict", "resnet50", (800, 1216), batch=2),
+    Row("step", "laptop", (320, 426), batch=2, images=10),
+    Row("predict", "laptop", (320, 426), images=10),
+]
+BREADTH = [
+    Row("step", "resnet50", (320, 320), objects=3),
+    Row("step", "resnet50", (333, 517), batch=4, objects=3),
+    Row("step", "resnet50", (749, 1333), objects=500),
+    Row("step", "laptop", (320, 320), objects=3, images=5),
+    Row("step", "laptop", (333, 517), batch=4, objects=500),
+    Row("step", "laptop", (749, 1333), objects=3),
+    Row("predict", "resnet50", (320, 320)),
+    Row("predict", "resnet50", (333, 517), batch=4),
+    Row("predict", "resnet50", (749, 1333), objects=500),
+    Row("predict", "laptop", (333, 517), batch=4),
+    Row("predict", "laptop", (749, 1333), batch=2),
+    Row("loader", "resnet50", (800, 1216), batch=2, images=20),
+    Row("loader", "laptop", (320, 426), batch=4, objects=500, images=40),
+    Row("evaluate", "resnet50", (480, 640), images=4),
+    Row("evaluate", "laptop", (320, 426), images=40),
+    Row("score", "resnet50", (480, 640), images=5000),
+    Row("start", "resnet50", (800, 1216)),
+    Row("start", "laptop", (320, 426)),
+    Row("epoch", "resnet50", (480, 640), batch=2, images=16),
+    Row("epoch", "laptop", (320, 426), batch=2, images=200),
+]

@@ -1,0 +1,149 @@
+"""torchvision's side of each row, written as its users would, with pycocotools for the scores.
+
+It gets a fused optimiser, and on a GPU channels-last and, in training, autocast.
+"""
+
+import pickle
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch.utils.data import DataLoader
+from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
+from torchvision.ops import box_convert
+from torchvision.transforms import v2
+
+from fpn_det.benchmark.peer import build_peer
+from fpn_det.benchmark.workload import Turn, Workload, run_python
+
+TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+GPU_WORKERS = 8
+
+
+def step(work: Workload) -> Turn:
+    model, batches = _load(work), list(_loader(work, "train"))
+    optimizer = _optimizer(work, model)
+    return lambda: _train(work, model, optimizer, batches)
+
+
+def predict(work: Workload) -> Turn:
+    model, images, batch = _load(work), [np.array(Image.open(path)) for path in work.images("train")], work.row.batch
+    return lambda: [_detect(work, model, images[start : start + batch]) for start in range(0, len(images), batch)]
+
+
+def loader(work: Workload) -> Turn:
+    transform, batches = _load(work).transform, _loader(work, "train")
+
+    def turn() -> None:
+        for batch in batches:
+            transform(*_move(work, *batch))
+
+    return turn
+
+
+def evaluate(work: Workload) -> Turn:
+    return lambda: _evaluate(work, _load(work))
+
+
+def score(work: Workload) -> Turn:
+    return lambda: _score(work, str(work.folder / "results.json"))
+
+
+def start(work: Workload) -> Turn:
+    """This module, run as a program, does the work of `start` and `epoch`."""
+    (file := work.folder / "workload.pickle").write_bytes(pickle.dumps(work))
+    return lambda: run_python("-m", __name__, file)
+
+
+epoch = start
+
+
+def _main(work: Workload) -> None:
+    model = _load(work)
+    if work.row.task == "start":
+        _detect(work, model, [Image.open(work.images("train")[0])])
+        return
+    optimizer = _optimizer(work, model)
+    _train(work, model, optimizer, _loader(work, "train"))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, work.folder / "trained.pth")
+    _evaluate(work, model)
+
+
+def _load(work: Workload) -> Any:
+    model = build_peer(work.settings.model, work.settings.input, work.classes)
+    model.load_state_dict(torch.load(work.folder / "theirs.pth", weights_only=True))
+    return model if work.device == "cpu" else model.to(work.device, memory_format=torch.channels_last)
+
+
+def _optimizer(work: Workload, model: Any) -> torch.optim.Optimizer:
+    optim, weights = work.settings.train.optim, [weight for weight in model.parameters() if weight.requires_grad]
+    if optim.name == "adamw":
+        return torch.optim.AdamW(weights, optim.lr, weight_decay=optim.weight_decay, fused=True)
+    return torch.optim.SGD(weights, optim.lr, optim.momentum, weight_decay=optim.weight_decay, fused=True)
+
+
+def _loader(work: Workload, split: str) -> DataLoader[Any]:
+    transforms = v2.Compose([v2.RandomHorizontalFlip(), TO_FLOAT]) if split == "train" else TO_FLOAT
+    dataset = CocoDetection(work.folder / split, str(work.annotations(split)), transforms=transforms)
+    workers = 0 if work.device == "cpu" else GPU_WORKERS
+    return DataLoader(
+        wrap_dataset_for_transforms_v2(dataset),
+        work.row.batch,
+        collate_fn=_collate,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+    )
+
+
+def _collate(samples: list[Any]) -> list[Any]:
+    return list(zip(*samples, strict=True))
+
+
+def _move(work: Workload, images: Any, targets: Any) -> tuple[Any, Any]:
+    moved = [{key: target[key].to(work.device) for key in ("boxes", "labels")} for target in targets]
+    return [image.to(work.device) for image in images], moved
+
+
+def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:
+    model.train()
+    for batch in batches:
+        with torch.autocast("cuda", torch.bfloat16, enabled=work.device != "cpu"):
+            losses = model(*_move(work, *batch))
+        sum(losses.values()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@torch.inference_mode()
+def _detect(work: Workload, model: Any, images: Any) -> list[dict[str, Any]]:
+    found = model.eval()([TO_FLOAT(image).to(work.device) for image in images])
+    return [{key: value.cpu() for key, value in image.items()} for image in found]
+
+
+def _evaluate(work: Workload, model: Any) -> None:
+    results = []
+    for images, targets in _loader(work, "val"):
+        for found, target in zip(_detect(work, model, images), targets, strict=True):
+            columns = box_convert(found["boxes"], "xyxy", "xywh"), found["scores"], found["labels"]
+            for box, score, label in zip(*(column.tolist() for column in columns), strict=True):
+                results.append({"image_id": target["image_id"], "bbox": box, "score": score, "category_id": label})
+    if results:  # pycocotools fails on none
+        _score(work, results)
+
+
+def _score(work: Workload, results: Any) -> None:
+    truth = COCO(work.annotations("val"))
+    scorer = COCOeval(truth, truth.loadRes(results), "bbox")
+    scorer.evaluate()
+    scorer.accumulate()
+    scorer.summarize()
+
+
+if __name__ == "__main__":
+    _main(pickle.loads(Path(sys.argv[1]).read_bytes()))

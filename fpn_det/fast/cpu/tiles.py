@@ -1,0 +1,207 @@
+"""Winograd's transforms: from a tile's pixels to its points, and back."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.matmul import zero_row
+from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
+
+TILE_SIDES = (2, 4, 6)
+POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)  # a tile uses the first few, and infinity
+INPUT, OUTPUT, FILTER = range(3)
+TASK_TILES = 8
+
+
+def _matrices(side: int) -> list[Numbers]:
+    """Bᵀ, A and G, which take the input, the output's gradient and the filter to the points."""
+
+    def evaluation(terms: int) -> Numbers:
+        return np.vstack([np.vander(POINTS[: side + 1], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(side + 2)).T
+    return [np.where(abs(interpolation) < 1e-9, 0, interpolation), evaluation(side), evaluation(3)]
+
+
+MATRICES = {(side, kind): matrix for side in TILE_SIDES for kind, matrix in enumerate(_matrices(side))}
+TRANSFORMS = list(MATRICES)
+
+
+@functools.lru_cache(maxsize=256)
+def list_tiles(images: int, height: int, width: int, side: int) -> Tensor:
+    """[tiles, 3]: the image, row and column of each tile's first output pixel."""
+    return torch.cartesian_prod(torch.arange(images), torch.arange(0, height, side), torch.arange(0, width, side))
+
+
+def nonzero_tiles(side: int, image: Tensor) -> Tensor:
+    tiles = list_tiles(*image.shape[:3], side)
+    nonzero = torch.zeros(len(tiles), dtype=torch.bool)
+    _find_nonzero(len(tiles), image, tiles, side, nonzero)
+    return tiles[nonzero]
+
+
+def to_points(side: int, kind: int, image: Tensor, tiles: Tensor) -> Tensor:
+    """[B, H, W, C] -> [points, tiles, C]"""
+    count, channels = len(tiles), image.shape[3]
+    # An odd number of cache lines between points, or they would all compete for one set of the cache.
+    pitch = (count * channels // MULTIPLE | 1) * MULTIPLE
+    points = image.new_empty_strided(((side + 2) ** 2, count, channels), (pitch, channels, 1))
+    _gather(-(-count // TASK_TILES), image, tiles, points, _scratch(points), TRANSFORMS.index((side, kind)))
+    return points
+
+
+def to_pixels(
+    side: int,
+    kind: int,
+    points: Tensor,
+    tiles: Tensor,
+    image: Tensor,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    relu: bool = False,
+) -> None:
+    """The transpose of `to_points`: sets the tiles of `image` to relu(pixels + bias + addend)."""
+    count, channels = points.shape[1:]
+    zeros = zero_row(channels, points.dtype)
+    bias, addend = zeros if bias is None else bias, zeros.expand_as(image) if addend is None else addend
+    # Input tiles overlap.
+    group, span = (count, channels_per_thread(channels)) if kind == INPUT else (TASK_TILES, channels)
+    tasks, transform = -(-count // group) * -(-channels // span), TRANSFORMS.index((side, kind))
+    _scatter(tasks, points, tiles, image, bias, addend, relu, _scratch(points), transform, group, span)
+
+
+def _scratch(points: Tensor) -> Tensor:
+    """A half-transformed tile for each thread."""
+    side = max(TILE_SIDES) + 2
+    return points.new_empty(torch.get_num_threads(), side, side, points.shape[2] + MULTIPLE)
+
+
+@Kernel
+def _find_nonzero(tile: int, thread: int, image: Numbers, tiles: Numbers, side: int, nonzero: Numbers) -> None:
+    b, top, left = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+    for y in range(top, min(top + side, image.shape[1])):
+        for x in range(left, min(left + side, image.shape[2])):
+            for c in range(0, image.shape[3], VECTOR_BYTES // image.itemsize):
+                if _is_nonzero(image, (b, y, x, c)):
+                    nonzero[tile] = True
+                    return
+
+
+@Kernel
+def _gather(
+    task: int, thread: int, image: Numbers, tiles: Numbers, points: Numbers, scratch: Numbers, transform: int
+) -> None:
+    work = scratch, thread, 0, image.shape[3] * image.itemsize // VECTOR_BYTES
+    for t in range(task * TASK_TILES, min((task + 1) * TASK_TILES, len(tiles))):
+        _tile_to_points(transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t)
+
+
+@Kernel
+def _scatter(
+    task: int,
+    thread: int,
+    points: Numbers,
+    tiles: Numbers,
+    image: Numbers,
+    bias: Numbers,
+    addend: Numbers,
+    relu: bool,
+    scratch: Numbers,
+    transform: int,
+    group: int,
+    span: int,
+) -> None:
+    """One task is `span` channels of `group` tiles."""
+    spans = -(-image.shape[3] // span)
+    first, channel = task // spans * group, task % spans * span
+    work = scratch, thread, channel, min(span, image.shape[3] - channel) * image.itemsize // VECTOR_BYTES
+    for t in range(first, min(first + group, len(tiles))):
+        _points_to_tile(
+            transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t, (bias, addend, relu)
+        )
+
+
+Work = tuple[Array, Value, Value, Value]  # the scratch space, the thread, the first channel and a number of vectors
+
+
+@unrolled
+def _is_nonzero(image: Array, place: tuple[Value, ...]) -> Value:
+    return image[place].any()
+
+
+@unrolled
+def _tile_to_points(transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value) -> None:
+    def version(side: int, kind: int) -> None:
+        def read(i: Value, j: int, c: Value) -> Value:
+            (b, y, x), inside = _locate(image, tile, kind, i, j)
+            pixel = Register(image)
+            with inside.when():
+                pixel.set(image[b, y, x, c])
+            image.prefetch(b, y, x + side, c)
+            return pixel.get()
+
+        def write(i: int, j: Value, c: Value, value: Value) -> None:
+            points[j + i * (side + 2), t, c] = value
+            points.prefetch(j + i * (side + 2), t + 1, c)
+
+        _sandwich(MATRICES[side, kind], read, write, work)
+
+    transform.choose(version, TRANSFORMS)
+
+
+@unrolled
+def _points_to_tile(
+    transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value, ending: tuple[Array, Array, Value]
+) -> None:
+    bias, addend, relu = ending
+
+    def version(side: int, kind: int) -> None:
+        def read(i: Value, j: int, c: Value) -> Value:
+            points.prefetch(i * (side + 2) + j, t + 1, c)
+            return points[i * (side + 2) + j, t, c]
+
+        def write(i: int, j: Value, c: Value, value: Value) -> None:
+            (b, y, x), inside = _locate(image, tile, kind, i, j)
+            with inside.when():
+                image[b, y, x, c] = (value + bias[c,] + addend[b, y, x, c]).rectified(relu)
+            image.prefetch(b, y, x + side, c)
+            addend.prefetch(b, y, x + side, c)
+
+        _sandwich(MATRICES[side, kind].T, read, write, work)
+
+    transform.choose(version, TRANSFORMS)
+
+
+def _locate(image: Array, tile: Place, kind: int, i: Value | int, j: Value | int) -> tuple[Place, Value]:
+    """Where pixel (i, j) of a tile is, and whether that is inside the image. Input tiles start in the padding."""
+    (b, top, left), padding = tile, int(kind == INPUT)
+    y, x = top + i - padding, left + j - padding
+    return (b, y, x), y.is_index_of(image.shape[1]) & x.is_index_of(image.shape[2])
+
+
+def _sandwich(
+    matrix: Numbers,
+    read: Callable[[Value, int, Value], Value],
+    write: Callable[[int, Value, Value, Value], None],
+    work: Work,
+) -> None:
+    """M X Mᵀ for each vector of channels: along the rows of X, then down its columns. Zeros in M cost nothing."""
+
+    def product(values: list[Value]) -> list[Value]:
+        rows = ([value * float(w) for value, w in zip(values, row, strict=True) if w] for row in matrix)
+        return [functools.reduce(operator.add, terms) for terms in rows]
+
+    (scratch, thread, first, vectors), (outputs, inputs) = work, matrix.shape
+    with vectors.constant(inputs).times() as i, vectors.times() as vector:
+        c = first + vector * scratch.lanes
+        for column, value in enumerate(product([read(i, column, c) for column in range(inputs)])):
+            scratch[thread, column, i, c] = value
+    with vectors.constant(outputs).times() as j, vectors.times() as vector:
+        c = first + vector * scratch.lanes
+        for row, value in enumerate(product([scratch[thread, j, row, c] for row in range(inputs)])):
+            write(row, j, c, value)

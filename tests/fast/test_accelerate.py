@@ -1,0 +1,94 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+
+from fpn_det.fast.accelerate import accelerate
+from fpn_det.ops.nms import NMS
+from fpn_det.structures import to_device
+from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+close = partial(assert_close, rtol=1e-8, atol=1e-10)
+
+
+def plain_and_fast(backbone="resnet18", dtype=torch.float64, norm=None):
+    settings = small_settings(backbone)
+    settings.backbone.norm = norm
+    plain = lively_model(settings, dtype)
+    return plain, accelerate(copy.deepcopy(plain))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "norm"),
+    [
+        ("resnet18", "batch"),
+        ("resnet10t", "frozen"),  # a deep stem, and pooling in the shortcuts
+        ("seresnet18", "frozen"),  # blocks that the fast ones must not replace
+        ("mobilenetv3_small_050", "frozen"),
+        ("convnext_atto", "frozen"),
+    ],
+)
+def test_other_backbones_keep_their_results(backbone, norm):
+    plain, fast = plain_and_fast(backbone, norm=norm)
+    assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    close(losses_and_gradients(fast, random_batch()), losses_and_gradients(plain, random_batch()))
+
+
+def test_prepared_weights_follow_every_change_of_the_real_ones():
+    plain, fast = plain_and_fast()
+    batch = random_batch()
+
+    def step(model):
+        losses_and_gradients(model, batch)
+        torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+
+    def rescale(model):
+        model.backbone.body.layer3[0].bn1.running_var.mul_(2)
+
+    def reload(model):
+        model.load_state_dict({name: 1.01 * value for name, value in model.state_dict().items()})
+
+    for change in step, rescale, reload, lambda model: model.float().double():
+        with torch.inference_mode():
+            fast.pyramid(batch.images)
+        change(plain), change(fast)
+        close(fast.propose(batch.images), plain.propose(batch.images))
+    close(losses_and_gradients(fast, batch), losses_and_gradients(plain, batch))
+
+
+def test_under_autocast_boxes_stay_float32_and_no_gradient_is_lost():
+    model, batch = plain_and_fast(dtype=torch.float32)[1], random_batch(dtype=torch.float32)
+    expected, _ = losses_and_gradients(model, batch)
+    model.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16):
+        losses, found = model(batch), model.detect(batch.images)
+    sum(losses.values()).backward()
+    assert {value.dtype for value in [*losses.values(), found.boxes, found.scores]} == {torch.float32}
+    assert_close(losses["rpn_class"], expected["rpn_class"], rtol=0.05, atol=0)
+    assert all(weight.grad.abs().sum() > 0 for weight in model.parameters() if weight.requires_grad)
+
+
+def test_outside_nms_a_step_neither_reads_a_value_nor_leaves_its_device(monkeypatch):
+    """Fake tensors hold no values, so a read raises; so does mixing devices."""
+    monkeypatch.setattr(NMS, "survivors", lambda self, boxes, groups, order, counts, cap: order >= 0)
+    device = torch.device("meta")
+    model, batch = (
+        plain_and_fast(dtype=torch.float32)[1].to(device),
+        to_device(random_batch(dtype=torch.float32), device),
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        losses, found = model(batch), model.detect(batch.images)
+        gradients = torch.autograd.grad(sum(losses.values()), [w for w in model.parameters() if w.requires_grad])
+    assert {value.device for value in [*losses.values(), *found, *gradients]} == {device}
+
+
+@needs_gpu
+def test_a_gpu_gives_the_cpus_losses_gradients_and_detections():
+    (plain, fast), batch = plain_and_fast(), random_batch()
+    there = to_device(batch, torch.device("cuda"))
+    close(losses_and_gradients(fast.cuda(), there), losses_and_gradients(plain, batch), check_device=False)
+    close(fast.detect(there.images), plain.detect(batch.images), check_device=False)
