@@ -1,6 +1,6 @@
 """Records become batches: read, augment, resize and pad."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -18,7 +18,7 @@ from fpn_det.structures import Batch, Images, Targets
 AUGMENTATION, SIDE, SAMPLING = range(3)  # what a stream of random numbers is for
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batcher:
     """Makes a step's batches from its draws. Nothing else matters: not the worker, nor what came before."""
 
@@ -29,6 +29,7 @@ class Batcher:
     seed: int
     size_per_image: bool = False
     multiple: int = COARSEST_STRIDE  # of the padded sides
+    spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
 
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
         """One batch for each forward pass, which names its images by their positions in `draws`."""
@@ -37,7 +38,8 @@ class Batcher:
         shapes = [resized_shape(h, w, side, self.max_side) for (h, w), side in zip(sizes, sides, strict=True)]
         batches = []
         for positions in passes:
-            samples = [self._sample(draws[i], sides[i]) for i in positions]
+            originals = self.spread(self._read, [draws[i] for i in positions])
+            samples = [self._vary(sample, draws[i], sides[i]) for i, sample in zip(positions, originals, strict=True)]
             found = [sample.image.shape[:2] for sample in samples]
             # Padding changes the features. With the whole step's padding, the update is the same however the step is
             # divided. A crop makes that shape unknowable, and then each pass has its own.
@@ -53,13 +55,15 @@ class Batcher:
     def _side(self, draw: Draw) -> int:
         return int(self._chance(draw, SIDE).choice(self.short_sides))
 
-    def _sample(self, draw: Draw, side: int) -> Sample:
+    def _read(self, draw: Draw) -> Sample:
         record = self.split[draw.image]
-        sample = Sample(read_image(record.path, record.ignore_exif), *record.teachable())
+        return Sample(read_image(record.path, record.ignore_exif), *record.teachable())
+
+    def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
         try:
             image, boxes, labels = self.augment(sample, self._chance(draw, AUGMENTATION))
         except UserError as error:
-            raise UserError(f"{record.path}: {error}") from error
+            raise UserError(f"{self.split[draw.image].path}: {error}") from error
         height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)
         boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
         keep = (boxes[:, 2:] > boxes[:, :2]).all(1)

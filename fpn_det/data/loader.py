@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -62,6 +63,8 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         """The batches of each step from `first_step` on, without end. Close it to stop the workers."""
         cv2.setNumThreads(0)  # its threads would take cores from the step, and they do not survive a fork
         workers = self._count_workers()
+        readers = ThreadPoolExecutor(torch.get_num_threads())  # without workers, the step's cores are idle meanwhile
+        self.batcher.spread = map if workers else readers.map
         loader = DataLoader(
             self,
             batch_size=None,
@@ -80,6 +83,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
                     raise batches
                 yield batches
         finally:
+            readers.shutdown()
             if workers:
                 steps._shutdown_workers()  # type: ignore[attr-defined]  # now, as they ignore the signal at exit
 

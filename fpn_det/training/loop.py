@@ -1,26 +1,23 @@
 """The training loop. Every process runs it, and takes the same decisions from the same state and the same clock."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from fpn_det.data.loader import TrainingData
 from fpn_det.distributed import largest, on_first
-from fpn_det.files import atomic_write
-from fpn_det.inference.evaluation import draw_samples
 from fpn_det.metrics.scoring import headline
-from fpn_det.reports.pictures import to_jpeg
 from fpn_det.reports.scores import format_headline
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch
 from fpn_det.training.folder import RunFolder
-from fpn_det.training.messages import file_log
 from fpn_det.training.monitor import Monitor
+from fpn_det.training.saver import Saver
 from fpn_det.training.schedule import Length, rate_factor
 from fpn_det.training.signals import Interruption
 from fpn_det.training.state import RunState
@@ -42,19 +39,25 @@ class Loop:
     folder: RunFolder
     template: Checkpoint  # what all of the run's checkpoints share
     clock_zero: float  # by time.monotonic(), as if the run had never stopped
+    saver: Saver = field(default_factory=Saver)
 
     def run(self) -> None:
         state, train = self.state, self.train
         length = Length.of(train, self.data.sampler.steps_per_epoch)
-        with Interruption() as interruption, closing(self.data.stream(state.step)) as stream, self.monitor.bar:
-            self.saved_step, self.saved_at = state.step, state.seconds
+        self.saved_step, self.saved_at = state.step, state.seconds
+        with (
+            Interruption() as interruption,
+            self.saver,
+            self.monitor.bar,
+            closing(self.data.stream(state.step)) as data,
+        ):
             while True:
                 state.seconds, signal = largest(self.clock(), interruption.number)
                 if state.step <= 1:  # the first step loads kernels, and says nothing of the pace
                     state.startup_seconds = state.seconds
                 overhead = state.startup_seconds + self.validation.expected_seconds(state)
                 progress = length.progress(state.step, state.seconds - state.startup_seconds, overhead)
-                ending = progress == 1 or state.evaluations_since_best >= (train.patience or float("inf"))
+                ending = progress == 1 or state.evaluations_since_best >= (train.patience or math.inf)
                 evaluating = state.step > state.evaluated_step and (ending or self.validation.is_due(state, progress))
 
                 self.monitor.show(progress)
@@ -63,29 +66,26 @@ class Loop:
                 if state.step > self.saved_step and (evaluating or signal or self.save_is_due()):
                     self.save()
                 if signal:
+                    on_first(self.saver.wait)
                     log.warning(f"Stopped at step {state.step}, which is saved. Run the same command to continue.")
                     interruption.leave(int(signal))
 
                 if evaluating:
                     with interruption.at_once():
                         self.evaluate()
-                    if progress < 1:
-                        continue
                 if ending:
                     break
-                self.take_step(stream, progress)
+                if not evaluating:  # an evaluation may have used up the time or the patience
+                    self.take_step(data, progress)
 
             if progress < 1:
                 log.info(f"Stopping early: {state.evaluations_since_best} evaluations in a row were no better.")
             state.finished = True
-            self.save()
+            self.save(wait=True)
 
-    def clock(self) -> float:
-        return time.monotonic() - self.clock_zero
-
-    def take_step(self, stream: Iterator[list[Batch]], progress: float) -> None:
+    def take_step(self, data: Iterator[list[Batch]], progress: float) -> None:
         started = self.clock()
-        batches = next(stream)
+        batches = next(data)
         torch.manual_seed(int(batches[0].seeds[0]))  # for dropout, should a backbone have any
         factor = rate_factor(self.train.schedule, self.state.step, progress)
         report = self.step(batches, factor)
@@ -93,40 +93,30 @@ class Loop:
         self.monitor.add_step(report, self.step.peak_rate * factor, self.clock() - started)
 
     def evaluate(self) -> None:
-        state, started = self.state, self.state.seconds
-        evaluation, loss = self.validation(self.checkpoint())
-        metrics = evaluation.metrics
-
-        def draw() -> None:
-            with atomic_write(self.folder.picture(state.step)) as file:
-                file.write(to_jpeg(draw_samples(self.validation.split, evaluation.predictions)))
-
-        on_first(draw)
+        state = self.state
+        metrics, loss = self.validation(self.checkpoint(), self.folder.picture(state.step))
         figures = {key: value for key, value in metrics.items() if key.startswith(("AP", "AR"))}
         self.monitor.add_row({"val_loss": loss, **figures, "protocol": metrics["protocol"]})
-        best = state.record_evaluation(metrics, headline(metrics))
         log.info(f"step {state.step}  val loss {loss:.3f}  {format_headline(metrics)}")
-        if best:
-            on_first(lambda: self.write(self.folder.best))
+        if state.record_evaluation(metrics, headline(metrics)):
+            on_first(lambda: self.saver.save(replace(self.checkpoint(), path=self.folder.best)))
         [state.evaluated_at] = largest(self.clock())
-        state.evaluation_seconds = state.evaluated_at - started
+        state.evaluation_seconds = state.evaluated_at - state.seconds
 
     def save_is_due(self) -> bool:
         by_steps = self.train.save_every_steps and self.state.step % self.train.save_every_steps == 0
         return by_steps or self.state.seconds - self.saved_at >= 60 * self.train.save_every_minutes
 
-    def save(self) -> None:
+    def save(self, wait: bool = False) -> None:
         self.monitor.check()
         if not torch.nn.utils.get_total_norm(self.step.weights).isfinite():
             raise self.monitor.divergence(self.state.step, "the weights are not finite")
-        on_first(lambda: self.write(self.folder.last, keep_old_as=self.folder.previous))
+        on_first(lambda: self.saver.save(self.checkpoint(), self.folder.previous, wait))
         self.saved_step, self.saved_at = self.state.step, self.state.seconds
-
-    def write(self, path: Path, keep_old_as: Path | None = None) -> None:
-        started = self.clock()
-        replace(self.checkpoint(), path=path).write(keep_old_as)
-        file_log.info(f"Saved {path.name} at step {self.state.step}, in {self.clock() - started:.2f} s.")
 
     def checkpoint(self) -> Checkpoint:
         training = {**(self.template.training or {}), **self.step.state_dict(), "state": vars(self.state)}
         return replace(self.template, model=self.step.inference_weights(), step=self.state.step, training=training)
+
+    def clock(self) -> float:
+        return time.monotonic() - self.clock_zero

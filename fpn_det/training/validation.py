@@ -1,6 +1,7 @@
 """Evaluating a run as it goes: when, and how."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,10 +11,13 @@ from torch import nn
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.sampler import Draw
-from fpn_det.distributed import gather, rank, world_size
+from fpn_det.distributed import gather, on_first, rank, world_size
+from fpn_det.files import atomic_write
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.evaluation import Evaluation, evaluate_split
-from fpn_det.records import Split
+from fpn_det.inference.evaluation import draw_samples, evaluate_split
+from fpn_det.metrics.scoring import Metrics
+from fpn_det.records import Predictions, Split
+from fpn_det.reports.pictures import to_jpeg
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
 from fpn_det.training.state import RunState
@@ -48,14 +52,19 @@ class Validation:
         pace = (state.seconds - state.startup_seconds) / max(state.step - 1, 1)
         return state.evaluation_seconds or self.cost_in_steps * pace
 
-    def __call__(self, checkpoint: Checkpoint) -> tuple[Evaluation, float]:
+    def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
         """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the figures are the same."""
         detector = Detector.from_checkpoint(checkpoint, self.settings.device, self.settings.fast)
         evaluation = evaluate_split(detector, self.split, self.settings.eval)
+        on_first(lambda: self._draw(evaluation.predictions, picture))
         count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
         images = [i * len(self.split) // count for i in range(count)]
         losses = gather(self._losses(detector.model, images[rank() :: world_size()]))
-        return evaluation, fmean(loss for share in losses for loss in share)
+        return evaluation.metrics, fmean(loss for share in losses for loss in share)
+
+    def _draw(self, predictions: Predictions, path: Path) -> None:
+        with atomic_write(path) as file:
+            file.write(to_jpeg(draw_samples(self.split, predictions)))
 
     @torch.no_grad()
     def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:

@@ -5,7 +5,7 @@ import zipfile
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -57,7 +57,11 @@ class Checkpoint:
         model.load_state_dict(self.model)
         return model.eval()
 
-    def write(self, keep_old_as: Path | None = None) -> None:
+    def write(self) -> None:
+        with atomic_write(self.path) as file:
+            self.dump(file)
+
+    def dump(self, file: BinaryIO) -> None:
         content = {
             "format": FORMAT,
             "step": self.step,
@@ -69,11 +73,10 @@ class Checkpoint:
             "settings": self.run_settings,
             "training": self.training,
         }
-        with atomic_write(self.path, keep_old_as) as file:
-            try:
-                torch.save(content, file)
-            except RuntimeError as error:  # torch hides a full disk behind its own failure to end the archive
-                raise error.__context__ or error from None
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind its own failure to end the archive
+            raise error.__context__ or error from None
 
 
 def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:

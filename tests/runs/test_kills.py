@@ -21,9 +21,9 @@ def test_kills_in_a_step_a_save_and_an_evaluation_leave_the_same_run(arguments, 
     faults = [
         Fault(SIGKILL, STEP, 2),  # before there is a checkpoint
         Fault(SIGKILL, EVALUATION, 1),
-        Fault(SIGKILL, "torch:save", 1),  # of best.pt, after its row is in the log
+        Fault(SIGKILL, "torch:save", 1),
         Fault(SIGKILL, "torch:save", 2, delay=0.003),
-        Fault(SIGKILL, STEP, 3),  # its workers outlive it for some seconds, and must not hold the lock
+        Fault(SIGKILL, STEP, 2),  # its workers outlive it for some seconds, and must not hold the lock
         Fault(SIGKILL, "fpn_det.training.run:_report", 1),
     ]
     for fault in [*faults, None]:

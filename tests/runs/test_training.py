@@ -1,6 +1,11 @@
 import json
+import multiprocessing
+import os
 import shutil
 import signal
+import sys
+from itertools import count
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +14,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fpn_det
+from fpn_det.data.generated import write_shapes
 from fpn_det.errors import UserError
 from fpn_det.inference.evaluation import evaluate_split
 from fpn_det.models.faster_rcnn import FasterRCNN
@@ -184,3 +190,41 @@ def test_a_users_file_in_the_folder_is_not_overwritten(train, tmp_path, name):
     with pytest.raises(UserError, match="another `output`"):
         train(tmp_path)
     assert contents(tmp_path) == {tmp_path / name: b"mine"}
+
+
+def test_a_target_in_a_checkpoints_settings_is_never_called(unbroken, tmp_path):
+    content = load(unbroken / "last.pt")
+    content["settings"]["train"]["augment"] = [{"_target_": "os.mkdir", "path": str(tmp_path / "ran")}]
+    torch.save(content, tmp_path / "sent.pt")
+    assert fpn_det.evaluate(tmp_path / "sent.pt", [f"output={tmp_path / 'scores'}"])["images"] == 3
+    with pytest.raises(UserError, match="has no `name`"):
+        fpn_det.train(None, [f"resume={tmp_path / 'sent.pt'}", f"output={tmp_path / 'run'}"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_made_validation_split_is_saved_with_the_run(train, tmp_path):
+    root = write_shapes(tmp_path / "data", {"train": 10})
+    run = train(tmp_path / "run", f"data.root={root}", "train.max_steps=1")
+    listed = (run.output / "val_images.txt").read_text().splitlines()
+    assert len(listed) == len(load(run.best)["held_out"]) == run.metrics["images"] > 0
+    assert all(Path(line).is_file() for line in listed)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_two_thousand_steps(train, tmp_path):
+    update, calls, megabytes = TrainStep._update, count(1), []
+
+    def measured(*args):
+        if next(calls) % 250 == 0:
+            workers = [worker.pid for worker in multiprocessing.active_children()]
+            pages = [int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in ("self", *workers)]
+            megabytes.append([number * os.sysconf("SC_PAGE_SIZE") >> 20 for number in pages])
+        return update(*args)
+
+    recipe = "train.max_steps=2000", "train.eval_every_steps=200", "train.log_every_steps=20", "data.workers=2"
+    with mock.patch.object(TrainStep, "_update", measured):
+        train(tmp_path, *recipe)
+    print(megabytes)
+    assert len(megabytes[-1]) == 3
+    assert all(late - early < 20 for early, late in zip(megabytes[1], megabytes[-1], strict=True))

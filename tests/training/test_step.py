@@ -2,10 +2,13 @@ import copy
 
 import pytest
 import torch
+from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
+from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
 CPU = torch.device("cpu")
@@ -94,3 +97,27 @@ def test_the_loss_scaler_skips_an_overflow_and_goes_on():
     assert torch.equal(step.model.head, start)
     assert any(step([batch(0)])["gradient_norm"] > 0 for _ in range(12))
     assert 0 < torch.dist(step.model.head, start) < 0.1
+
+
+@pytest.mark.parametrize(("name", "precision"), [("sgd", "float16"), ("adamw", "bfloat16")])
+def test_a_step_reads_no_value_on_the_host(name, precision):
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.add(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    step, batches = TrainStep(Toy(), settings(name, precision=precision), CPU), [batch(0), batch(1)]
+    with Watch():
+        step(batches)
+    assert f"_fused_{name}_" in called
+    assert not called & {"_local_scalar_dense", "nonzero", "equal"}
+
+
+def test_sync_batch_norm_keeps_the_weights_and_a_layers_activation():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Sequential(BatchNormAct2d(3)), nn.BatchNorm2d(3).eval())
+    before = dict(model.named_parameters())
+    _swap_norms(model)
+    assert [type(model[0]), type(model[1][0]), type(model[2])] == [nn.SyncBatchNorm, SyncBatchNormAct, nn.BatchNorm2d]
+    assert all(weight is before[name] for name, weight in model.named_parameters())
