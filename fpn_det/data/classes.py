@@ -73,8 +73,6 @@ def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> 
             findings.add("note", "placeholder_category", draft.source, what, "Dropped.", f"category {category.id}")
         elif category.name:
             names.append(category.name)
-        else:
-            findings.add("error", "bad_record", draft.source, "it has no name", "Name it.", f"category {category.id}")
     spellings = defaultdict(list)
     for name in dict.fromkeys(names):
         spellings[name.casefold()].append(name)
@@ -96,8 +94,11 @@ def align_labels(
     unwanted = np.array([chosen is not None and c.name not in chosen for c in draft.categories], np.bool_)
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
-        if boxes[index]:
-            what = f"{draft.categories[index].name!r} is not a class of the model (boxes here: {boxes[index]:,})"
+        name, own, _ = draft.categories[index]
+        if boxes[index] and not name:
+            findings.add("error", "bad_record", draft.source, "it has boxes but no name", "Name it.", f"category {own}")
+        elif boxes[index]:
+            what = f"{name!r} is not a class of the model (boxes here: {boxes[index]:,})"
             action = "Left out of scoring. If it is another name for a class, merge the two with data.rename."
             findings.add("warning", "class_not_in_training", draft.source, what, action)
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")

@@ -109,9 +109,10 @@ def make_objects(
     )
 
 
+@np.errstate(all="ignore")
 def enclose_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
     """Replace each box that is turned about its centre by the upright box around it."""
-    turned = np.isfinite(degrees) & (degrees % 180 != 0)
+    turned = np.nan_to_num(degrees, posinf=0, neginf=0) % 180 != 0
     boxes, angles = draft.objects.boxes[turned], np.radians(degrees[turned, None])
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
     halves = (sides * abs(np.cos(angles)) + sides[:, ::-1] * abs(np.sin(angles))) / 2

@@ -9,8 +9,9 @@ from fpn_det.data.draft import Draft, Entry
 from fpn_det.data.inspection import THUMBNAIL_SIDE
 from fpn_det.data.problems import Findings
 
-TOLERANCE = 4  # grey levels by which two thumbnails of one picture may differ anywhere
-MIN_CONTRAST = 64  # between a thumbnail's darker and lighter parts; flatter pictures are told apart by details
+# Two thumbnails show one picture if no cell differs by more than this many grey levels, nor by more than this share
+# of their contrast: flat pictures are told apart by small details.
+TOLERANCE, SHARE_OF_CONTRAST = 6, 1 / 8
 NEIGHBOURS = 4
 
 Links = NDArray[np.int64]  # [2, N] pairs of indices
@@ -33,15 +34,16 @@ def lookalike_links(entries: Sequence[Entry]) -> Links:
     data = b"".join(entry.facts.thumbnail if entry.facts else bytes(THUMBNAIL_SIDE**2) for entry in entries)
     thumbnails = np.frombuffer(data, np.uint8).reshape(len(entries), THUMBNAIL_SIDE**2)
     ranked = np.sort(thumbnails, axis=1, kind="stable")
-    lively = np.flatnonzero(ranked[:, -THUMBNAIL_SIDE] - ranked[:, THUMBNAIL_SIDE] >= MIN_CONTRAST)
+    tolerances = np.minimum((ranked[:, -THUMBNAIL_SIDE] - ranked[:, THUMBNAIL_SIDE]) * SHARE_OF_CONTRAST, TOLERANCE)
+    lively = np.flatnonzero(tolerances >= 2)
     # A tree over 4×4 means finds the candidates without comparing all pairs.
     cell = THUMBNAIL_SIDE // 4
     coarse = thumbnails[lively].reshape(-1, 4, cell, 4, cell).mean((2, 4)).reshape(-1, 16)
-    _, nearest = KDTree(coarse).query(coarse, NEIGHBOURS, p=np.inf, distance_upper_bound=TOLERANCE / 2)
+    _, nearest = KDTree(coarse).query(coarse, NEIGHBOURS, p=np.inf, distance_upper_bound=TOLERANCE / 3)
     rows, ranks = np.nonzero((nearest < len(lively)) & (nearest != np.arange(len(lively))[:, None]))
     links = np.stack([lively[rows], lively[nearest[rows, ranks]]])
     difference = thumbnails[links[0]].astype(np.int16) - thumbnails[links[1]]
-    return links[:, abs(difference).max(1) <= TOLERANCE]
+    return links[:, abs(difference).max(1) <= tolerances[links[0]]]
 
 
 def group(count: int, *links: Links) -> NDArray[np.int64]:

@@ -28,9 +28,10 @@ def base_name(path: str) -> str:
 def bare_name(name: str) -> str:
     """What `Caf%C3%A9.JPG`, `café.xml` and `café.jpg.txt` have in common."""
     name = unicodedata.normalize("NFC", unquote(name)).casefold()
-    while (dot := name.rfind(".")) > 0 and name[dot:] in KNOWN_SUFFIXES:
-        name = name[:dot]
-    return name
+    stem, *suffixes = name.split(".")
+    while suffixes and f".{suffixes[-1]}" in KNOWN_SUFFIXES:
+        suffixes.pop()
+    return ".".join([stem, *suffixes])
 
 
 def shared_start(first: Sequence[str], second: Sequence[str]) -> int:

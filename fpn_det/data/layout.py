@@ -44,11 +44,10 @@ class _Search:
 
     def __init__(self, settings: DataSettings, need_images: bool, findings: Findings) -> None:
         self.settings, self.need_images, self.findings = settings, need_images, findings
-        self.tree = cache(Tree)
-        self.images = cache(self._images)
-
-    def _images(self, folder: Path, stands_for: Path | None = None) -> Finder:
-        return Finder(self.tree(folder), self.tree(folder).files("image"), stands_for)
+        self.tree = tree = cache(Tree)
+        self.images = cache(
+            lambda folder, stands_for=None: Finder(tree(folder), tree(folder).files("image"), stands_for)
+        )
 
     def label_files(self, tree: Tree, images: Callable[[], Finder]) -> tuple[str, list[str]] | None:
         """The one format of the annotations in a tree, and its files."""
@@ -114,6 +113,10 @@ def find_layout(settings: DataSettings, wanted: set[str], need_images: bool, fin
     root = _existing("data.root", settings.root, None)
     files, folders = _explicit_paths(settings, "annotations", root), _explicit_paths(settings, "images", root)
     bare = root is not None and root.is_file() and root.suffix.lower() not in (".yaml", ".yml")
+    if root and bare and root.suffix.lower() != ".json":
+        raise UserError(
+            f"data.root: {root} is a file. Give a folder (unpack an archive first), or a JSON or YAML file."
+        )
     if root and bare:  # one file is whichever split is asked for
         files.setdefault("train" if "train" in wanted else min(wanted), root)
     if not root and not files:

@@ -7,6 +7,7 @@ from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+LONGEST_LINE = 2000
 
 
 @dataclass(frozen=True)
@@ -55,4 +56,4 @@ def describe_problems(problems: Iterable[Problem], examples: int | None = None) 
 
 def _printable(line: str) -> str:
     """Control characters from a user's file must not act on the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line[:LONGEST_LINE])

@@ -69,6 +69,12 @@ def test_a_missing_or_unlisted_category_stops_the_run(tmp_path, category):
         edited(tmp_path, "annotations", {"category_id": category}).raise_if_unusable()
 
 
+@pytest.mark.parametrize("name", [..., None, " "])
+def test_a_category_with_boxes_needs_a_name(tmp_path, name):
+    with pytest.raises(UserError, match="category 1: it has boxes but no name"):
+        edited(tmp_path, "categories", {"name": name}).raise_if_unusable()
+
+
 def test_an_annotation_of_an_unlisted_image_is_named(tmp_path):
     dataset = edited(tmp_path, "annotations", {"image_id": 99})
     assert contents(dataset)["val"] == VAL | {"d": []}
@@ -85,6 +91,7 @@ def test_an_annotation_of_an_unlisted_image_is_named(tmp_path):
         ([8, 8, float("inf"), 4], "box_not_four_numbers", 0),
         ([8, 8, 4], "box_not_four_numbers", 0),
         (..., "box_not_four_numbers", 0),
+        ("oops", "box_not_four_numbers", 0),
     ],
 )
 def test_a_bad_box_is_named_and_not_taught(tmp_path, box, kind, scored):

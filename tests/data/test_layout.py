@@ -370,6 +370,8 @@ def test_what_is_absent_is_named_with_its_key(tmp_path):
         load(None)
     with pytest.raises(UserError, match=r"data\.root: .*nowhere does not exist"):
         load(tmp_path / "nowhere")
+    with pytest.raises(UserError, match="unpack an archive"):
+        load(write(tmp_path / "export.zip", b"PK"))
     with pytest.raises(UserError, match="no COCO, Pascal VOC or YOLO annotations"):
         load(tmp_path)
     with pytest.raises(UserError, match=r"no split called test; it has train, val.*data\.split"):

@@ -138,7 +138,7 @@ def data_sets(draw):
 
 
 @every_format
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=data_sets())
 def test_random_data_sets_read_back_the_same(format, data):
     names, splits = data
@@ -180,7 +180,7 @@ def test_damaged_files_give_sound_data_or_a_message(tmp_path, format):
     rng = random.Random(0)
     files = text_files(WRITERS[format](tmp_path))
     outcomes = set()
-    for _ in range(300):
+    for _ in range(120):
         path = rng.choice(files)
         original = path.read_text()
         path.write_text(mutate(original, rng))

@@ -5,7 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ Key = int | float | str | None
 Number = float | str | None
 
 GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
+MAX_NAME, MAX_ID = 4096, 255  # characters; a split holds each in a column as wide as the longest
+_OTHER_TASKS = re.compile(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w')
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -43,7 +46,7 @@ class _Annotation(msgspec.Struct, gc=False):
     id: Key = None
     image_id: Key = None
     category_id: Key = None
-    bbox: tuple[Number, ...] | None = None
+    bbox: tuple[Number, ...] | dict[str, Any] | Number = None
     area: Number = None
     iscrowd: int | Number | bool = None
     attributes: _Attributes | list[Any] | str | None = None
@@ -106,76 +109,75 @@ def discover(
 
 
 def _is_another_task(file: str, glimpse: bytes) -> bool:
-    return Path(file).name.startswith("stuff") or bool(
-        re.search(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w', glimpse)
-    )
+    return Path(file).name.startswith("stuff") or _OTHER_TASKS.search(glimpse) is not None
 
 
 def read(file: str, images: Callable[[], Finder] | None, split: str | None, findings: Findings) -> Draft:
     content = read_json(file, _File)
-    entries = [
-        Entry(
-            own_id(image.id),
-            (image.file_name or image.coco_url or f"image {image.id}").strip(),
-            file,
-            None,
-            height=to_side(image.height),
-            width=to_side(image.width),
-        )
-        for image in content.images
-    ]
-    categories = [
-        Category(clean_name(str("" if c.name is None else c.name)), own_id(c.id), _text(c.supercategory))
-        for c in content.categories
-    ]
-    owner_of = _index(file, "image", [(entry.id, entry.name) for entry in entries], findings)
-    label_of = _index(file, "category", [(category.id, category.name) for category in categories], findings)
+    entries = []
+    for image in content.images:
+        name = (image.file_name or image.coco_url or f"image {image.id}").strip()
+        if len(name) > MAX_NAME or len(str(image.id)) > MAX_ID:
+            limits = f"{MAX_NAME:,} characters for a file_name or {MAX_ID} for an id"
+            raise Unreadable(file, f"image {name[:40]} is past the limit of {limits}")
+        entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
+    categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
+    draft = _read_objects(file, content.annotations, entries, categories, findings)
+    del content  # what is built from here on can reuse its memory
     if images:
         _locate(entries, file, images(), split, findings)
+    return draft
 
-    rows = content.annotations
+
+def _read_objects(
+    file: str, rows: list[_Annotation], entries: list[Entry], categories: list[Category], findings: Findings
+) -> Draft:
+    """Work in columns, so that no Python code runs for a sound annotation."""
+
+    def column(name: str) -> list[Any]:
+        return list(map(attrgetter(name), rows))
+
     faults: dict[int, str] = {}
-    absent = (None,) * 4
-    boxes = _numbers(
-        list(chain.from_iterable(r.bbox if r.bbox and len(r.bbox) == 4 else absent for r in rows)), 4, faults
-    )
+    corners = chain.from_iterable(box if type(box) is tuple and len(box) == 4 else [None] * 4 for box in column("bbox"))
+    boxes, areas = _numbers(list(corners), 4, faults), _numbers(column("area"), 1, faults)[:, 0]
     with np.errstate(all="ignore"):
-        areas = _numbers([row.area for row in rows], 1, faults)[:, 0]
         areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
         boxes[:, 2:] += boxes[:, :2]
-    crowd = _each(to_flag, [row.iscrowd for row in rows], 1, faults) > 0
-    labels = np.array([label_of.get(row.category_id, -1) for row in rows], np.int64)
-    owners = np.array([owner_of.get(row.image_id, -1) for row in rows], np.int64)
-    marks = np.array([f"#{index + 1}" if row.id is None else row.id for index, row in enumerate(rows)], object)
+    crowd = _each(to_flag, column("iscrowd"), 1, faults) > 0
+    owners = _look_up(column("image_id"), [(e.id, e.name) for e in entries], "image", file, findings)
+    labels = _look_up(column("category_id"), [(c.id, c.name) for c in categories], "category", file, findings)
+    marks = _marks(column("id"), file, findings)
     draft = Draft(file, entries, categories, make_objects(boxes, labels, areas, crowd), owners, marks, "annotation")
 
-    for index in np.flatnonzero(owners < 0).tolist():
-        what = f"its image_id {rows[index].image_id!r} is not among the images"
-        findings.add("warning", "unknown_image", file, what, "Left out.", f"annotation {marks[index]}")
+    def no_category(row: int) -> str:
+        category = rows[row].category_id
+        return "it has no category_id" if category is None else f"its category_id {category!r} is not listed"
+
+    for row in np.flatnonzero(owners < 0).tolist():
+        what = f"its image_id {rows[row].image_id!r} is not among the images"
+        findings.add("warning", "unknown_image", file, what, "Left out.", f"annotation {marks[row]}")
     listed, faulty = owners >= 0, np.isin(np.arange(len(rows)), list(faults))
     draft.report(findings, listed & faulty, "error", "bad_record", faults.__getitem__, Unreadable.cure)
-    draft.report(
-        findings,
-        listed & (labels < 0),
-        "error",
-        "unknown_category",
-        lambda i: (
-            "no category_id" if rows[i].category_id is None else f"category_id {rows[i].category_id!r} is not listed"
-        ),
-        "Give it the id of one of the file's `categories`.",
-    )
-    if len(set(marks)) < len(marks):
-        for mark, count in Counter(marks).items():
-            if count > 1:
-                what = f"{count} annotations have this id"
-                findings.add("note", "repeated_annotation_id", file, what, "All are kept.", f"annotation {mark}")
-    if any(row.attributes for row in rows):
-        turns = [_text(getattr(row.attributes, "rotation", None)) for row in rows]
-        with np.errstate(all="ignore"):
-            enclose_rotated(draft, np.where(listed, _numbers(turns, 1, {})[:, 0], 0), findings)
+    cure = "Give it the id of one of the file's `categories`."
+    draft.report(findings, listed & (labels < 0), "error", "unknown_category", no_category, cure)
+    if any(attributes := column("attributes")):
+        turns = _each(to_number, [_text(getattr(item, "rotation", None)) for item in attributes], 1, {})
+        enclose_rotated(draft, np.where(listed, turns, 0), findings)
     draft.drop_objects(~listed, "on images that are not listed")
     draft.drop_objects((faulty | (labels < 0))[listed], "in records that cannot be read")
     return draft
+
+
+def _marks(ids: list[Key], file: str, findings: Findings) -> NDArray[Any]:
+    """Annotation ids serve only to name a record, so it does no harm if they repeat or are absent."""
+    if len(set(ids)) < len(ids):
+        for id, count in Counter(ids).items():
+            if count > 1 and id is not None:
+                what = f"{count} annotations have this id"
+                findings.add("note", "repeated_annotation_id", file, what, "All are kept.", f"annotation {id}")
+    if set(map(type, ids)) == {int}:
+        return np.array(ids)
+    return np.array([f"#{row + 1}" if id is None else id for row, id in enumerate(ids)], object)
 
 
 def _text(value: object) -> str:
@@ -188,8 +190,10 @@ def own_id(key: Key) -> Id:
     return "" if key is None else key
 
 
-def _index(file: str, noun: str, items: Sequence[tuple[Id | None, str]], findings: Findings) -> dict[Key, int]:
-    """Each id's position, under both of the spellings 1 and "1"."""
+def _look_up(
+    keys: Sequence[Key], items: Sequence[tuple[Id | None, str]], noun: str, file: str, findings: Findings
+) -> NDArray[np.int64]:
+    """The position of each key among the items' ids, or -1. The spellings 1 and "1" are one id."""
     index: dict[Key, int] = {}
     for position, (key, name) in enumerate(items):
         if key == "":
@@ -199,12 +203,12 @@ def _index(file: str, noun: str, items: Sequence[tuple[Id | None, str]], finding
             findings.add("error", f"repeated_{noun}_id", file, what, "Give each its own id.", f"{noun} {key}")
         elif isinstance(key, int) or re.fullmatch(r"-?\d{1,30}", str(key)):
             index.setdefault(int(key or 0), position)
-    return index
+    return np.fromiter(map(index.get, keys, repeat(-1)), np.int64, len(keys))
 
 
 def _numbers(values: Sequence[Number], width: int, faults: dict[int, str]) -> NDArray[np.float64]:
     try:
-        return np.array(values, np.float64).reshape(-1, width)
+        return np.fromiter(values, np.float64, len(values)).reshape(-1, width)
     except ValueError:
         return _each(to_number, values, width, faults).reshape(-1, width)
 
