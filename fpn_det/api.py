@@ -14,7 +14,6 @@ from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
 from fpn_det.progress import is_first_process, show_messages
 from fpn_det.schema import Settings
-from fpn_det.schema.data import SplitSettings
 
 if TYPE_CHECKING:
     from fpn_det.check.report import Report
@@ -129,8 +128,7 @@ def _saved_settings(path: Path, overrides: Overrides) -> Settings:
     checkpoint = read_checkpoint(path)
     saved = checkpoint.settings or Settings()
     data = replace(saved.data, workers=None)
-    root = overrides.value("data.root")
-    if root and not (data.root and Path(expand_home(root)).resolve() == Path(data.root).resolve()):
-        data = replace(data, format=None, train=SplitSettings(), val=SplitSettings(), test=SplitSettings())
+    if (root := overrides.value("data.root")) and Path(expand_home(root)).resolve() != Path(data.root or "").resolve():
+        data.format = None
     model, sizes = checkpoint.model_settings, checkpoint.input_settings
     return replace(saved, output=None, device=None, data=data, model=model, input=sizes)

@@ -57,7 +57,8 @@ def _run(command: str, argv: list[str]) -> int:
     if command == "benchmark":
         from fpn_det import benchmark
 
-        return benchmark.main(argv) or 0
+        benchmark.main(argv)
+        return 0
 
     parser = _command_parser(command)
     arguments = parser.parse_intermixed_args(argv)

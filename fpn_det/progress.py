@@ -46,6 +46,7 @@ def progress_bar() -> Progress:
         console=console,
         transient=True,
         refresh_per_second=2,
+        speed_estimate_period=600,  # long enough to span slow steps and an evaluation
         redirect_stdout=False,
         disable=not (console.is_terminal and is_first_process()),
     )

@@ -37,7 +37,7 @@ class Fit:
         return {
             "median_side": float(np.median(self.objects.sides)),
             "tiny_objects": int(self.objects.tiny.sum()),
-            "anchor_coverage": float(self.covered.mean()),
+            "anchor_coverage": int(self.covered.mean() * 1000) / 1000,  # rounded down, so that 100% means all
             "levels": {f"P{level}": float((self.levels == level).mean()) for level in POOLED_LEVELS},
             "most_objects": int(self.per_image.max()),
             "max_detections": self.caps["model.roi.max_detections"][1],

@@ -11,7 +11,7 @@ from fpn_det.check.samples import Picture, draw_samples
 from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
 from fpn_det.data.problems import Problem, describe_problems
-from fpn_det.data.sizes import TINY_SIDE, cure_for_tiny
+from fpn_det.data.sizes import TINY_SIDE, Resized, cure_for_tiny, resize_objects
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -92,7 +92,9 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
         return report
     used = [train, dataset.splits.get(settings.data.split, train)]
     report.fit = measure_fit(train, max(split.detection_cap for split in used), settings)
-    report.problems += _tiny_objects(train, report.fit, settings)
+    for split in dataset.splits.values():
+        objects = report.fit.objects if split is train else resize_objects(split, settings.input)
+        report.problems += _tiny_objects(split, objects, settings)
     report.suggestions = suggest(train, report.fit, settings)
     try:
         report.pictures = draw_samples(train, report.fit, settings)
@@ -104,16 +106,17 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     return report
 
 
-def _tiny_objects(train: Split, fit: Fit, settings: Settings) -> list[Problem]:
+def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Problem]:
     """One problem for each image that has any, the smallest objects first."""
-    objects, cure = fit.objects, cure_for_tiny(fit.objects, settings.input)
+    cure = cure_for_tiny(objects, settings.input)
     rows = np.flatnonzero(objects.tiny)
     rows = rows[objects.sides[rows].argsort(kind="stable")]
     _, firsts, counts = np.unique(objects.images[rows], return_index=True, return_counts=True)
     problems = []
     for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True)):
-        record, (x1, y1, x2, y2) = train[objects.images[rows[first]]], objects.boxes[rows[first]]
+        record, (x1, y1, x2, y2) = split[objects.images[rows[first]]], objects.boxes[rows[first]]
         what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
         what += f", one of {count:,} under {TINY_SIDE} px a side" * (count > 1)
-        problems.append(Problem("tiny_object", "warning", "train", str(record.path), f"image {record.id}", what, cure))
+        place = str(record.path), f"image {record.id}"
+        problems.append(Problem("tiny_object", "warning", split.name, *place, what, cure))
     return problems

@@ -42,10 +42,10 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
             f"of them, at {(larger.inference_side / current.inference_side) ** 2:.1f} times the pixels in each step."
         )
     enlarged = float(np.median(objects.scales))
-    factor = max(1 / enlarged, COMFORTABLE_SIDE / float(np.quantile(objects.sides, WORTHWHILE)))
+    factor = max(0.99 / enlarged, COMFORTABLE_SIDE / float(np.quantile(objects.sides, WORTHWHILE)))
     why = (
         f"The images are enlarged {enlarged:.1f} times, which takes time and adds no detail. "
-        f"At this size {1 - WORTHWHILE:.0%} of the objects still have {COMFORTABLE_SIDE} px a side."
+        f"At this size {1 - WORTHWHILE:.0%} of the objects still have {COMFORTABLE_SIDE} px a side or more."
     )
     return (factor <= 0.75 and scale_input(objects, current, factor)) or current, why
 

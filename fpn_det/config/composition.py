@@ -10,19 +10,21 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
+from fpn_det.config.keys import SPLITS
 from fpn_det.config.library import DEFAULT_PRESET, GROUPS, find, presets
 from fpn_det.config.reading import Assignment, Tree, assign, read_file
 from fpn_det.errors import UserError
 
 MAX_FILES = 100
 LENGTHS = [("train", "epochs"), ("train", "max_steps"), ("train", "max_minutes")]
+OWN_DATA = [("data", "root"), *(("data", split, "annotations") for split in SPLITS)]
 
 
 def displaced(layer: list[Assignment]) -> list[Assignment]:
     """What a file or command line unsets in the layers below it, which would otherwise overrule it."""
     given = {path for path, value in layer if value is not None}
     unset = [Assignment(path, None) for path in LENGTHS if given.intersection(LENGTHS)]
-    if given & {("data", "root"), ("data", "train", "annotations")}:
+    if given.intersection(OWN_DATA):
         unset.append(Assignment(("data", "generated"), False))
     return unset
 
@@ -33,7 +35,9 @@ def compose_files(file: Path | None, choices: dict[str, Path]) -> Tree:
     defaults: list[Any] = [{f"/{store.ROOT}/{group}": None} for group in GROUPS]
     if file:
         name = store.add(file)
-        if not {preset.resolve() for preset in presets().values()}.intersection(store.files):
+        # A file that chooses every group, as a copy of a preset does, stands alone.
+        on_preset = any(preset.resolve() in store.files for preset in presets().values())
+        if not on_preset and store.groups != set(GROUPS):
             defaults.append(store.add(find(DEFAULT_PRESET)))
         defaults.append(name)
     # A chosen option drops the file's choice, and comes last so that the file's own keys do not undo it.
@@ -51,6 +55,7 @@ class _Store:
 
     def __init__(self) -> None:
         self.files: list[Path] = []
+        self.groups: set[str] = set()
 
     def add(self, file: Path, group: str = "", trail: tuple[Path, ...] = ()) -> str:
         """Store a file and those that it lists. Returns its name for a `defaults` list."""
@@ -63,6 +68,7 @@ class _Store:
 
         listed, given = read_file(file)
         bases, chosen = _split_defaults(listed, file)
+        self.groups.update(chosen)
         defaults: list[Any] = [self.add(base, trail=trail) if base else "_self_" for base in bases]
         for key, option in chosen.items():
             defaults.append({f"override /{self.ROOT}/{key}": option and self.add(option, key, trail=trail)})

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from pydantic import TypeAdapter
-
+from fpn_det.config.settings import SCHEMA
 from fpn_det.schema import Settings
 
 INTRODUCTION = """\
@@ -20,12 +19,13 @@ TYPES = {"string": "text", "boolean": "true or false", "object": "map", "array":
 
 
 def render() -> str:
-    schema = TypeAdapter(Settings).json_schema()
+    schema = SCHEMA.json_schema()
     return "\n".join([INTRODUCTION, *_tables(schema, asdict(Settings()), schema["$defs"], "")])
 
 
 def _tables(section: dict[str, Any], defaults: dict[str, Any], definitions: dict[str, Any], path: str) -> Iterator[str]:
-    rows, inner = [], []
+    rows: list[str] = []
+    inner: list[str] = []
     for name, field in section["properties"].items():
         key = f"{path}.{name}".lstrip(".")
         if "$ref" in field:

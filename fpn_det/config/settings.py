@@ -3,10 +3,12 @@
 # ruff: noqa: PTH110, PTH113
 # os.path never raises, whatever is typed; pathlib does for ~data or a very long name.
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,18 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from fpn_det.config.composition import compose_files, displaced
-from fpn_det.config.keys import fields_of, follow
+from fpn_det.config.keys import SPLITS, fields_of, follow
 from fpn_det.config.library import GROUPS, expand_home, find
 from fpn_det.config.reading import Assignment, assign, flatten, read_override, shield, unshield
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
 
-SPLITS = ("train", "val", "test")
+SCHEMA = TypeAdapter(Settings)
 PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root"]
 PATH_KEYS += [f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images")]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -59,7 +63,10 @@ def compose(config: str | Path | None, overrides: Overrides, base: Settings | No
     tree = shield(asdict(base or Settings()))
     try:
         files = compose_files(find(str(config)) if config else None, overrides.choices)
-        for path, value in [*flatten(files), *displaced(overrides.assignments), *overrides.assignments]:
+        for path, value in flatten(files):
+            assign(tree, path, value)
+        stale = _stale_paths(dict(flatten(unshield(tree))), overrides)
+        for path, value in [*stale, *displaced(overrides.assignments), *overrides.assignments]:
             assign(tree, path, value)
         resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, HydraException) as error:
@@ -82,9 +89,32 @@ def data_name(data: DataSettings) -> str:
     raise UserError("no data was given. Add data.root=FOLDER, or try the preset `demo`, which needs none")
 
 
+def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> Iterator[Assignment]:
+    """Explicit paths win over the root, so those to the old data must go when the overrides name other data."""
+
+    def locate(*parts: str) -> str:
+        return os.path.realpath(Path(*(expand_home(str(part)) for part in parts)))
+
+    def changed(*path: str) -> bool:
+        old, new = before.get(path), overrides.value(".".join(path))
+        return bool(new) and not (old and locate(old) == locate(new))
+
+    root = overrides.value("data.root")
+    for split, name in product(SPLITS, ("annotations", "images")):
+        key, annotations = f"data.{split}.{name}", ("data", split, "annotations")
+        if (old := before.get(("data", split, name))) and not overrides.value(key):
+            stale = name == "images" and before.get(annotations) and changed(*annotations)
+            if changed("data", "root"):
+                within = locate(old) if os.path.exists(old) else locate(root, old)
+                stale = stale or not (os.path.exists(within) and Path(within).is_relative_to(locate(root)))
+            if stale:
+                log.info("The command names other data, so %s=%s is not used.", key, old)
+                yield Assignment(("data", split, name), None)
+
+
 def _validate(tree: Any) -> Settings:
     try:
-        return TypeAdapter(Settings).validate_python(tree)
+        return SCHEMA.validate_python(tree)
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
 

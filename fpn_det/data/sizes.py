@@ -34,7 +34,7 @@ class Resized:
 
 def resize_objects(split: Split, settings: InputSettings) -> Resized:
     sizes, kinds = np.unique(split.sizes, axis=0, return_inverse=True)
-    targets = [resized_shape(*size, settings.inference_side, settings.max_side) for size in sizes.tolist()]
+    targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
     keep = split.usable & ~split.objects.crowd
     images = split.owners[keep]
     before, after = split.sizes[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
@@ -61,13 +61,13 @@ def tiny_objects(split: Split, settings: InputSettings) -> str | None:
 def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
     factor = enlargement_for_tiny(resized)
     if factor is None:
-        return "They are trained on, but are that small in their own files too: check that their boxes are meant."
+        return "They are kept, but are that small in their own files too: check that their boxes are meant."
     if larger := scale_input(resized, settings, factor):
         overrides = overrides_between("input", settings, larger)
-        return f"They are trained on, but seldom found. To keep nine in ten, use {shlex.join(overrides)}"
+        return f"They are kept, but seldom found. To make nine in ten large enough, use {shlex.join(overrides)}"
     tile = int(np.median(resized.shapes.min(1) / resized.scales) / factor)
     return (
-        "They are trained on, but seldom found, and no practical input size keeps them. "
+        "They are kept, but seldom found, and no practical input size is large enough. "
         f"Cut the images and their labels into tiles of about {tile} px a side."
     )
 

@@ -66,7 +66,7 @@ def test_twenty_planted_faults_are_all_named_in_one_run(tmp_path, check):
     Image.fromarray(np.arange(120 * 160, dtype=np.uint16).reshape(120, 160) % 4096).save(data.add("train", "dark.png"))
     data.add("val", "leak.jpg").write_bytes((data.root / "train/train1.jpg").read_bytes())
     data.add("train", "twin.jpg").write_bytes((data.root / "train/train2.jpg").read_bytes())
-    data.add("train", "speck.jpg", [(900, 900, 12, 12)], size=(2000, 1500))
+    data.add("val", "speck.jpg", [(900, 900, 12, 12)], size=(2000, 1500))
     data.add("train", "a.jpg", [(10, 10, 30, 0)], id=9001)
     data.add("train", "b.jpg", [(500, 500, 30, 30)], id=9002)
     data.add("train", "c.jpg", [(float("nan"), 10, 30, 30)], id=9003)

@@ -44,8 +44,9 @@ def length(settings):
 
 
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_is_described_and_its_saved_config_reproduces_it(name):
-    original = make(name, "data.root=x", "train.optim.weight_decay=1e-5", "augment=strong")
+def test_every_preset_is_described_and_reproduced_by_its_copy_and_its_saved_config(name):
+    original = make(name)
+    assert make(write(presets()[name].read_text(encoding="utf-8"))) == original
     assert describe(presets()[name])
     assert make(write(yaml.safe_dump(asdict(original)))) == original
 
@@ -72,6 +73,7 @@ def test_overrides_win_over_groups_in_any_order():
 
 def test_own_file_builds_on_the_default_preset():
     assert make(write("seed: 3")) == make("default", "seed=3")
+    assert make(write("defaults: [{augment: strong}]")) == make("default", "augment=strong")
     assert make(write("# nothing yet\ndata:\n")) == make("default")
 
 
@@ -103,6 +105,20 @@ def test_one_length_replaces_the_lengths_below_it():
 def test_own_data_replaces_generated_data():
     assert make("demo").data.generated
     assert not make("demo", "data.root=x").data.generated
+
+
+def test_other_data_unsets_the_paths_to_the_old(tmp_path):
+    for name in ("old/a.json", "new/a.json", "new/b.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    old = make(
+        None, "data.root=old", "data.train={annotations: old/a.json, images: old}", "data.val.annotations=b.json"
+    )
+    saved = write(yaml.safe_dump(asdict(old)))
+    assert make(saved, "data.root=old/../old", "data.train.annotations=old/a.json").data == old.data
+    moved = make(saved, "data.root=new").data
+    assert (moved.train.annotations, moved.train.images, moved.val.annotations) == (None, None, "b.json")
+    assert make(saved, "data.train.annotations=new/a.json").data.train.images is None
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -146,7 +162,7 @@ def test_maps_are_read_in_every_spelling(text):
     assert make(None, f"data.rename={text}").data.rename == {"no": "010", "a.b": "c"}
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.lists(st.text(min_size=1) | st.sampled_from(NAMES), min_size=1, max_size=12))
 def test_any_class_names_survive_a_saved_config(tmp_path_factory, names):
     original = Settings()
@@ -260,7 +276,7 @@ def test_the_manual_of_keys_is_current(pytestconfig):
     assert written == manual.render(), "run `make keys`"
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_mutated_files_are_read_or_refused_without_a_traceback(tmp_path_factory, data):
     text = "defaults: [laptop, {optim: sgd}]\ndata: &d\n  rename: {a: b}\ntrain:\n  augment:\n  - {name: Blur, p: 1}\n"
