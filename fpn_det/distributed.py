@@ -1,9 +1,11 @@
 """The processes that `torchrun` starts, and their devices. Everything here also works for a lone process."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -53,13 +55,31 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     store, own_rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(_fresh_prefix(store, own_rank, size), store)
     # With gloo beside NCCL, the processes can agree on small things without waiting for their GPUs.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=own_rank, world_size=size)
     yield
     dist.destroy_process_group()  # not after an error: it could wait for a peer that has died
+
+
+def _fresh_prefix(store: Any, own_rank: int, size: int) -> str:
+    """Agree on a name that no earlier attempt has used.
+
+    torchrun's store outlives a restart, with the addresses of the dead processes in it. Its count of restarts will not
+    do for a name, because each machine keeps its own.
+    """
+    token = uuid4().hex
+    if own_rank:
+        store.set(f"asking/{own_rank}", token)
+        prefix = store.get(f"answer/{token}").decode()
+        store.add(f"{prefix}/told", 1)
+        return prefix
+    while store.add(f"{token}/told", 0) < size - 1:  # a question may be a dead process's, so keep answering
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
+        time.sleep(0.02)
+    return token
 
 
 def gather(item: T) -> list[T]:

@@ -1,7 +1,10 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from fpn_det.distributed import pick_device
+from fpn_det.distributed import _fresh_prefix, pick_device
 from fpn_det.errors import UserError
 
 
@@ -24,3 +27,17 @@ def test_each_process_takes_its_own_gpu(two_gpus, monkeypatch):
 def test_a_device_that_is_not_there_is_named(two_gpus, name, words):
     with pytest.raises(UserError, match=words):
         pick_device(name)
+
+
+def test_restarted_processes_agree_on_a_new_name_whatever_their_order_and_number():
+    store, names = torch.distributed.HashStore(), set()
+
+    def join(rank, size):
+        time.sleep(0.05 * rank)  # the first process is early, and sees the dead ones' keys
+        return _fresh_prefix(store, rank, size)
+
+    for size in 3, 3, 2, 4:
+        with ThreadPoolExecutor(size) as pool:
+            [name] = set(pool.map(join, range(size), [size] * size))
+        names.add(name)
+    assert len(names) == 4
