@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from fpn_det.fast.cpu.convolution import Convolve, Pointwise, choose, pixels, planes
+from fpn_det.fast.cpu.convolution import Convolve, Pointwise, choose, prepare
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
 
@@ -25,40 +25,31 @@ def conv(
     """relu(norm(layer(x)) + addend)"""
     if norm is not None and type(norm) is not FrozenBatchNorm2d:
         return _finish(norm(conv(x, layer)), addend, relu)
+    scale, bias = _affine(layer, norm)
     algorithm = choose(layer, x.shape) if kernels_suit(x) else None
 
-    def prepare() -> tuple[Tensor, Tensor | None, Tensor | None]:
-        weight, bias = _fold(layer, norm)
-        if algorithm is None:
-            return weight, bias, None
-        weight = pixels(weight)
-        return weight, bias, algorithm.prepare(weight.detach())
+    def derive() -> Tensor:
+        if algorithm is not None:
+            return prepare(algorithm, layer.weight, scale)
+        return _uncached(layer.weight) if scale is None else layer.weight * scale
 
     if torch.is_grad_enabled() and layer.weight.requires_grad:
         forget(layer)
-        weight, bias, filters = prepare()
+        filters = derive()
     else:
-        sources = [*layer.parameters(), *(() if norm is None else norm.buffers())]
-        weight, bias, filters = _remember(layer, sources, algorithm, prepare)
-
-    if algorithm is None:
-        return _finish(
-            F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups), addend, relu
-        )
-    if algorithm == Pointwise() and layer.stride != (1, 1):
-        x = F.avg_pool2d(x, 1, layer.stride)  # unlike a slice, its gradient is channels-last too
-    return planes(
-        Convolve.apply(pixels(x), weight, bias, None if addend is None else pixels(addend), relu, algorithm, filters)
-    )
+        filters = _remember(layer, [layer.weight] if scale is None else [layer.weight, scale], algorithm, derive)
+    if algorithm is not None:
+        return Convolve.apply(x, layer.weight, bias, addend, scale, relu, algorithm, filters)
+    return _finish(F.conv2d(x, filters, bias, layer.stride, layer.padding, layer.dilation, layer.groups), addend, relu)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor, relu: bool = False) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """relu(x @ weight.T + bias)"""
     outputs, inputs = weight.shape
     if not kernels_suit(x) or outputs % MULTIPLE or inputs % MULTIPLE:
         return _finish(F.linear(x, weight, bias), None, relu)
-    rows = x.reshape(1, 1, -1, inputs).contiguous()
-    y = Convolve.apply(rows, weight[:, None, None], bias, None, relu, Pointwise(), weight.detach())
+    rows, weight = x.reshape(-1, inputs, 1, 1), weight[..., None, None]
+    y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight, None))
     return y.view(*x.shape[:-1], outputs)
 
 
@@ -67,18 +58,22 @@ def forget(layer: nn.Module) -> None:
     _derived.pop(layer, None)
 
 
-def _fold(layer: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor | None]:
-    """Frozen BatchNorm scales and shifts each channel, which the weights and the bias can do themselves."""
+def _affine(layer: nn.Conv2d, norm: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Frozen BatchNorm as a [out, 1, 1, 1] scale of the weights, and the bias that results."""
     if norm is None:
-        # Views, because autocast would reuse a parameter's cast from a pass without gradients in one with them.
-        return layer.weight[:], None if layer.bias is None else layer.bias[:]
+        return None, None if layer.bias is None else _uncached(layer.bias)
 
-    def affine() -> tuple[Tensor, Tensor]:
+    def derive() -> tuple[Tensor, Tensor]:
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        return scale, norm.bias - norm.running_mean * scale
+        return scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
 
-    scale, shift = _remember(norm, list(norm.buffers()), None, affine)
-    return layer.weight * scale.view(-1, 1, 1, 1), shift if layer.bias is None else shift + layer.bias * scale
+    scale, shift = _remember(norm, [norm.weight, norm.bias, norm.running_mean, norm.running_var], None, derive)
+    return scale, shift if layer.bias is None else shift + layer.bias * scale.flatten()
+
+
+def _uncached(parameter: Tensor) -> Tensor:
+    """A view, which autocast does not cache: a cast kept from a pass without gradients would lose the next one's."""
+    return parameter[:] if torch.is_grad_enabled() else parameter.detach()
 
 
 def _finish(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpn_det.fast.cpu.convolution import pixels
+from fpn_det.fast.cpu.layout import pixels
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
 from fpn_det.fast.cpu.taps import SumTaps
@@ -30,7 +30,7 @@ def sum_taps(pyramid: Sequence[Tensor], level: Tensor, rows: Taps, columns: Taps
     if kernels_suit(pyramid[0]) and channels % MULTIPLE == 0:
         axes = (part for index, weight in (rows, columns) for part in (index, weight.to(pyramid[0].dtype)))
         taps = tuple(part.flatten(0, 1) for part in (level, image, *axes))
-        return SumTaps.apply(taps, *map(pixels, pyramid)).unflatten(0, level.shape)
+        return SumTaps.apply(taps, *pyramid).unflatten(0, level.shape)
 
     # With the pyramid as one table of pixels, a bin is a weighted bag of its rows.
     table = torch.cat([pixels(features).view(-1, channels) for features in pyramid]).to(rows.weight.dtype)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.cpu import support, winograd
-from fpn_det.fast.cpu.convolution import Convolve, Direct, Pointwise, pixels, planes
+from fpn_det.fast.cpu.convolution import Convolve, Direct, Pointwise, prepare
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.winograd import Winograd
 from fpn_det.models.rpn import RPNHead
@@ -68,19 +68,20 @@ def test_matmul_refuses_what_it_would_read_out_of_bounds():
 
 @needs_kernels
 @pytest.mark.parametrize(
-    "algorithm", [Pointwise(), Direct(1), Direct(2), Winograd(2), Winograd(4), Winograd(6)], ids=str
+    "algorithm", [Pointwise(1), Pointwise(2), Direct(1), Direct(2), Winograd(2), Winograd(4), Winograd(6)], ids=str
 )
 @given(seeds, dtypes, st.integers(1, 3), sides, sides, channels, channels, st.sampled_from([0, 0.02, 1]))
 def test_convolution_in_all_three_directions(algorithm, seed, dtype, batch, height, width, inputs, outputs, density):
     torch.manual_seed(seed)
-    side, relu = 1 if algorithm == Pointwise() else 3, dtype == torch.float64  # rounding would flip a float32 ReLU
-    shapes = (batch, height, width, inputs), (outputs, side, side, inputs), (outputs,)
+    side, relu = 1 if isinstance(algorithm, Pointwise) else 3, dtype == torch.float64  # rounding would flip float32's
+    shapes = (batch, inputs, height, width), (outputs, inputs, side, side), (outputs,)
     x, weight, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
-    expected = pixels(F.conv2d(planes(x), planes(weight), bias, getattr(algorithm, "stride", 1), side // 2))
+    scale = torch.randn(outputs, 1, 1, 1, dtype=dtype)
+    expected = F.conv2d(x, weight * scale, bias, algorithm.stride, side // 2)
     addend = torch.randn(expected.shape, dtype=dtype, requires_grad=True)
     expected = (expected + addend).relu() if relu else expected + addend
-    result = Convolve.apply(x, weight, bias, addend, relu, algorithm, algorithm.prepare(weight.detach()))
-    mask, leaves = torch.rand(*expected.shape[:3], 1) < density, [x, weight, bias, addend]
+    result = Convolve.apply(x, weight, bias, addend, scale, relu, algorithm, prepare(algorithm, weight, scale))
+    mask, leaves = torch.rand(expected[:, :1].shape) < density, [x, weight, bias, addend]
     assert_same(with_gradients([result], leaves, mask), with_gradients([expected], leaves, mask))
 
 
@@ -88,16 +89,16 @@ def test_convolution_in_all_three_directions(algorithm, seed, dtype, batch, heig
 def test_winograd_in_chunks_is_the_same_on_any_number_of_threads(monkeypatch):
     monkeypatch.setattr(winograd, "CHUNK_ELEMENTS", 1)
     torch.manual_seed(0)
-    x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 67, 75, 48), (64, 3, 3, 48)])
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 48, 67, 75), (64, 48, 3, 3)])
     results, threads = [], torch.get_num_threads()
     try:
         for count in 1, 2, 5:
             torch.set_num_threads(count)
-            y = Convolve.apply(x, weight, None, None, False, Winograd(4), Winograd(4).prepare(weight.detach()))
+            y = Convolve.apply(x, weight, None, None, None, False, Winograd(4), prepare(Winograd(4), weight, None))
             results.append(with_gradients([y], [x, weight]))
     finally:
         torch.set_num_threads(threads)
-    assert_same(results[0], with_gradients([pixels(F.conv2d(planes(x), planes(weight), padding=1))], [x, weight]))
+    assert_same(results[0], with_gradients([F.conv2d(x, weight, padding=1)], [x, weight]))
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

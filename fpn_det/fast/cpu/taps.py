@@ -7,22 +7,23 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.layout import empty_planes, pixels
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Value, channels_per_thread, unrolled
 
 TASK_REGIONS = 8
 
 
 class SumTaps(torch.autograd.Function):
-    """`fast.taps.sum_taps` for dense [B, H, W, C] levels. `taps` are the level, the image, the rows and the columns."""
+    """`fast.taps.sum_taps` on the CPU. `taps` are the level, the image, the rows and the columns."""
 
     @staticmethod
     def forward(ctx: Any, taps: tuple[Tensor, ...], *pyramid: Tensor) -> Tensor:
         ctx.taps, ctx.shapes = taps, [features.shape for features in pyramid]
         _, _, rows, _, columns, _ = taps
-        count, channels = len(rows), pyramid[0].shape[3]
+        count, channels = len(rows), pyramid[0].shape[1]
         sums = pyramid[0].new_zeros(count, rows.shape[1], columns.shape[1], channels)
         for level, features in enumerate(pyramid):
-            _transfer(-(-count // TASK_REGIONS), features, sums, False, TASK_REGIONS, channels, level, *taps)
+            _transfer(-(-count // TASK_REGIONS), pixels(features), sums, False, TASK_REGIONS, channels, level, *taps)
         return sums
 
     @staticmethod
@@ -30,9 +31,9 @@ class SumTaps(torch.autograd.Function):
     def backward(ctx: Any, dsums: Tensor) -> tuple[Tensor | None, ...]:
         dsums, (count, _, _, channels) = dsums.contiguous(), dsums.shape
         span = channels_per_thread(channels)
-        gradients = [dsums.new_zeros(shape) for shape in ctx.shapes]
+        gradients = [empty_planes(dsums, *shape).zero_() for shape in ctx.shapes]
         for level, gradient in enumerate(gradients):
-            _transfer(-(-channels // span), gradient, dsums, True, count, span, level, *ctx.taps)
+            _transfer(-(-channels // span), pixels(gradient), dsums, True, count, span, level, *ctx.taps)
         return None, *gradients
 
 

@@ -10,8 +10,8 @@ pass runs the same steps transposed, and only on the tiles whose gradient is not
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.matmul import matmul
@@ -26,30 +26,32 @@ class Winograd:
     """Stride 1 and padding 1, on [B, H, W, C] images and [out, 3, 3, in] filters."""
 
     side: int
+    stride: ClassVar[int] = 1
 
     def prepare(self, weight: Tensor) -> Tensor:
         """-> [points, out, in]"""
         return to_points(self.side, FILTER, weight, list_tiles(len(weight), 1, 1, 1))
 
-    def forward(self, x: Tensor, filters: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool) -> Tensor:
-        y = x.new_empty(*x.shape[:3], filters.shape[1])
+    def forward(
+        self, x: Tensor, filters: Tensor, y: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool
+    ) -> None:
         for tiles in _chunks(list_tiles(*x.shape[:3], self.side), filters):
             products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
             to_pixels(self.side, OUTPUT, products, tiles, y, bias, addend, relu)
-        return y
 
-    def backward(self, dy: Tensor, x: Tensor, filters: Tensor, need_dx: bool) -> tuple[Tensor | None, Tensor]:
-        dx, dfilters = torch.zeros_like(x) if need_dx else None, None
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor) -> None:
+        filters, dfilters = self.prepare(weight), None
+        if dx is not None:
+            dx.zero_()
         for tiles in _chunks(nonzero_tiles(self.side, dy), filters):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
-            dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), addend=dfilters, out=dfilters)
             if dx is not None:
                 to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, addend=dx)
-        dweight = x.new_empty(filters.shape[1], 3, 3, filters.shape[2])
+            dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), addend=dfilters, out=dfilters)
         if dfilters is None:
-            return dx, dweight.zero_()
-        to_pixels(self.side, FILTER, dfilters, list_tiles(len(dweight), 1, 1, 1), dweight)
-        return dx, dweight
+            dweight.zero_()
+        else:
+            to_pixels(self.side, FILTER, dfilters, list_tiles(len(dweight), 1, 1, 1), dweight)
 
 
 def _chunks(tiles: Tensor, filters: Tensor) -> Sequence[Tensor]:
