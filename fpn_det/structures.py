@@ -5,7 +5,7 @@ pixels of the network's input. Labels count the classes from 0. Named tuples pas
 memory pinning and DistributedDataParallel as they are.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,11 +41,11 @@ class Detections(NamedTuple):
     valid: Tensor  # [B, N] bool
 
 
-Structure = TypeVar("Structure", Images, Targets, Batch, Proposals, Detections)
+Structure = TypeVar("Structure", bound=tuple[Any, ...])
 
 
 def to_device(structure: Structure, device: torch.device) -> Structure:
-    """Move every tensor. Copies to a GPU do not make the host wait."""
+    """Move every tensor of one of the above. Copies to a GPU do not make the host wait."""
     queued = device.type == "cuda"
     parts = (p.to(device, non_blocking=queued) if isinstance(p, Tensor) else to_device(p, device) for p in structure)
-    return structure._make(parts)
+    return type(structure)(*parts)

@@ -115,7 +115,7 @@ def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches
     for batch in batches:
         with torch.autocast("cuda", torch.bfloat16, enabled=work.device != "cpu"):
             losses = model(*_move(work, *batch))
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 

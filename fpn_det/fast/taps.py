@@ -14,9 +14,9 @@ from fpn_det.fast.cpu.taps import SumTaps
 
 
 class Taps(NamedTuple):
-    """Along one axis, the pixels that each bin of each region reads. Every index is inside the region's level."""
+    """Along one axis, the pixels that each bin of each region reads. Every one is inside the region's level."""
 
-    index: Tensor  # [B, N, bins, taps] int64
+    pixel: Tensor  # [B, N, bins, taps] int64
     weight: Tensor  # [B, N, bins, taps]
 
 
@@ -37,8 +37,8 @@ def sum_taps(pyramid: Sequence[Tensor], level: Tensor, rows: Taps, columns: Taps
     height, width = level_shapes(pyramid, level)
     counts = [features.numel() // channels for features in pyramid]
     first = by_level([sum(counts[:k]) for k in range(len(counts))], level) + image * height * width
-    row_starts = first[..., None, None] + rows.index * width[..., None, None]
-    index = row_starts[:, :, :, None, :, None] + columns.index[:, :, None, :, None, :]
+    row_starts = first[..., None, None] + rows.pixel * width[..., None, None]
+    index = row_starts[:, :, :, None, :, None] + columns.pixel[:, :, None, :, None, :]
     weight = rows.weight[:, :, :, None, :, None] * columns.weight[:, :, None, :, None, :]
     bags = index.flatten(4).flatten(0, 3)
     return F.embedding_bag(bags, table, mode="sum", per_sample_weights=weight.view_as(bags)).unflatten(

@@ -39,8 +39,7 @@ class FPN(nn.Module):
         merged = self.laterals[-1](maps[-1])
         pyramid = [self.outputs[-1](merged)]
         for level in reversed(range(len(maps) - 1)):
-            top_down = F.interpolate(merged, size=maps[level].shape[-2:], mode=self.upsample)
-            merged = self.merge(level, maps[level], top_down)
+            merged = self.merge(level, maps[level], F.interpolate(merged, maps[level].shape[-2:], mode=self.upsample))
             pyramid.insert(0, self.outputs[level](merged))
         return pyramid if self.p6 is None else [*pyramid, self.p6(pyramid[-1])]
 

@@ -57,7 +57,7 @@ class RoIHead(nn.Module):
         matches = matches._replace(negative=matches.negative & valid)
         # The inverted seeds give other lots than the RPN drew.
         sample = sample_matches(matches, ~batch.seeds, settings.samples, settings.positive_fraction)
-        rois, labels = take(boxes, sample.index), take(targets.labels, sample.target)
+        rois, labels = take(boxes, sample.chosen), take(targets.labels, sample.target)
 
         logits, deltas = self.head(self.pool(pyramid, rois))
         own_class = torch.where(sample.positive, labels, 0)

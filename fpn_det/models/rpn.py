@@ -69,8 +69,8 @@ class RPN(nn.Module):
         anchors, counts = self._place_anchors(pyramid, batch.images)
         matches = self.matcher(anchors, batch.targets)
         sample = sample_matches(matches, batch.seeds, settings.samples, settings.positive_fraction)
-        guesses, sampled = self.head.with_sample(pyramid, sample.index)
-        wanted = self.coder.encode(take(batch.targets.boxes, sample.target), take(anchors, sample.index))
+        guesses, sampled = self.head.with_sample(pyramid, sample.chosen)
+        wanted = self.coder.encode(take(batch.targets.boxes, sample.target), take(anchors, sample.chosen))
         losses = {
             "rpn_class": objectness_loss(sampled.logits, sample),
             "rpn_box": box_loss(sampled.deltas, wanted, sample, settings.smooth_l1_beta),

@@ -12,7 +12,7 @@ LOT_LIMIT = 2**62
 
 
 class Sample(NamedTuple):
-    index: Tensor  # [B, S] the chosen boxes, positives first
+    chosen: Tensor  # [B, S] indices of boxes, positives first
     target: Tensor  # [B, S] the object that each was matched to
     positive: Tensor  # [B, S] bool
     valid: Tensor  # [B, S] bool: false where an image had too few boxes

@@ -57,7 +57,7 @@ class AnchorSettings(Section):
     ratios: Annotated[list[Positive], MinLen(1)] = field(default_factory=lambda: [0.5, 1.0, 2.0])
     """Height over width."""
     convention: Literal["exact", "torchvision"] = "exact"
-    """`torchvision` rounds the anchors to whole pixels and derives strides from the padded size, as its weights expect."""
+    """`torchvision` rounds anchors to whole pixels and takes strides from the padded size, as its weights expect."""
 
     def __post_init__(self) -> None:
         if len({len(level) for level in self.sizes}) > 1:

@@ -63,19 +63,19 @@ def matches_of(positives, negatives, ignored, images=1):
 def test_a_sample_fills_its_quotas_without_repeats(seed, positives, negatives, ignored):
     matches = matches_of(positives, negatives, ignored)
     sample = sample_matches(matches, torch.tensor([seed]), 64, 0.25)
-    chosen = sample.index[sample.valid]
+    chosen = sample.chosen[sample.valid]
     assert len(chosen.unique()) == len(chosen) == min(min(positives, 16) + negatives, 64)
     assert sample.positive.sum() == min(positives, 16)
-    assert matches.positive[0, sample.index[sample.positive]].all()
-    assert matches.negative[0, sample.index[sample.valid & ~sample.positive]].all()
-    assert torch.equal(sample.target, sample.index)
+    assert matches.positive[0, sample.chosen[sample.positive]].all()
+    assert matches.negative[0, sample.chosen[sample.valid & ~sample.positive]].all()
+    assert torch.equal(sample.target, sample.chosen)
 
 
 def test_sampling_is_uniform_and_depends_on_the_seed_alone():
     sample = sample_matches(matches_of(20, 60, 0, images=4000), torch.arange(4000), 20, 0.25)
     # Each box has a chance of one in four: 1,000 draws, with a standard deviation of 27.
-    assert (sample.index.flatten().bincount() - 1000).abs().max() < 110
-    assert torch.equal(sample_matches(matches_of(20, 60, 0), torch.tensor([17]), 20, 0.25).index[0], sample.index[17])
+    assert (sample.chosen.flatten().bincount() - 1000).abs().max() < 110
+    assert torch.equal(sample_matches(matches_of(20, 60, 0), torch.tensor([17]), 20, 0.25).chosen[0], sample.chosen[17])
 
 
 @given(seeds, st.integers(1, 80))

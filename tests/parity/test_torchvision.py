@@ -56,7 +56,7 @@ def replay(own_sampler, sample, matches):
             real = matches.positive[image] | matches.negative[image] | (len(label) == matches.positive.shape[1])
             assert torch.equal(matches.positive[image, real], label > 0)
             assert torch.equal(matches.negative[image, real], label == 0)
-            chosen = torch.zeros_like(real).index_fill(0, sample.index[image, sample.valid[image]], True)[real]
+            chosen = torch.zeros_like(real).index_fill(0, sample.chosen[image, sample.valid[image]], True)[real]
             positives.append(chosen & (label > 0))
             negatives.append(chosen & (label == 0))
         for ours, theirs in zip((positives, negatives), own_sampler(labels), strict=True):

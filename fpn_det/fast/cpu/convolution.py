@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.layout import empty_planes, pixels
 from fpn_det.fast.cpu.matmul import matmul
+from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.tiles import TILE_SIDES
 from fpn_det.fast.cpu.winograd import Winograd
@@ -70,7 +71,7 @@ class Direct:
     def _patches(self, x: Tensor) -> Tensor:
         """[B, H, W, C] -> [B, H / stride, W / stride, 9 C]"""
         count, height, width, channels = x.shape
-        patches = x.new_empty(count, -(-height // self.stride), -(-width // self.stride), 9 * channels)
+        patches = empty(x, count, -(-height // self.stride), -(-width // self.stride), 9 * channels)
         patches[:, [0, -1]] = patches[:, :, [0, -1]] = 0  # only these can reach into the padding
         for in_patches, in_image in self._overlaps(patches, x):
             in_patches.copy_(in_image)
@@ -141,17 +142,21 @@ class Convolve(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale, y = ctx.saved_tensors
         need_dx, _, need_dbias, need_daddend, *_ = ctx.needs_input_grad
-        dy = dy if y is None else torch.ops.aten.threshold_backward(dy, y, 0)
+        if y is not None:
+            dy = torch.ops.aten.threshold_backward(dy, y, 0, grad_input=empty_planes(y, *y.shape))
         dx, dweight, dense = empty_planes(x, *x.shape) if need_dx else None, empty_planes(x, *weight.shape), pixels(dy)
-        scaled = pixels(weight if scale is None or dx is None else weight * scale)
+        scaled = _scaled(weight, scale)
         ctx.algorithm.backward(dense, pixels(x), scaled, None if dx is None else pixels(dx), pixels(dweight))
         dweight = dweight if scale is None else dweight.mul_(scale)
         return dx, dweight, _rows(dense).sum(0) if need_dbias else None, dy if need_daddend else None, *[None] * 4
 
 
 def prepare(algorithm: Algorithm, weight: Tensor, scale: Tensor | None) -> Tensor:
-    weight = weight.detach()
-    return algorithm.prepare(pixels(weight if scale is None else weight * scale))
+    return algorithm.prepare(_scaled(weight.detach(), scale))
+
+
+def _scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
+    return pixels(weight if scale is None else torch.mul(weight, scale, out=empty_planes(weight, *weight.shape)))
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ from torch import Tensor
 
 Numbers = NDArray[Any]  # a tensor, as a kernel sees it
 
+# Without Numba's runtime there are no reference counts for the threads to contend over.
+OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "_nrt": False}
+
 
 class Kernel:
     """`kernel(tasks, *arguments)` calls `function(task, thread, *arguments)` for each task, in any order.
@@ -28,7 +31,7 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function = numba.njit(cache=True, error_model="numpy", _nrt=False)(function)
+        self.function = numba.njit(**OPTIONS)(function)
         self.launchers: dict[torch.dtype, Callable[..., None]] = {}
 
     def __call__(self, tasks: int, first: Tensor, *rest: Any) -> None:
@@ -47,10 +50,10 @@ class Kernel:
         return functools.partial(launch, openmp_entry(), body)
 
 
-def openmp_entry() -> int | None:
-    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, if it has one."""
+def openmp_entry() -> int:
+    """The address of GOMP_parallel in the OpenMP runtime that torch is linked to, or 0."""
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return entry and ctypes.cast(entry, ctypes.c_void_p).value
+    return ctypes.cast(entry or 0, ctypes.c_void_p).value or 0
 
 
 @numba.njit(cache=True, nogil=True)

@@ -1,7 +1,8 @@
 """The model's maps are [B, C, H, W] and channels-last. Kernels see the same memory as [B, H, W, C]."""
 
-import torch
 from torch import Tensor
+
+from fpn_det.fast.cpu.pool import empty
 
 
 def pixels(x: Tensor) -> Tensor:
@@ -10,5 +11,4 @@ def pixels(x: Tensor) -> Tensor:
 
 
 def empty_planes(like: Tensor, *shape: int) -> Tensor:
-    """Not a permuted view, because autograd adds gradients in place only to a tensor that owns its memory."""
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+    return empty(like, *shape, channels_last=True)

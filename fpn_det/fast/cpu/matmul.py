@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, unrolled
 
 ROWS = 6  # a tile is ROWS x VECTORS registers: 24 of AVX-512's 32, or 12 of AVX2's 16
@@ -34,7 +35,7 @@ def matmul(
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
     """
     shape = (*left.shape[:-1], right.shape[-1])
-    out = left.new_empty(shape) if out is None else out
+    out = empty(left, *shape) if out is None else out
     zeros = zero_row(shape[-1], left.dtype)
     addend = zeros.expand(shape) if addend is None else addend
     a, b, plus, c = (part if len(shape) == 3 else part[None] for part in (left, right, addend, out))
@@ -51,7 +52,7 @@ def matmul(
     threads, panel = torch.get_num_threads(), VECTORS * VECTOR_BYTES // left.element_size()
     blocks = len(c) * -(-shape[-1] // WIDTH)
     parts = _count_parts(shape[-2], blocks, threads)
-    packed = left.new_empty(threads * WIDTH // panel, DEPTH, panel)
+    packed = empty(left, threads * WIDTH // panel, DEPTH, panel)
     turned = left.new_empty(threads, BAND, DEPTH + MULTIPLE)  # padded, or its rows would share sets of the cache
     biases = zeros.expand(2, -1) if bias is None else torch.stack([zeros, bias])
     _multiply(blocks * parts, a, b, biases, plus, c, packed, turned, a_turned, b_turned, relu, parts)

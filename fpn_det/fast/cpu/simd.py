@@ -123,7 +123,7 @@ Index = tuple[Value | int, ...]
 class Array:
     """Indexing reads or writes one vector along the last axis, which must be dense. Bounds are not checked."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, kind: types.Array, raw: Any) -> None:
+    def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, raw: Any) -> None:
         self.builder, array = builder, context.make_array(kind)(context, builder, raw)
         self.shape = [Value(builder, length) for length in cgutils.unpack_tuple(builder, array.shape)]
         self.strides = [Value(builder, stride) for stride in cgutils.unpack_tuple(builder, array.strides)]
@@ -161,7 +161,7 @@ def unrolled(function: Callable[..., Value | None]) -> Callable[..., bool]:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
         def stand_in(kind: Any, raw: Any) -> Any:
             if isinstance(kind, types.BaseTuple):
-                return tuple(map(stand_in, kind.types, cgutils.unpack_tuple(builder, raw)))
+                return tuple(map(stand_in, kind, cgutils.unpack_tuple(builder, raw)))
             return Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
 
         condition = function(*stand_in(signature.args[0], packed[0]))

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
 from fpn_det.fast.cpu.layout import empty_planes, pixels
+from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Value, channels_per_thread, unrolled
 
 TASK_REGIONS = 8
@@ -21,7 +22,7 @@ class SumTaps(torch.autograd.Function):
         ctx.taps, ctx.shapes = taps, [features.shape for features in pyramid]
         _, _, rows, _, columns, _ = taps
         count, channels = len(rows), pyramid[0].shape[1]
-        sums = pyramid[0].new_zeros(count, rows.shape[1], columns.shape[1], channels)
+        sums = empty(pyramid[0], count, rows.shape[1], columns.shape[1], channels).zero_()
         for level, features in enumerate(pyramid):
             _transfer(-(-count // TASK_REGIONS), pixels(features), sums, False, TASK_REGIONS, channels, level, *taps)
         return sums

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
 from fpn_det.fast.cpu.matmul import zero_row
+from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
 
 TILE_SIDES = (2, 4, 6)
@@ -50,7 +51,7 @@ def to_points(side: int, kind: int, image: Tensor, tiles: Tensor) -> Tensor:
     count, channels = len(tiles), image.shape[3]
     # An odd number of cache lines between points, or they would all compete for one set of the cache.
     pitch = (count * channels // MULTIPLE | 1) * MULTIPLE
-    points = image.new_empty_strided(((side + 2) ** 2, count, channels), (pitch, channels, 1))
+    points = empty(image, (side + 2) ** 2, pitch)[:, : count * channels].unflatten(1, (count, channels))
     _gather(-(-count // TASK_TILES), image, tiles, points, _scratch(points), TRANSFORMS.index((side, kind)))
     return points
 

@@ -1,0 +1,66 @@
+"""Memory for the kernels' large tensors, kept from one step to the next.
+
+The C allocator either hands large blocks back to the system, which then faults them in again page by page, or, told to
+keep them, leaves a third of its heap in holes. A step frees nearly all that it takes, so first fit packs it well.
+"""
+
+import bisect
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SMALLEST = 2**18  # bytes; the C allocator does well below this
+REGION = 2**30  # asked of the system at once; only the pages that are used take memory
+GRAIN = 4096 + 256  # not whole pages, or all tensors would start in the same sets of the cache
+DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+Block = tuple[int, int, int]  # region, start, end
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.regions: list[mmap.mmap] = []
+        self.free: list[Block] = []  # in order, and no two touch
+        self.returned: deque[Block] = deque()  # a tensor can die at any moment, also while the lock is held
+        self.lock = threading.Lock()
+
+    def empty(self, like: Tensor, *shape: int, channels_last: bool = False) -> Tensor:
+        """As `like.new_empty(shape)`. Never a view, because autograd adds gradients in place only to other tensors."""
+        size = math.prod(shape) * like.element_size()
+        if size < SMALLEST:
+            layout = torch.channels_last if channels_last else torch.contiguous_format
+            return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+        block = self._take(-(-size // GRAIN) * GRAIN)
+        stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
+        array: np.ndarray = np.ndarray(stored, DTYPES[like.dtype], self.regions[block[0]], block[1])
+        weakref.finalize(array, self.returned.append, block)
+        return torch.from_numpy(array.transpose(0, 3, 1, 2) if channels_last else array)
+
+    def _take(self, size: int) -> Block:
+        with self.lock:
+            while self.returned:
+                self._release(*self.returned.popleft())
+            fits = next((i for i, (_, start, end) in enumerate(self.free) if end - start >= size), len(self.free))
+            if fits == len(self.free):
+                self.regions.append(mmap.mmap(-1, max(size, REGION), access=mmap.ACCESS_COPY))
+                self.free.append((len(self.regions) - 1, 0, len(self.regions[-1])))
+            region, start, end = self.free[fits]
+            self.free[fits : fits + 1] = [(region, start + size, end)] if start + size < end else []
+            return region, start, start + size
+
+    def _release(self, region: int, start: int, end: int) -> None:
+        first = last = bisect.bisect(self.free, (region, start, end))
+        if last < len(self.free) and self.free[last][:2] == (region, end):
+            end, last = self.free[last][2], last + 1
+        if first and self.free[first - 1][::2] == (region, start):
+            start, first = self.free[first - 1][1], first - 1
+        self.free[first:last] = [(region, start, end)]
+
+
+empty = Pool().empty
