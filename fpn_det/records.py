@@ -102,7 +102,7 @@ class Split:
     def usable(self) -> NDArray[np.bool_]:
         """Which objects have some area inside their image."""
         boxes, limits = self.objects.boxes, np.repeat(self.sizes[:, ::-1], np.diff(self.starts), axis=0)
-        return (np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1)
+        return np.asarray((np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1))
 
     @property
     def detection_cap(self) -> int:

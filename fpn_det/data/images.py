@@ -9,24 +9,8 @@ from numpy.typing import NDArray
 
 from fpn_det.errors import UserError
 
-IMAGE_SUFFIXES = frozenset(
-    {
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".jp2",
-        ".avif",
-        ".gif",
-        ".ppm",
-        ".pgm",
-    }
-)
+JPEG_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".jp2"}
+IMAGE_SUFFIXES = JPEG_SUFFIXES | {".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif", ".ppm", ".pgm"}
 MAX_PIXELS = 2**30  # OpenCV refuses more from the header alone
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 import msgspec
+import numpy as np
 import yaml
 
 from fpn_det.errors import UserError
@@ -32,11 +33,11 @@ class Unreadable(UserError):
 
 
 @contextmanager
-def _contents(path: str | Path, limit: int, language: str) -> Iterator[bytes]:
+def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
     try:
         if (size := Path(path).stat().st_size) > limit:
             raise Unreadable(path, f"its {size / MB:,.0f} MB are past the limit of {limit // MB:,} MB for such a file")
-        yield Path(path).read_bytes()
+        yield
     except OSError as error:
         raise Unreadable(path, error.strerror or str(error)) from None
     except UnicodeError as error:
@@ -53,29 +54,31 @@ def _contents(path: str | Path, limit: int, language: str) -> Iterator[bytes]:
 
 def read_json(path: str | Path, shape: type[Value]) -> Value:
     """Decode into `shape`, a msgspec type. Fields that it lacks, such as polygons, are skipped and cost no memory."""
-    with _contents(path, MAX_JSON_BYTES, "JSON") as data:
+    with _reading(path, MAX_JSON_BYTES, "JSON"):
+        data = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill several times faster
         try:
             return msgspec.json.decode(data, type=shape)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
             # The standard parser also takes a BOM, UTF-16 and NaN (which becomes null), and names a fault's line.
-            return msgspec.json.decode(msgspec.json.encode(json.loads(data)), type=shape)
+            return msgspec.json.decode(msgspec.json.encode(json.loads(bytes(data))), type=shape)
 
 
-def _text(data: bytes) -> str:
+def _text(path: str | Path) -> str:
+    data = Path(path).read_bytes()
     return data.decode(json.detect_encoding(data))
 
 
 def read_lines(path: str | Path, limit: int) -> list[str]:
-    with _contents(path, limit, "text") as data:
-        return [line.strip() for line in _text(data).splitlines()]
+    with _reading(path, limit, "text"):
+        return [line.strip() for line in _text(path).splitlines()]
 
 
 def read_yaml(path: str | Path) -> Any:
     """Every scalar stays text, so that classes may be called `no` or `010`."""
-    with _contents(path, MAX_NAMES_BYTES, "YAML") as data:
-        return yaml.load(_text(data), yaml.BaseLoader)
+    with _reading(path, MAX_NAMES_BYTES, "YAML"):
+        return yaml.load(_text(path), yaml.BaseLoader)
 
 
 class _WithoutDoctype(ElementTree.TreeBuilder):
@@ -84,8 +87,8 @@ class _WithoutDoctype(ElementTree.TreeBuilder):
 
 
 def read_xml(path: str | Path) -> ElementTree.Element:
-    with _contents(path, MAX_LABEL_BYTES, "XML, in UTF-8 or the encoding that it declares") as data:
-        return ElementTree.fromstring(data, ElementTree.XMLParser(target=_WithoutDoctype()))
+    with _reading(path, MAX_LABEL_BYTES, "XML, in UTF-8 or the encoding that it declares"):
+        return ElementTree.fromstring(Path(path).read_bytes(), ElementTree.XMLParser(target=_WithoutDoctype()))
 
 
 def peek(path: str, size: int) -> bytes:
@@ -101,14 +104,16 @@ def peek(path: str, size: int) -> bytes:
 
 def to_number(value: float | str | None) -> float:
     """NaN for an absent value. A decimal comma is read, unless it could separate thousands."""
-    if not isinstance(value, str):
-        return math.nan if value is None else value
-    if "," in value and re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value.strip()):
-        raise ValueError(f"{value!r} could have a decimal comma or a thousands separator")
     try:
-        return float(value.replace(",", ".").strip() or "nan")
+        return math.nan if value is None else float(value)
+    except (ValueError, OverflowError):
+        text = str(value).strip()
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"{text!r} could have a decimal comma or a thousands separator")
+    try:
+        return float(text.replace(",", ".") or "nan")
     except ValueError:
-        raise ValueError(f"{value[:40]!r} is not a number") from None
+        raise ValueError(f"{text[:40]!r} is not a number") from None
 
 
 def to_flag(value: float | str | None) -> bool:

@@ -56,7 +56,7 @@ def make_val(
     else:
         known = set(held_out)
         chosen = np.array([digest in known for digest in pool.digests], np.bool_)
-        how = f"of the {len(held_out):,} that the checkpoint's run held out"
+        how = f"that the checkpoint's run held out (it held out {len(held_out):,})"
         if not chosen.any():
             what = f"there is no validation split, so all {len(chosen):,} images are scored"
             action = "To score only the images that a run held out, evaluate its checkpoint on its own data."

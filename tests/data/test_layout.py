@@ -424,3 +424,9 @@ def test_a_folder_whose_labels_are_all_damaged_is_named_and_a_stray_file_is_not(
     assert (
         next(problem.file[-5:] for problem in load(tmp_path).problems if problem.severity == "error") == f"d.{suffix}"
     )
+
+
+def test_validation_images_without_any_labels_are_named(tmp_path):
+    shutil.rmtree(write_yolo(tmp_path) / "labels/val")
+    (tmp_path / "data.yaml").unlink()
+    assert [problem.file for problem in problems(load(tmp_path), "unused_files")] == [str(tmp_path / "images/val")]

@@ -203,7 +203,11 @@ def _look_up(
             findings.add("error", f"repeated_{noun}_id", file, what, "Give each its own id.", f"{noun} {key}")
         elif isinstance(key, int) or re.fullmatch(r"-?\d{1,30}", str(key)):
             index.setdefault(int(key or 0), position)
-    return np.fromiter(map(index.get, keys, repeat(-1)), np.int64, len(keys))
+    rows: NDArray[np.int64] | slice = slice(None)
+    if set(map(type, keys)) == {int}:  # sorting beats a million scattered visits to a large dict
+        distinct, rows = np.unique(np.array(keys), return_inverse=True)
+        keys = distinct.tolist()
+    return np.fromiter(map(index.get, keys, repeat(-1)), np.int64, len(keys))[rows]
 
 
 def _numbers(values: Sequence[Number], width: int, faults: dict[int, str]) -> NDArray[np.float64]:

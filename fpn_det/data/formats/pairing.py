@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -144,10 +145,11 @@ def assign_splits(pairs: Pairs, declared: dict[str, list[Pair]], findings: Findi
     splits |= declared
     if not splits.keys() & {"train", "trainval"} and any(pair.label for pair in rest.get(None, [])):
         splits["train"] = rest[None]
-    unused = without(pairs.by_label.values(), (pair for members in splits.values() for pair in members))
-    for folder, labels in by_folder(pair.source for pair in unused).items():
-        what = f"{len(labels):,} label files are in no split, such as {base_name(labels[0])}"
-        findings.add("warning", "unused_labels", folder, what, "Left out. Add them to a split to use them.")
+    expected = pairs.in_folders(f for f in pairs.images.folders if pairs.images.tree.split_of(f) in ("train", "val"))
+    unused = without(unique([*pairs.by_label.values(), *expected]), chain.from_iterable(splits.values()))
+    for folder, files in by_folder(pair.source for pair in unused).items():
+        what = f"{len(files):,} files have no labels or are in no split, such as {base_name(files[0])}"
+        findings.add("warning", "unused_files", folder, what, "Left out.")
     return splits
 
 
