@@ -64,7 +64,7 @@ def _build(spec: Any) -> Any:
         )
     arguments = dict(spec)
     name = arguments.pop("name")
-    known = {
+    known: dict[str, Any] = {
         key: kind
         for key, kind in vars(A).items()
         if inspect.isclass(kind) and issubclass(kind, A.DualTransform | A.ImageOnlyTransform | A.BaseCompose)

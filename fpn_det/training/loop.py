@@ -45,8 +45,9 @@ class Loop:
         state, train = self.state, self.train
         length = Length.of(train, self.data.sampler.steps_per_epoch)
         self.saved_step, self.saved_at = state.step, state.seconds
+        interruption = Interruption(lambda: log.warning(f"Stopped at step {state.step}. Run it again to continue."))
         with (
-            Interruption() as interruption,
+            interruption,
             self.saver,
             self.monitor.bar,
             closing(self.data.stream(state.step)) as data,
@@ -67,7 +68,6 @@ class Loop:
                     self.save()
                 if signal:
                     on_first(self.saver.wait)
-                    log.warning(f"Stopped at step {state.step}, which is saved. Run the same command to continue.")
                     interruption.leave(int(signal))
 
                 if evaluating:
@@ -111,7 +111,7 @@ class Loop:
         self.monitor.check()
         if not torch.nn.utils.get_total_norm(self.step.weights).isfinite():
             raise self.monitor.divergence(self.state.step, "the weights are not finite")
-        on_first(lambda: self.saver.save(self.checkpoint(), self.folder.previous, wait))
+        self.state.save_seconds = on_first(lambda: self.saver.save(self.checkpoint(), self.folder.previous, wait))
         self.saved_step, self.saved_at = self.state.step, self.state.seconds
 
     def checkpoint(self) -> Checkpoint:

@@ -3,6 +3,7 @@
 import logging
 import math
 from datetime import timedelta
+from itertools import count
 from statistics import fmean
 
 import torch
@@ -27,7 +28,6 @@ class Monitor:
         on_first(lambda: self.curves.rewrite(state.rows))
         self.unread: list[tuple[dict[str, Tensor], dict[str, float]]] = []
         self.bar = progress_bar()
-        self.task = self.bar.add_task("Training", completed=state.step, total=None)
 
     def add_step(self, report: dict[str, Tensor], lr: float, seconds: float) -> None:
         self.unread.append((report, {"lr": lr, "step_seconds": seconds}))
@@ -41,12 +41,11 @@ class Monitor:
             return
         values = torch.stack([torch.stack([v.double() for v in report.values()]) for report, _ in unread])
         means = torch.stack(gather(values.cpu())).mean(0).tolist()
-        for step, ((report, facts), numbers) in enumerate(
-            zip(unread, means, strict=True), self.state.step - len(unread)
-        ):
+        first = self.state.step - len(unread) + 1
+        for step, (report, facts), numbers in zip(count(first), unread, means):
             terms = dict(zip(report, numbers, strict=True))
             if broken := [f"{name} is {value}" for name, value in terms.items() if not math.isfinite(value)]:
-                raise self.divergence(step + 1, ", ".join(broken))
+                raise self.divergence(step, ", ".join(broken))
             self.state.window.append(terms | facts)
 
     def divergence(self, step: int, what: str) -> UserError:
@@ -59,9 +58,9 @@ class Monitor:
         )
 
     def show(self, progress: float) -> None:
-        self.bar.update(
-            self.task, completed=self.state.step, total=round(self.state.step / progress) if progress else None
-        )
+        if not self.bar.tasks:  # it starts where the run stands, or a resume would look like great speed
+            self.task = self.bar.add_task("Training", total=1, completed=progress)  # type: ignore[arg-type]
+        self.bar.update(self.task, completed=progress)
 
     def close_window(self, progress: float) -> None:
         """Log the mean of the steps since the last row."""
@@ -76,11 +75,11 @@ class Monitor:
         loss = sum(value for name, value in means.items() if name not in ("lr", GRADIENT_NORM))
         self.add_row({"epoch": round(epoch, 3), "loss": loss, **means, "images_per_second": round(speed, 2)})
 
-        note = f"epoch {epoch:.1f}  loss {loss:.3f}  lr {means['lr']:.2g}  {speed:.1f} images/s"
+        note = f"step {state.step}  epoch {epoch:.1f}  loss {loss:.3f}  lr {means['lr']:.2g}  {speed:.1f} images/s"
         self.bar.update(self.task, note=note)
         if spent := state.seconds - state.startup_seconds:
             note += f"  {timedelta(seconds=round(spent / progress - spent))} left"
-        (file_log if console.is_terminal else log).info(f"step {state.step} ({progress:.0%})  {note}")
+        (file_log if console.is_terminal else log).info(f"{progress:4.0%}  {note}")
 
     def add_row(self, figures: Row) -> None:
         row = {"step": self.state.step, **figures, "seconds": round(self.state.seconds, 2)}

@@ -16,7 +16,7 @@ import torch
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
-from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
+from fpn_det.distributed import gather, on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
 from fpn_det.progress import show
@@ -68,6 +68,8 @@ def run_training(settings: Settings) -> Run:
 def _open_data(settings: Settings) -> Dataset:
     dataset = open_dataset(settings.data, settings.seed, list(dict.fromkeys(["train", settings.data.split])))
     dataset.raise_if_unusable()
+    if len(set(gather(dataset.fingerprint()))) > 1:
+        raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
     log.info(dataset.summary())
     if warning := tiny_objects(dataset.splits["train"], settings.input):
         log.warning(warning)
@@ -84,9 +86,7 @@ def _prepare(
     origin = _origin(dataset, device)
     state = on_first(lambda: continued_state(saved, settings, origin["data_fingerprint"]) if saved else RunState())
     if saved and saved.path == folder.last and state.finished:
-        log.info(
-            f"The run in {folder.path} has finished. Give it a greater length to go on, or choose another `output`."
-        )
+        log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
         return state, None
 
     data = TrainingData(train, settings, device)
@@ -114,9 +114,8 @@ def _prepare(
         training={"origin": origin},
     )
     validation = Validation(val, settings, device)
-    return state, Loop(
-        settings.train, state, data, step, validation, monitor, folder, template, started - state.seconds
-    )
+    clock_zero = started - state.seconds
+    return state, Loop(settings.train, state, data, step, validation, monitor, folder, template, clock_zero)
 
 
 def _build_step(settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None) -> TrainStep:

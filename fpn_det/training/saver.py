@@ -11,7 +11,7 @@ from fpn_det.weights.checkpoint import Checkpoint
 
 
 class Saver(ThreadPoolExecutor):
-    """Hands the bytes to the system at once. Most of a save is the wait for the disk, and a thread does that.
+    """Hands the bytes to the system at once. A thread waits for them to reach the disk.
 
     Leaving the `with` block, for whatever reason, lets the last file take its place.
     """
@@ -20,7 +20,8 @@ class Saver(ThreadPoolExecutor):
         super().__init__(max_workers=1)
         self.landing: Future[None] | None = None
 
-    def save(self, checkpoint: Checkpoint, keep_old_as: Path | None = None, wait: bool = False) -> None:
+    def save(self, checkpoint: Checkpoint, keep_old_as: Path | None = None, wait: bool = False) -> float:
+        """Returns the seconds that the caller lost."""
         started = time.monotonic()
         self.wait()
         with ExitStack() as writing:
@@ -28,7 +29,9 @@ class Saver(ThreadPoolExecutor):
             self.landing = self.submit(writing.pop_all().close)
         if wait:
             self.wait()
-        file_log.info(f"Saved {checkpoint.path.name} at step {checkpoint.step}, in {time.monotonic() - started:.2f} s.")
+        seconds = time.monotonic() - started
+        file_log.info(f"Saved {checkpoint.path.name} at step {checkpoint.step}, in {seconds:.2f} s.")
+        return seconds
 
     def wait(self) -> None:
         """Until the last file is in its place. Raises what went wrong with it."""

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -10,7 +10,8 @@ from typing import NoReturn
 class Interruption:
     """While entered, a signal is only noted in `number`. A second Ctrl-C acts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, farewell: Callable[[], None]) -> None:
+        self.farewell = farewell
         self.number = 0
         self._deferring = True
 
@@ -35,11 +36,13 @@ class Interruption:
             self._deferring = True
 
     def _handle(self, number: int, _: object) -> None:
-        insisting = number == self.number == signal.SIGINT
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
         self.number = number
-        if insisting or not self._deferring:
+        if not self._deferring:
             self.leave(number)
 
-    @staticmethod
-    def leave(number: int) -> NoReturn:
+    def leave(self, number: int) -> NoReturn:
+        self._deferring = True  # torchrun passes on a signal that has often come directly too
+        self.farewell()
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

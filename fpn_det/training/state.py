@@ -16,6 +16,7 @@ class RunState:
     seconds: float = 0.0  # over all of the run's sittings
     startup_seconds: float = 0.0  # up to the end of the first step
     evaluation_seconds: float = 0.0  # that the latest evaluation took, with its saving
+    save_seconds: float = 0.0  # that the latest save took
 
     evaluated_step: int = 0
     evaluated_at: float = 0.0  # in seconds

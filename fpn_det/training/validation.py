@@ -25,6 +25,8 @@ from fpn_det.weights.checkpoint import Checkpoint
 
 EVALUATIONS = 10  # in a run, at most
 WORK_PER_EVALUATION = 12  # training between two evaluations takes this many times as long as one of them
+# An evaluation brings two saves. These keep them under 2% of the time: by the clock, and for a small model on a CPU.
+WORK_PER_SAVE, FEWEST_IMAGES = 150, 1000
 IMAGE_COST, FIXED_COST = 0.6, 20  # of evaluating, in training images: for each image, and for saving and drawing
 LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, within these bounds
 
@@ -42,10 +44,11 @@ class Validation:
         if progress == 0:
             return False
         since, total = state.step - state.evaluated_step, state.step / progress
-        gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps)
+        gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps, FEWEST_IMAGES / train.batch_size)
         # The clock has no say in a run that can repeat bit for bit.
         by_clock = train.max_minutes or self.device.type == "cuda"
-        too_soon = by_clock and state.seconds - state.evaluated_at < WORK_PER_EVALUATION * self.expected_seconds(state)
+        pause = max(WORK_PER_EVALUATION * self.expected_seconds(state), WORK_PER_SAVE * state.save_seconds)
+        too_soon = by_clock and state.seconds - state.evaluated_at < pause
         return since + 0.5 >= gap and total - state.step >= gap / 2 and not too_soon
 
     def expected_seconds(self, state: RunState) -> float:

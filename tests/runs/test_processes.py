@@ -113,6 +113,17 @@ def test_a_refusal_on_the_first_process_reaches_all(launch, stopped):
     assert not any("Traceback" in output for output in outputs)
 
 
+def test_machines_with_different_data_are_refused(arguments, tmp_path):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", **LOOPBACK}
+    other = write_shapes(tmp_path / "other", {"train": 2, "val": 1}, seed=1)
+    first = Command(arguments(tmp_path / "run"), tmp_path / "0.txt", None, shared | {"RANK": "0"})
+    second = Command(
+        arguments(tmp_path / "run", f"data.root={other}"), tmp_path / "1.txt", None, shared | {"RANK": "1"}
+    )
+    assert [first.wait(), second.wait()] == [2, 2]
+    assert "different data" in first.output
+
+
 @contextmanager
 def torchrun(options, arguments, transcript):
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "fpn_det", "train", *arguments]

@@ -24,7 +24,7 @@ from tests.runs.harness import assert_same_run, before_call, contents, load, row
 
 def test_a_run_writes_its_files_and_curves(unbroken):
     assert [row["step"] for row in rows(unbroken)] == [1, 3, 4, 4, 6, 8, 8, 9, 10, 10]
-    assert "step 10 (100%)" in (unbroken / "log.txt").read_text()
+    assert "100%  step 10" in (unbroken / "log.txt").read_text()
     origin = json.loads((unbroken / "run.json").read_text())
     assert origin["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     assert origin == load(unbroken / "last.pt")["training"]["origin"]
@@ -143,11 +143,12 @@ def test_the_clock_saves_a_run(train, tmp_path, slow_clock):
     assert {call.args[0]["step"] for call in save.call_args_list} == {3, 6, 9, 10}
 
 
-def test_ctrl_c_during_evaluation_does_not_wait_for_it(train, unbroken, tmp_path):
+def test_ctrl_c_during_evaluation_does_not_wait_for_it(train, unbroken, tmp_path, messages):
     press = before_call("fpn_det.training.validation:evaluate_split", 1, lambda: signal.raise_signal(signal.SIGINT))
     with press, pytest.raises(KeyboardInterrupt):
         train(tmp_path)
     assert load(tmp_path / "last.pt")["step"] == 4
+    assert "Stopped at step 4" in messages.text
     assert not any("AP" in row for row in rows(tmp_path))
     assert_same_run(train(tmp_path).output, unbroken)
 

@@ -7,10 +7,10 @@ from fpn_det.training.state import RunState
 from fpn_det.training.validation import Validation
 
 
-def evaluations(steps, val_images, evaluation_seconds=0.0, **train):
+def evaluations(steps, val_images, evaluation_seconds=0.0, save_seconds=0.0, **train):
     """The steps at which a run of one second a step evaluates, before its end."""
     validation = Validation(range(val_images), Settings(train=TrainSettings(**train)), torch.device("cpu"))
-    state, found = RunState(), []
+    state, found = RunState(save_seconds=save_seconds), []
     for state.step in range(1, steps):
         state.seconds += 1
         if validation.is_due(state, state.step / steps):
@@ -27,10 +27,15 @@ def test_a_long_run_evaluates_at_each_tenth():
 
 def test_a_short_run_evaluates_less():
     assert evaluations(100, 87, batch_size=2) == []
-    assert len(evaluations(1200, 87, batch_size=2)) == 2
+    assert evaluations(1200, 87, batch_size=2) == [500]
+    assert evaluations(1200, 200, batch_size=2) == []
 
 
 @pytest.mark.parametrize("seconds", [5, 60, 200])
 def test_a_timed_run_spends_a_tenth_at_most_on_slow_evaluations(seconds):
     count = len(evaluations(5000, 10, seconds, max_minutes=100))
     assert 0 < count * seconds < 5000 / 10
+
+
+def test_slow_saves_make_evaluations_rarer():
+    assert 0 < 2 * 10 * len(evaluations(5000, 10, 21, save_seconds=10, max_minutes=100)) < 0.02 * 5000
