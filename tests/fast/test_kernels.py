@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.cpu import support, winograd
 from fpn_det.fast.cpu.convolution import Convolve, Direct, Pointwise, prepare
+from fpn_det.fast.cpu.jit import Kernel
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.winograd import Winograd
 from fpn_det.models.rpn import RPNHead
@@ -153,3 +154,15 @@ def test_nms_with_ties(seed, count, groups, cap, iou):
     expected, real = plain(*arguments, cap)
     kept, valid = accelerate(plain)(*arguments, cap)
     assert torch.equal(valid, real) and torch.equal(kept[valid], expected[real])
+
+
+@needs_kernels
+def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+
+    def square(task, thread, values):
+        values[task] = task * task
+
+    Kernel(square)(5, values := torch.zeros(5))
+    assert values.tolist() == [0, 1, 4, 9, 16]

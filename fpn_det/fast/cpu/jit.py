@@ -17,10 +17,9 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
-Numbers = NDArray[Any]  # a tensor, as a kernel sees it
+from fpn_det.fast.cpu.store import load_or_compile
 
-# Without Numba's runtime there are no reference counts for the threads to contend over.
-OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "_nrt": False}
+Numbers = NDArray[Any]  # a tensor, as a kernel sees it
 
 
 class Kernel:
@@ -31,8 +30,9 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function = numba.njit(**OPTIONS)(function)
+        self.function = function
         self.launchers: dict[torch.dtype, Callable[..., None]] = {}
+        self.compiled: list[Any] = []  # keeps the machine code alive
 
     def __call__(self, tasks: int, first: Tensor, *rest: Any) -> None:
         arguments = tuple(value.detach().numpy() if isinstance(value, Tensor) else value for value in (first, *rest))
@@ -42,12 +42,12 @@ class Kernel:
 
     def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
         kinds = [numba.typeof(a).copy(layout="A") if isinstance(a, np.ndarray) else numba.typeof(a) for a in arguments]
-        signature = (numba.intp, numba.intp, *kinds)
-        self.function.compile(signature)
-        compiled = self.function.overloads[signature]
-        body = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-        launch = _launch.compile((*[numba.intp] * 4, numba.types.Tuple(kinds)))
-        return functools.partial(launch, openmp_entry(), body)
+        # Without Numba's runtime there are no reference counts for the threads to contend over.
+        body = load_or_compile(self.function, (numba.intp, numba.intp, *kinds), error_model="numpy", _nrt=False)
+        launch = load_or_compile(_launch, (*[numba.intp] * 4, numba.types.Tuple(kinds)), nogil=True)
+        self.compiled += body, launch
+        address = body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
+        return functools.partial(launch.entry_point, openmp_entry(), address)
 
 
 def openmp_entry() -> int:
@@ -56,7 +56,6 @@ def openmp_entry() -> int:
     return ctypes.cast(entry or 0, ctypes.c_void_p).value or 0
 
 
-@numba.njit(cache=True, nogil=True)
 def _launch(openmp: int, body: int, threads: int, tasks: int, arguments: tuple[Any, ...]) -> None:
     _in_parallel(openmp, threads, (body, tasks, arguments))
 
