@@ -61,6 +61,19 @@ def common_folder(files: Iterable[str]) -> str:
     return os.path.commonpath([folder or os.sep for folder in by_folder(files)])
 
 
+def _holds_outputs(folder: str, names: set[str]) -> bool:
+    """A run's folder, ours or Ultralytics', whose predictions and charts would pass for labels and images."""
+    return len(OWN_OUTPUTS & names) > 1 or (Path(folder).name == "runs" and "detect" in names)
+
+
+def _is_alias(entry: os.DirEntry[str]) -> bool:
+    """A link to the folder beside it that means the same: `valid` to `val`, or `images` to `JPEGImages`."""
+    if not entry.is_symlink():
+        return False
+    link, target = Path(entry.path), Path(entry.path).resolve()
+    return target.parent == link.parent.resolve() and place(canonical(link.name)) == place(canonical(target.name))
+
+
 class Tree:
     """One listing of a folder. Paths are absolute strings, which cost a tenth of what `Path` does."""
 
@@ -68,10 +81,11 @@ class Tree:
         self.top = str(top)
         self._files: dict[str, list[str]] = defaultdict(list)
         self.folders: list[str] = []
+        self._split_folders: dict[Path, set[str]] = defaultdict(set)  # the splits that have a folder in each folder
         self._seen = 0
         self._walk(self.top, (top.resolve(), *top.resolve().parents), 0)
         # A name like `test_export` on the folder around everything does not make it all a test split.
-        files = self.files(*self._files)
+        files = self.files("image", ".json", ".xml", ".txt", ".yaml", ".yml")
         self._wrapper = Path(common_folder(files)) if files else top
         while self._wrapper != top and any(map(plain_split, self._wrapper.relative_to(top).parts)):
             self._wrapper = self._wrapper.parent
@@ -87,7 +101,7 @@ class Tree:
                 f"{self.top} is past the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders. "
                 "Give the folder of the data set itself."
             )
-        if depth and len(OWN_OUTPUTS.intersection(entry.name for entry in entries)) > 1:
+        if depth and _holds_outputs(folder, {entry.name for entry in entries}):
             return
         self.folders.append(folder)
         for entry in entries:
@@ -97,7 +111,9 @@ class Tree:
                 self._add(entry)  # so that reading it names the broken link
             elif entry.is_file():
                 self._add(entry)
-            elif entry.is_dir() and (real := Path(entry.path).resolve()) not in above:
+            elif entry.is_dir() and (real := Path(entry.path).resolve()) not in above and not _is_alias(entry):
+                if split := plain_split(entry.name):
+                    self._split_folders[Path(folder)].add(split)
                 self._walk(entry.path, (*above, real), depth + 1)
 
     def _add(self, entry: os.DirEntry[str]) -> None:
@@ -109,7 +125,15 @@ class Tree:
         return [file for kind in kinds for file in self._files.get(kind, [])]
 
     def split_of(self, path: str) -> str | None:
-        """The split named by the deepest part of a path that names one."""
+        """The split named by the deepest part of a path that names one. But `val/train_station` stays in val."""
         if not Path(path).is_relative_to(self._wrapper):
             return None
-        return next(filter(None, map(named_split, reversed(Path(path).relative_to(self._wrapper).parts))), None)
+        folder, split, elsewhere = self._wrapper, None, set[str]()
+        for part in Path(path).relative_to(self._wrapper).parts:
+            if (named := named_split(part)) and (named not in elsewhere or part.lower().endswith(".json")):
+                split = named
+            if plain_split(part):
+                beside = self._split_folders.get(folder, set())
+                elsewhere |= set(SPLIT_WORDS.values()) if beside >= {"train", "val"} else beside
+            folder /= part
+        return split

@@ -67,7 +67,7 @@ class _Search:
 
     def discover(self, root: Path, folder: Path | None, given: set[Path]) -> tuple[str, dict[str, Reader]]:
         """Find everything from a folder, or from a YOLO YAML file in it. `folder` holds the images, if known."""
-        top = root if root.is_dir() else root.parent
+        top = root if root.is_dir() else yolo.find_folder(root)
         tree, images = self.tree(top), partial(self.images, folder or top)
         if not (found := self.label_files(tree, images)):
             if given:

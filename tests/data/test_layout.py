@@ -430,3 +430,95 @@ def test_validation_images_without_any_labels_are_named(tmp_path):
     shutil.rmtree(write_yolo(tmp_path) / "labels/val")
     (tmp_path / "data.yaml").unlink()
     assert [problem.file for problem in problems(load(tmp_path), "unused_files")] == [str(tmp_path / "images/val")]
+
+
+def test_the_lists_of_a_class_called_train_are_not_trainval(tmp_path):
+    kit = tmp_path / "VOCdevkit"
+    write_voc(kit / "VOC2007", {"trainval": {"a": TRAIN["a"]}, "test": VAL})
+    write_voc(kit / "VOC2012", {"trainval": {"b": TRAIN["b"], "c": []}})
+    for split in ("train", "val", "trainval"):
+        write(kit / f"VOC2007/ImageSets/Main/train_{split}.txt", "a -1\n")
+    assert contents(load(tmp_path)) == BOTH | {"test": VAL}
+
+
+def test_vott_with_a_class_called_train(tmp_path):
+    for split, images in BOTH.items():
+        write_xmls(tmp_path / "Annotations", images)
+        write_images(tmp_path / "JPEGImages", images)
+        write(tmp_path / f"ImageSets/Main/train_{split}.txt", "".join(f"{stem}.jpg -1\n" for stem in images))
+    assert contents(load(tmp_path)) == BOTH
+
+
+@pytest.mark.parametrize("scene", ["test_track", "train_station", "train"])
+def test_a_subfolder_does_not_leave_its_split_by_its_name(tmp_path, scene):
+    for split, images in BOTH.items():
+        for folder, (stem, objects) in zip([scene, "road", "road"], images.items(), strict=False):
+            write_xmls(tmp_path / split / folder, {stem: objects})
+            write_images(tmp_path / split / folder, [stem])
+    assert contents(load(tmp_path)) == BOTH
+
+
+def test_the_training_folder_may_hold_the_validation_split(tmp_path):
+    for folder, images in {"train/train": TRAIN, "train/val": VAL, "test": {"f": VAL["d"]}}.items():
+        write_xmls(tmp_path / folder, images)
+        write_images(tmp_path / folder, images)
+    assert contents(load(tmp_path)) == BOTH | {"test": {"f": VAL["d"]}}
+
+
+def test_the_archive_may_lie_beside_the_folder_that_came_out_of_it(tmp_path):
+    write(tmp_path / "crash_test/result.json", coco(ALL))
+    write_images(tmp_path / "crash_test/images", ALL)
+    write(tmp_path / "crash_test.zip", b"PK")
+    assert pooled(load(tmp_path)) == ALL
+
+
+def test_a_link_that_gives_a_folder_a_second_name_is_no_second_reading(tmp_path):
+    (write_voc(tmp_path / "voc") / "images").symlink_to("JPEGImages")
+    for split, images in BOTH.items():
+        write(tmp_path / "coco" / split / "_annotations.coco.json", coco(images))
+        write_images(tmp_path / "coco" / split, images)
+    (tmp_path / "coco/valid").symlink_to("val")
+    assert contents(load(tmp_path / "voc")) == contents(load(tmp_path / "coco")) == BOTH
+
+
+def test_predictions_that_another_trainer_left_are_not_labels(tmp_path):
+    write_txts(write_yolo(tmp_path) / "runs/detect/val/labels", {"d": TRAIN["b"]})
+    write_image(tmp_path / "runs/detect/train/labels.jpg")
+    dataset = load(tmp_path)
+    assert contents(dataset) == BOTH
+    assert not dataset.problems
+
+
+def test_a_log_of_scores_is_no_rival_to_the_annotations(tmp_path):
+    write(write_coco(tmp_path) / "eval_results.json", {"results": [{"image_id": 1, "bbox": [1, 2, 3, 4]}]})
+    assert contents(load(tmp_path)) == BOTH
+
+
+@pytest.mark.parametrize("path", ["{}/datasets/pets", "../datasets/pets"])
+def test_a_yaml_file_may_be_kept_away_from_its_data(tmp_path, path):
+    (write_yolo(tmp_path / "datasets/pets") / "data.yaml").unlink()
+    text = f"path: {path.format(tmp_path)}\ntrain: images/train\nval: images/val\nnames: [cat, dog]"
+    write(tmp_path / "configs/pets.yaml", text)
+    for root in (tmp_path / "configs/pets.yaml", tmp_path):
+        dataset = load(root)
+        assert contents(dataset) == BOTH
+        assert not dataset.problems
+
+
+def test_a_yaml_file_may_join_data_sets_of_the_same_shape(tmp_path):
+    more = {"f": VAL["d"]}
+    (write_yolo(tmp_path / "more", {"train": more}) / "data.yaml").unlink()
+    text = "train: [images/train, ../more/images/train]\nval: images/val\nnames: [cat, dog]"
+    write(write_yolo(tmp_path / "first") / "data.yaml", text)
+    assert contents(load(tmp_path)) == {"train": TRAIN | more, "val": VAL}
+    with pytest.raises(UserError, match=r"more/images/train lies outside"):
+        contents(load(tmp_path / "first"))
+
+
+def test_a_copy_of_a_data_set_is_read_though_its_yaml_file_points_at_the_original(tmp_path):
+    text = f"path: {write_yolo(tmp_path / 'pets')}\ntrain: images/train\nval: images/val\nnames: [cat, dog]"
+    changed = {"train": TRAIN, "val": {"d": VAL["e"]}}
+    write(write_yolo(tmp_path / "copy", changed) / "data.yaml", text)
+    dataset = load(tmp_path / "copy/data.yaml")
+    assert contents(dataset) == changed
+    assert "copy/images/val is read" in problems(dataset, "unresolved_path")[1].what

@@ -97,6 +97,7 @@ def discover(
 
     def read_split(split: str, findings: Findings) -> Draft:
         rivals = files[split]
+        rivals = [file for file in rivals if re.search(rb'"(images|categories)"', glimpses[file])] or rivals
         rivals = [file for file in rivals if b'"bbox"' in glimpses[file]] or rivals
         rivals = [file for file in rivals if not _is_another_task(file, glimpses[file])] or rivals
         if len(rivals) > 1:

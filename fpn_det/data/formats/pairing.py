@@ -107,8 +107,13 @@ class Pairs:
         files = [file for file in files if Path(file).parent.name.casefold() == "main"] or files
         found: dict[str, dict[str, list[Pair]]] = {}
         for folder, members in by_folder(files).items():
-            plain = {file: split for file in members if (split := plain_split(Path(file).stem))}
-            endings = {file: re.split(r"[_\-. ]", Path(file).stem.casefold())[-1] for file in members}
+            stems = {file: Path(file).stem for file in members}
+            # Where there is a class called train, as in VOC itself, `train_val` is one of its lists.
+            by_class = {"train_val"} if "train_train" in stems.values() else set()
+            plain = {
+                file: split for file, stem in stems.items() if stem not in by_class and (split := plain_split(stem))
+            }
+            endings = {file: re.split(r"[_\-. ]", stem.casefold())[-1] for file, stem in stems.items()}
             lists = plain or {file: SPLIT_WORDS[word] for file, word in endings.items() if word in SPLIT_WORDS}
             splits: dict[str, list[Pair]] = {}
             for file, split in lists.items():

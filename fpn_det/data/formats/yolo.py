@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from fpn_det.data.draft import Category, Draft, Reader, clean_name, make_objects
 from fpn_det.data.finder import Finder, base_name, shared_start
-from fpn_det.data.folders import Tree, by_folder, named_split, plain_split, surroundings
+from fpn_det.data.folders import Tree, by_folder, canonical, named_split, plain_split, surroundings
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
 from fpn_det.data.parsing import MAX_LABEL_BYTES, MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml, to_number
 from fpn_det.data.problems import Findings
@@ -56,6 +57,14 @@ def find_names(tree: Tree, chosen: Path | None = None) -> list[Names]:
     return found
 
 
+def find_folder(file: Path) -> Path:
+    """The data of a YAML file. Its `path` is often stale, so that counts only if no split is found beside the file."""
+    names = _read_names(str(file))
+    if names and not any(_resolve(written, names, file.parent) for _, written in _written_paths(names)):
+        return folder if os.path.isdir(folder := _as_written("", names)) else file.parent  # noqa: PTH112
+    return file.parent
+
+
 def _read_names(file: str) -> Names | None:
     if Path(file).suffix.lower() not in (".yaml", ".yml"):
         lines = read_lines(file, MAX_NAMES_BYTES)
@@ -91,8 +100,9 @@ def _nearest(candidates: Sequence[Names], folder: str) -> Names | None:
 
 
 def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[str, Reader]:
-    inside = (item for item in names if Path(item.file).is_relative_to(pairs.tree.top))
-    described = [item for item in inside if any(map(plain_split, item.settings))]
+    top = Path(pairs.tree.top)
+    own = (item for item in names if Path(item.file).is_relative_to(top) or _as_written("", item) == top)
+    described = [item for item in own if any(map(plain_split, item.settings))]
     readings = [_declared_splits(pairs, item, findings) for item in described]
     for item, reading in zip(described, readings, strict=True):
         if reading != readings[0]:
@@ -103,42 +113,65 @@ def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[s
 
 
 def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str, list[Pair]]:
-    splits = {}
-    for key, value in names.settings.items():
-        if not (split := plain_split(key)):
-            continue
-        members: list[Pair] = []
-        for written in value if isinstance(value, list) else [value]:
-            if not isinstance(written, str) or written in ("", "null", "~"):
-                continue
-            path = _resolve(written, names)
-            if path is None:
-                what, action = f"{written} is not there", "The split is looked for by the names of the folders."
-                findings.add("note" if split == "test" else "warning", "unresolved_path", names.file, what, action, key)
-            elif path.is_file():
-                members += pairs.listed(str(path), split)
-            else:
-                inside = pairs.in_folders(
-                    folder for folder in pairs.images.folders if Path(folder).is_relative_to(path)
-                )
-                folders = by_folder(pair.label for pair in inside if pair.label)
-                orphans = (pair for pair in pairs.by_label.values() if not pair.image)
-                members += inside + [pair for pair in orphans if str(Path(pair.source).parent) in folders]
-        if members and (split != "test" or any(pair.label for pair in members)):
-            splits[split] = unique(members)
-    return splits
+    top = Path(pairs.tree.top)
+    splits: dict[str, list[Pair]] = defaultdict(list)
+    used = set()
+    for key, written in _written_paths(names):
+        split, path = canonical(key), _resolve(written, names, top)
+        report = partial(findings.within(split).add, kind="unresolved_path", file=names.file, record=key)
+        if _lies_outside(meant := _as_written(written, names), top):
+            what, cure = f"{meant} lies outside {top}", "give a folder that holds all the data as data.root."
+            if path is None or (split, path) in used:
+                report("error", what=what, action=f"To read it, {cure}")
+            elif not path.samefile(meant):
+                report("warning", what=f"{what}, so {path} is read", action=f"If that is not a copy of it, {cure}")
+        elif path is None:
+            action = "The split is looked for by the names of the folders."
+            report("note" if split == "test" else "warning", what=f"{written} is not there", action=action)
+        if path and path.is_file():
+            splits[split] += pairs.listed(str(path), split)
+        elif path:
+            inside = pairs.in_folders(folder for folder in pairs.images.folders if Path(folder).is_relative_to(path))
+            folders = by_folder(pair.label for pair in inside if pair.label)
+            orphans = (pair for pair in pairs.by_label.values() if not pair.image)
+            splits[split] += inside + [pair for pair in orphans if str(Path(pair.source).parent) in folders]
+        used.add((split, path))
+    return {
+        split: unique(members)
+        for split, members in splits.items()
+        if members and (split != "test" or any(pair.label for pair in members))
+    }
 
 
-def _resolve(written: str, names: Names) -> Path | None:
-    """The longest end of a path that exists beside the YAML file, and still names the same split."""
+def _written_paths(names: Names) -> list[tuple[str, str]]:
+    """Each path that a YAML file gives for a split, after its key."""
+    return [
+        (key, written)
+        for key, value in names.settings.items()
+        for written in (value if isinstance(value, list) else [value])
+        if plain_split(key) and isinstance(written, str) and written not in ("", "null", "~")
+    ]
+
+
+def _as_written(written: str, names: Names) -> Path:
+    base = names.settings.get("path")
+    parts = (part.replace("\\", "/") for part in (base if isinstance(base, str) else "", written))
+    return Path(os.path.normpath(Path(names.file).parent.joinpath(*parts)))
+
+
+def _lies_outside(path: Path, top: Path) -> bool:
+    return os.path.exists(path) and not path.is_relative_to(top)  # noqa: PTH110
+
+
+def _resolve(written: str, names: Names, top: Path) -> Path | None:
+    """Within `top`: the path as written, or its longest end that is beside the YAML file and names the same split."""
     base = names.settings.get("path")
     text = f"{base if isinstance(base, str) else ''}/{written}"
     parts = [part for part in re.split(r"[/\\]", text) if part not in ("", ".", "..")][-32:]
-    for start in range(len(parts)):
-        path = Path(names.file).parent.joinpath(*parts[start:])
-        if named_split("/".join(parts[start:])) == named_split(written) and os.path.exists(path):  # noqa: PTH110
-            return path
-    return None
+    ends = ("/".join(parts[start:]) for start in range(len(parts)))
+    paths = [Path(names.file).parent / end for end in ends if named_split(end) == named_split(written)]
+    paths.insert(0, _as_written(written, names))
+    return next((path for path in paths if path.is_relative_to(top) and os.path.exists(path)), None)  # noqa: PTH110
 
 
 def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], findings: Findings) -> Draft:
