@@ -26,14 +26,15 @@ def conv(
     if norm is not None and type(norm) is not FrozenBatchNorm2d:
         return _finish(norm(conv(x, layer)), addend, relu)
     scale, bias = _affine(layer, norm)
-    algorithm = choose(layer, x.shape) if kernels_suit(x) else None
+    training = torch.is_grad_enabled() and layer.weight.requires_grad
+    algorithm = choose(layer, x.shape, training) if kernels_suit(x) else None
 
     def derive() -> Tensor:
         if algorithm is not None:
-            return prepare(algorithm, layer.weight, scale)
-        return _uncached(layer.weight) if scale is None else layer.weight * scale
+            return prepare(algorithm, layer.weight)
+        return _uncached(layer.weight) if scale is None else layer.weight * scale.view(-1, 1, 1, 1)
 
-    if torch.is_grad_enabled() and layer.weight.requires_grad:
+    if training:
         forget(layer)
         filters = derive()
     else:
@@ -49,7 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
     if not kernels_suit(x) or outputs % MULTIPLE or inputs % MULTIPLE:
         return _finish(F.linear(x, weight, bias), None, relu)
     rows, weight = x.reshape(-1, inputs, 1, 1), weight[..., None, None]
-    y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight, None))
+    y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
     return y.view(*x.shape[:-1], outputs)
 
 
@@ -59,16 +60,16 @@ def forget(layer: nn.Module) -> None:
 
 
 def _affine(layer: nn.Conv2d, norm: Any) -> tuple[Tensor | None, Tensor | None]:
-    """Frozen BatchNorm as a [out, 1, 1, 1] scale of the weights, and the bias that results."""
+    """Frozen BatchNorm as a scale of each output channel, and the bias that results."""
     if norm is None:
         return None, None if layer.bias is None else _uncached(layer.bias)
 
     def derive() -> tuple[Tensor, Tensor]:
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        return scale.view(-1, 1, 1, 1), norm.bias - norm.running_mean * scale
+        return scale, norm.bias - norm.running_mean * scale
 
     scale, shift = _remember(norm, [norm.weight, norm.bias, norm.running_mean, norm.running_var], None, derive)
-    return scale, shift if layer.bias is None else shift + layer.bias * scale.flatten()
+    return scale, shift if layer.bias is None else shift + layer.bias * scale
 
 
 def _uncached(parameter: Tensor) -> Tensor:

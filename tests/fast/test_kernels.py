@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.cpu import support, winograd
 from fpn_det.fast.cpu.convolution import Convolve, Direct, Pointwise, prepare
+from fpn_det.fast.cpu.ending import Ending
 from fpn_det.fast.cpu.jit import Kernel
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.winograd import Winograd
@@ -54,10 +55,10 @@ def test_matmul(seed, dtype, batch, lengths, flags):
         for length, dense in zip(lengths, (left_turned, right_turned, True), strict=True)
     )
     left, right, addend = (torch.randn(batch, *shape, dtype=dtype) for shape in [(m, k), (k, n), (m, n)])
-    bias = torch.randn(n, dtype=dtype)
-    expected = left @ right + bias * with_bias + addend * with_addend
+    scale, bias = torch.randn(2, n, dtype=dtype)
+    expected = left @ right * scale + bias * with_bias + addend * with_addend
     left, right = left.mT.contiguous().mT if left_turned else left, right.mT.contiguous().mT if right_turned else right
-    result = matmul(left, right, bias if with_bias else None, addend if with_addend else None, relu)
+    result = matmul(left, right, Ending(scale, bias if with_bias else None, addend if with_addend else None, relu))
     assert_same([result], [expected.relu() if relu else expected])
 
 
@@ -77,11 +78,11 @@ def test_convolution_in_all_three_directions(algorithm, seed, dtype, batch, heig
     side, relu = 1 if isinstance(algorithm, Pointwise) else 3, dtype == torch.float64  # rounding would flip float32's
     shapes = (batch, inputs, height, width), (outputs, inputs, side, side), (outputs,)
     x, weight, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes)
-    scale = torch.randn(outputs, 1, 1, 1, dtype=dtype)
-    expected = F.conv2d(x, weight * scale, bias, algorithm.stride, side // 2)
+    scale = torch.randn(outputs, dtype=dtype)
+    expected = F.conv2d(x, weight * scale.view(-1, 1, 1, 1), bias, algorithm.stride, side // 2)
     addend = torch.randn(expected.shape, dtype=dtype, requires_grad=True)
     expected = (expected + addend).relu() if relu else expected + addend
-    result = Convolve.apply(x, weight, bias, addend, scale, relu, algorithm, prepare(algorithm, weight, scale))
+    result = Convolve.apply(x, weight, bias, addend, scale, relu, algorithm, prepare(algorithm, weight))
     mask, leaves = torch.rand(expected[:, :1].shape) < density, [x, weight, bias, addend]
     assert_same(with_gradients([result], leaves, mask), with_gradients([expected], leaves, mask))
 
@@ -95,7 +96,7 @@ def test_winograd_in_chunks_is_the_same_on_any_number_of_threads(monkeypatch):
     try:
         for count in 1, 2, 5:
             torch.set_num_threads(count)
-            y = Convolve.apply(x, weight, None, None, None, False, Winograd(4), prepare(Winograd(4), weight, None))
+            y = Convolve.apply(x, weight, None, None, None, False, Winograd(4), prepare(Winograd(4), weight))
             results.append(with_gradients([y], [x, weight]))
     finally:
         torch.set_num_threads(threads)

@@ -1,6 +1,8 @@
-"""Convolution on the CPU: the choice of an algorithm from the shapes, and its gradient."""
+"""Convolution on the CPU: the choice of an algorithm from the shapes, and its gradient.
 
-from collections.abc import Iterator
+An algorithm works on dense [B, H, W, C] images and [out, rows, columns, in] weights, and writes into given tensors.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from fpn_det.fast.cpu.ending import Ending, pass_back
 from fpn_det.fast.cpu.layout import empty_planes, pixels
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE
-from fpn_det.fast.cpu.tiles import TILE_SIDES
+from fpn_det.fast.cpu.tiles import INPUT, TILE_SIDES, list_tiles, to_pixels, to_points
 from fpn_det.fast.cpu.winograd import Winograd
 
 # The costs of moving data, in multiplications that would take as long.
-FILTER_COST = 40  # for each transformed weight
+READ_COST = 25  # for each weight that is read
+TRANSFORM_COST = 35  # for each transformed weight that has to be made first
 PIXEL_COST = 40  # for each transformed input or output
 
 
@@ -27,12 +31,10 @@ class Pointwise:
     stride: int = 1
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return weight.flatten(1)
+        return _rows(weight)
 
-    def forward(
-        self, x: Tensor, filters: Tensor, y: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool
-    ) -> None:
-        matmul(_rows(self._read(x)), filters.T, bias, None if addend is None else _rows(addend), relu, out=_rows(y))
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
+        matmul(_rows(self._read(x)), filters.T, ending, _rows(y))
 
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor) -> None:
         matmul(_rows(dy).T, _rows(self._read(x)), out=_rows(dweight))
@@ -42,7 +44,7 @@ class Pointwise:
             self._read(dx.zero_()).copy_(matmul(_rows(dy), _rows(weight)).view(*dy.shape[:3], -1))
 
     def _read(self, x: Tensor) -> Tensor:
-        return x[:, :: self.stride, :: self.stride]
+        return x if self.stride == 1 else x[:, :: self.stride, :: self.stride]
 
 
 @dataclass(frozen=True)
@@ -54,45 +56,29 @@ class Direct:
     def prepare(self, weight: Tensor) -> Tensor:
         return weight.flatten(1)
 
-    def forward(
-        self, x: Tensor, filters: Tensor, y: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool
-    ) -> None:
-        Pointwise().forward(self._patches(x), filters, y, bias, addend, relu)
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
+        matmul(self._patches(x).flatten(1), filters.T, ending, _rows(y))
 
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor) -> None:
         patches = self._patches(x)
-        matmul(_rows(dy).T, _rows(patches), out=dweight.flatten(1))
+        matmul(_rows(dy).T, patches.flatten(1), out=dweight.flatten(1))
         if dx is not None:
-            matmul(_rows(dy), weight.flatten(1), out=_rows(patches))
-            dx.zero_()
-            for in_patches, in_image in self._overlaps(patches, dx):
-                in_image += in_patches
+            matmul(_rows(dy), weight.flatten(1), out=patches.flatten(1))
+            centres = list_tiles(*x.shape[:3], self.stride)
+            to_pixels(1, INPUT, patches.transpose(0, 1), centres, dx.zero_(), Ending(addend=dx))
 
     def _patches(self, x: Tensor) -> Tensor:
-        """[B, H, W, C] -> [B, H / stride, W / stride, 9 C]"""
-        count, height, width, channels = x.shape
-        patches = empty(x, count, -(-height // self.stride), -(-width // self.stride), 9 * channels)
-        patches[:, [0, -1]] = patches[:, :, [0, -1]] = 0  # only these can reach into the padding
-        for in_patches, in_image in self._overlaps(patches, x):
-            in_patches.copy_(in_image)
+        """-> [outputs, 9, C]"""
+        centres = list_tiles(*x.shape[:3], self.stride)
+        patches = empty(x, len(centres), 9, x.shape[3])
+        to_points(1, INPUT, x, centres, patches.transpose(0, 1))
         return patches
-
-    def _overlaps(self, patches: Tensor, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each of the nine taps, its part of the patches and the pixels that it reads."""
-        for tap, part in enumerate(patches.chunk(9, 3)):
-            image = x
-            for axis, offset in (1, tap // 3 - 1), (2, tap % 3 - 1):
-                skipped = int(offset < 0)
-                image = image[(slice(None),) * axis + (slice(offset + skipped * self.stride, None, self.stride),)]
-                length = min(image.shape[axis], part.shape[axis] - skipped)
-                image, part = image.narrow(axis, 0, length), part.narrow(axis, skipped, length)
-            yield part, image
 
 
 Algorithm = Pointwise | Direct | Winograd
 
 
-def choose(layer: nn.Conv2d, shape: torch.Size) -> Algorithm | None:
+def choose(layer: nn.Conv2d, shape: torch.Size, training: bool) -> Algorithm | None:
     """The cheapest algorithm for an input of this shape, or None to leave the layer to the library."""
     if layer.in_channels % MULTIPLE or layer.out_channels % MULTIPLE or layer.groups > 1 or layer.dilation != (1, 1):
         return None
@@ -105,17 +91,17 @@ def choose(layer: nn.Conv2d, shape: torch.Size) -> Algorithm | None:
         return None
     count, _, height, width = shape
     per_tile = 1 + PIXEL_COST * (1 / layer.in_channels + 1 / layer.out_channels)
-    costs: dict[Algorithm, float] = {Direct(1): 9 * (count * height * width + FILTER_COST)}
+    costs: dict[Algorithm, float] = {Direct(1): 9 * (count * height * width * per_tile + READ_COST)}
     for side in TILE_SIDES:
         tiles = count * -(-height // side) * -(-width // side)
-        costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + FILTER_COST)
+        costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + training * TRANSFORM_COST)
     return min(costs, key=costs.__getitem__)
 
 
 class Convolve(torch.autograd.Function):
-    """relu(scale * conv2d(x, weight) + bias + addend), where `scale` is [out, 1, 1, 1] and has no gradient.
+    """relu(scale * conv2d(x, weight) + bias + addend), where the [out] `scale` has no gradient.
 
-    `filters` is `prepare(algorithm, weight, scale)`. It is several times the size of the weights and quick to make, so
+    `filters` is `prepare(algorithm, weight)`. It can be several times the size of the weights and is quick to make, so
     the backward pass makes it again.
     """
 
@@ -131,8 +117,9 @@ class Convolve(torch.autograd.Function):
         algorithm: Algorithm,
         filters: Tensor,
     ) -> Tensor:
-        y = empty_planes(x, len(x), len(weight), *(-(-side // algorithm.stride) for side in x.shape[2:]))
-        algorithm.forward(pixels(x), filters, pixels(y), bias, None if addend is None else pixels(addend), relu)
+        y = empty_planes(x, x.shape[0], weight.shape[0], *(-(-side // algorithm.stride) for side in x.shape[2:]))
+        ending = Ending(scale, bias, None if addend is None else pixels(addend), relu)
+        algorithm.forward(pixels(x), filters, pixels(y), ending)
         ctx.algorithm = algorithm
         ctx.save_for_backward(x, weight, scale, y if relu else None)
         return y
@@ -142,21 +129,20 @@ class Convolve(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale, y = ctx.saved_tensors
         need_dx, _, need_dbias, need_daddend, *_ = ctx.needs_input_grad
-        if y is not None:
-            dy = torch.ops.aten.threshold_backward(dy, y, 0, grad_input=empty_planes(y, *y.shape))
-        dx, dweight, dense = empty_planes(x, *x.shape) if need_dx else None, empty_planes(x, *weight.shape), pixels(dy)
-        scaled = _scaled(weight, scale)
-        ctx.algorithm.backward(dense, pixels(x), scaled, None if dx is None else pixels(dx), pixels(dweight))
-        dweight = dweight if scale is None else dweight.mul_(scale)
-        return dx, dweight, _rows(dense).sum(0) if need_dbias else None, dy if need_daddend else None, *[None] * 4
+        dresult, dsum = pixels(dy), dy  # the gradients of the convolution itself, and of all that ReLU sees
+        if y is not None and (need_dbias or need_daddend):
+            dsum = empty_planes(dy, *dy.shape)
+        if y is not None or scale is not None:
+            gate, into = None if y is None else _rows(pixels(y)), None if dsum is dy else _rows(pixels(dsum))
+            dresult = pass_back(_rows(dresult), gate, scale, into).view(dresult.shape)
+        dx, dweight = empty_planes(x, *x.shape) if need_dx else None, empty_planes(x, *weight.shape)
+        ctx.algorithm.backward(dresult, pixels(x), pixels(weight), None if dx is None else pixels(dx), pixels(dweight))
+        dbias = _rows(pixels(dsum)).sum(0) if need_dbias else None
+        return dx, dweight, dbias, dsum if need_daddend else None, None, None, None, None
 
 
-def prepare(algorithm: Algorithm, weight: Tensor, scale: Tensor | None) -> Tensor:
-    return algorithm.prepare(_scaled(weight.detach(), scale))
-
-
-def _scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
-    return pixels(weight if scale is None else torch.mul(weight, scale, out=empty_planes(weight, *weight.shape)))
+def prepare(algorithm: Algorithm, weight: Tensor) -> Tensor:
+    return algorithm.prepare(pixels(weight.detach()))
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -35,7 +35,9 @@ class Kernel:
         self.compiled: list[Any] = []  # keeps the machine code alive
 
     def __call__(self, tasks: int, first: Tensor, *rest: Any) -> None:
-        arguments = tuple(value.detach().numpy() if isinstance(value, Tensor) else value for value in (first, *rest))
+        arguments = tuple(
+            value.numpy(force=value.requires_grad) if isinstance(value, Tensor) else value for value in (first, *rest)
+        )
         if first.dtype not in self.launchers:
             self.launchers[first.dtype] = self._compile(arguments)
         self.launchers[first.dtype](max(min(tasks, torch.get_num_threads()), 1), tasks, arguments)

@@ -1,4 +1,4 @@
-"""Batched matrix products with the bias, a residual and ReLU in the same pass.
+"""Batched matrix products for the convolutions.
 
 torch's `mm` calls MKL, which reaches under half of an AMD core's peak, and oneDNN is as slow on weight gradients.
 This is the usual blocked scheme: a block of the right operand is packed to stay in the L2 cache, and a tile of the
@@ -7,10 +7,12 @@ result stays in registers.
 
 import functools
 import math
+import threading
 
 import torch
 from torch import Tensor
 
+from fpn_det.fast.cpu.ending import Ending, Parts, finish, neutral_rows
 from fpn_det.fast.cpu.jit import Kernel, Numbers
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, unrolled
@@ -22,47 +24,36 @@ BAND = 48  # rows of a transposed left operand that are turned at once; ROWS and
 PART_ROWS = 480  # enough rows to repay packing a block for them
 
 
-def matmul(
-    left: Tensor,
-    right: Tensor,
-    bias: Tensor | None = None,
-    addend: Tensor | None = None,
-    relu: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """relu(left @ right + bias + addend) for [M, K] @ [K, N], or for batches of them. `addend` may be `out`.
+def matmul(left: Tensor, right: Tensor, ending: Ending | None = None, out: Tensor | None = None) -> Tensor:
+    """[M, K] @ [K, N], or batches of them, and then the ending, whose addend may be `out`.
 
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
     """
     shape = (*left.shape[:-1], right.shape[-1])
     out = empty(left, *shape) if out is None else out
-    zeros = zero_row(shape[-1], left.dtype)
-    addend = zeros.expand(shape) if addend is None else addend
-    a, b, plus, c = (part if len(shape) == 3 else part[None] for part in (left, right, addend, out))
+    a, b, c = (left, right, out) if len(shape) == 3 else (left[None], right[None], out[None])
     a_turned, b_turned = a.stride(2) != 1, b.stride(2) != 1
     a, b = a.mT if a_turned else a, b.mT if b_turned else b
-    in_vectors = [a, b, plus, c] if a_turned else [b, plus, c]
-    if (
-        any(part.stride(2) != 1 or part.shape[2] % MULTIPLE for part in in_vectors)
-        or not (left.shape[-1] == right.shape[-2] > 0 and len(a) == len(b))
-        or not shape == addend.shape == out.shape
+    in_vectors = [a, b, c] if a_turned else [b, c]
+    if any(part.stride(2) != 1 or part.shape[2] % MULTIPLE for part in in_vectors) or not (
+        left.shape[-1] == right.shape[-2] > 0 and a.shape[0] == b.shape[0] and out.shape == shape
     ):
         raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} in vectors")
 
-    threads, panel = torch.get_num_threads(), VECTORS * VECTOR_BYTES // left.element_size()
-    blocks = len(c) * -(-shape[-1] // WIDTH)
+    threads = torch.get_num_threads()
+    blocks = c.shape[0] * -(-shape[-1] // WIDTH)
     parts = _count_parts(shape[-2], blocks, threads)
-    packed = empty(left, threads * WIDTH // panel, DEPTH, panel)
-    turned = left.new_empty(threads, BAND, DEPTH + MULTIPLE)  # padded, or its rows would share sets of the cache
-    biases = zeros.expand(2, -1) if bias is None else torch.stack([zeros, bias])
-    _multiply(blocks * parts, a, b, biases, plus, c, packed, turned, a_turned, b_turned, relu, parts)
+    scratch, zeros = _scratch(threading.get_ident(), threads, left.dtype), neutral_rows(shape[-1], left.dtype)[1]
+    _multiply(blocks * parts, a, b, c, *(ending or Ending()).filled(c), zeros, *scratch, a_turned, b_turned, parts)
     return out
 
 
-@functools.lru_cache(maxsize=64)
-def zero_row(length: int, dtype: torch.dtype) -> Tensor:
-    """Stands in for an absent bias or addend, which spares the kernels a branch."""
-    return torch.zeros(length, dtype=dtype, device="cpu")
+@functools.lru_cache(maxsize=16)
+def _scratch(caller: int, threads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each thread's packed block and turned band, for one calling thread."""
+    like, panel = torch.empty(0, dtype=dtype), VECTORS * VECTOR_BYTES // dtype.itemsize
+    # The band is padded, or its rows would share sets of the cache.
+    return like.new_empty(threads * WIDTH // panel, DEPTH, panel), like.new_empty(threads, BAND, DEPTH + MULTIPLE)
 
 
 def _count_parts(rows: int, blocks: int, threads: int) -> int:
@@ -78,14 +69,16 @@ def _multiply(
     thread: int,
     a: Numbers,
     b: Numbers,
-    biases: Numbers,
-    addend: Numbers,
     out: Numbers,
+    scale: Numbers,
+    bias: Numbers,
+    addend: Numbers,
+    relu: bool,
+    zeros: Numbers,
     packed: Numbers,
     turned: Numbers,
     a_turned: bool,
     b_turned: bool,
-    relu: bool,
     parts: int,
 ) -> None:
     """One task is one part of the rows, by WIDTH columns, of one product."""
@@ -107,7 +100,7 @@ def _multiply(
                 for n in range(0, width, lanes):
                     _copy(b, (batch, near + k, left + n), packed, (mine + n // panel, k, n % panel))
         # The first block adds the bias and the addend, later ones what is there, and the last applies ReLU.
-        ending = biases, int(near == 0), addend if near == 0 else out, relu and near + deep == depth
+        ending = scale, zeros if near else bias, out if near else addend, relu and near + deep == depth
         for band in range(top, bottom, BAND):
             end = min(band + BAND, bottom)
             if a_turned:
@@ -151,10 +144,10 @@ def _tile(
     out: Array,
     place: Place,
     end: Value,
-    ending: tuple[Array, Value, Array, Value],
+    ending: Parts,
 ) -> None:
     """ROWS rows of `a` times one packed panel. What lies outside `out`, or from row `end` on, is not stored."""
-    (slot, row, near), (batch, m, n), (biases, bias, addend, relu) = start, place, ending
+    (slot, row, near), (batch, m, n), (_, _, addend, _) = start, place, ending
     rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
     columns = range(0, VECTORS * out.lanes, out.lanes)
     sums = {(i, j): Register(out) for i in range(ROWS) for j in columns}
@@ -169,5 +162,4 @@ def _tile(
             total.set(total.get() + left[i] * right[j])
     for (i, j), total in sums.items():
         with ((m + i).is_index_of(end) & (n + j).is_index_of(out.shape[2])).when():
-            value = total.get() + biases[bias, n + j] + addend[batch, m + i, n + j]
-            out[batch, m + i, n + j] = value.rectified(relu)
+            out[batch, m + i, n + j] = finish(total.get(), ending, (batch, m + i, n + j))

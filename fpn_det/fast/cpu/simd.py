@@ -67,6 +67,10 @@ class Value:
         zero, floor = self._raw(0.0), self.builder.select(condition.raw, self._raw(0.0), self._raw(-float("inf")))
         return Value(self.builder, self.builder.select(self.builder.fcmp_ordered("<", self.raw, floor), zero, self.raw))
 
+    def zero_where_zero(self, other: "Value") -> "Value":
+        is_zero = self.builder.fcmp_ordered("==", other.raw, self._raw(0.0))
+        return Value(self.builder, self.builder.select(is_zero, self._raw(0.0), self.raw))
+
     def in_every_lane(self, lanes: int) -> "Value":
         empty = ir.VectorType(self.raw.type, lanes)(None)
         vector = Value(self.builder, self.builder.insert_element(empty, self.raw, ir.IntType(32)(0)))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fpn_det.fast.cpu.ending import Ending, Parts, finish
 from fpn_det.fast.cpu.jit import Kernel, Numbers
-from fpn_det.fast.cpu.matmul import zero_row
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
 
@@ -30,6 +30,7 @@ def _matrices(side: int) -> list[Numbers]:
 
 
 MATRICES = {(side, kind): matrix for side in TILE_SIDES for kind, matrix in enumerate(_matrices(side))}
+MATRICES[1, INPUT] = np.eye(3)  # no transform: the points are a 3x3 patch
 TRANSFORMS = list(MATRICES)
 
 
@@ -46,34 +47,24 @@ def nonzero_tiles(side: int, image: Tensor) -> Tensor:
     return tiles[nonzero]
 
 
-def to_points(side: int, kind: int, image: Tensor, tiles: Tensor) -> Tensor:
+def to_points(side: int, kind: int, image: Tensor, tiles: Tensor, points: Tensor | None = None) -> Tensor:
     """[B, H, W, C] -> [points, tiles, C]"""
-    count, channels = len(tiles), image.shape[3]
-    # An odd number of cache lines between points, or they would all compete for one set of the cache.
-    pitch = (count * channels // MULTIPLE | 1) * MULTIPLE
-    points = empty(image, (side + 2) ** 2, pitch)[:, : count * channels].unflatten(1, (count, channels))
+    count, channels = tiles.shape[0], image.shape[3]
+    if points is None:
+        # An odd number of cache lines between points, or they would all compete for one set of the cache.
+        shape, pitch = ((side + 2) ** 2, count, channels), (count * channels // MULTIPLE | 1) * MULTIPLE
+        points = empty(image, shape[0], pitch).as_strided(shape, (pitch, channels, 1))
     _gather(-(-count // TASK_TILES), image, tiles, points, _scratch(points), TRANSFORMS.index((side, kind)))
     return points
 
 
-def to_pixels(
-    side: int,
-    kind: int,
-    points: Tensor,
-    tiles: Tensor,
-    image: Tensor,
-    bias: Tensor | None = None,
-    addend: Tensor | None = None,
-    relu: bool = False,
-) -> None:
-    """The transpose of `to_points`: sets the tiles of `image` to relu(pixels + bias + addend)."""
+def to_pixels(side: int, kind: int, points: Tensor, tiles: Tensor, image: Tensor, ending: Ending | None = None) -> None:
+    """The transpose of `to_points`, followed by the ending, into the tiles of `image`."""
     count, channels = points.shape[1:]
-    zeros = zero_row(channels, points.dtype)
-    bias, addend = zeros if bias is None else bias, zeros.expand_as(image) if addend is None else addend
     # Input tiles overlap.
     group, span = (count, channels_per_thread(channels)) if kind == INPUT else (TASK_TILES, channels)
     tasks, transform = -(-count // group) * -(-channels // span), TRANSFORMS.index((side, kind))
-    _scatter(tasks, points, tiles, image, bias, addend, relu, _scratch(points), transform, group, span)
+    _scatter(tasks, points, tiles, image, *(ending or Ending()).filled(image), _scratch(points), transform, group, span)
 
 
 def _scratch(points: Tensor) -> Tensor:
@@ -109,6 +100,7 @@ def _scatter(
     points: Numbers,
     tiles: Numbers,
     image: Numbers,
+    scale: Numbers,
     bias: Numbers,
     addend: Numbers,
     relu: bool,
@@ -123,7 +115,7 @@ def _scatter(
     work = scratch, thread, channel, min(span, image.shape[3] - channel) * image.itemsize // VECTOR_BYTES
     for t in range(first, min(first + group, len(tiles))):
         _points_to_tile(
-            transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t, (bias, addend, relu)
+            transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t, (scale, bias, addend, relu)
         )
 
 
@@ -157,9 +149,9 @@ def _tile_to_points(transform: Value, work: Work, image: Array, tile: Place, poi
 
 @unrolled
 def _points_to_tile(
-    transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value, ending: tuple[Array, Array, Value]
+    transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value, ending: Parts
 ) -> None:
-    bias, addend, relu = ending
+    _, _, addend, _ = ending
 
     def version(side: int, kind: int) -> None:
         def read(i: Value, j: int, c: Value) -> Value:
@@ -169,7 +161,7 @@ def _points_to_tile(
         def write(i: int, j: Value, c: Value, value: Value) -> None:
             (b, y, x), inside = _locate(image, tile, kind, i, j)
             with inside.when():
-                image[b, y, x, c] = (value + bias[c,] + addend[b, y, x, c]).rectified(relu)
+                image[b, y, x, c] = finish(value, ending, (b, y, x, c))
             image.prefetch(b, y, x + side, c)
             addend.prefetch(b, y, x + side, c)
 

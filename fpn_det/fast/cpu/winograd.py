@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from fpn_det.fast.cpu.ending import Ending
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.tiles import FILTER, INPUT, OUTPUT, list_tiles, nonzero_tiles, to_pixels, to_points
 
@@ -32,12 +33,10 @@ class Winograd:
         """-> [points, out, in]"""
         return to_points(self.side, FILTER, weight, list_tiles(len(weight), 1, 1, 1))
 
-    def forward(
-        self, x: Tensor, filters: Tensor, y: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool
-    ) -> None:
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
         for tiles in _chunks(list_tiles(*x.shape[:3], self.side), filters):
             products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
-            to_pixels(self.side, OUTPUT, products, tiles, y, bias, addend, relu)
+            to_pixels(self.side, OUTPUT, products, tiles, y, ending)
 
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor) -> None:
         filters, dfilters = self.prepare(weight), None
@@ -46,8 +45,8 @@ class Winograd:
         for tiles in _chunks(nonzero_tiles(self.side, dy), filters):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
-                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, addend=dx)
-            dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), addend=dfilters, out=dfilters)
+                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Ending(addend=dx))
+            dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), Ending(addend=dfilters), dfilters)
         if dfilters is None:
             dweight.zero_()
         else:

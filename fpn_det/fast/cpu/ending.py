@@ -1,0 +1,70 @@
+"""What follows a product or a convolution, done in the pass that writes its result."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.pool import empty
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Value, unrolled
+
+TASK_ROWS = 64
+
+Parts = tuple[Array, Array, Array, Value]  # an `Ending` in vector code
+
+
+class Ending(NamedTuple):
+    """relu(scale * result + bias + addend), with one scale and one bias for each place on the last axis."""
+
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    addend: Tensor | None = None
+    relu: bool = False
+
+    def filled(self, out: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+        """With neutral values for what is absent, which spares the kernels their branches."""
+        ones, zeros = neutral_rows(out.shape[-1], out.dtype)
+        return (
+            ones if self.scale is None else self.scale,
+            zeros if self.bias is None else self.bias,
+            zeros.expand(out.shape) if self.addend is None else self.addend.view(out.shape),
+            self.relu,
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def neutral_rows(length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return torch.ones(length, dtype=dtype, device="cpu"), torch.zeros(length, dtype=dtype, device="cpu")
+
+
+def finish(result: Value, ending: Parts, place: tuple[Value, ...]) -> Value:
+    scale, bias, addend, relu = ending
+    return (result * scale[place[-1:]] + bias[place[-1:]] + addend[place]).rectified(relu)
+
+
+def pass_back(dy: Tensor, y: Tensor | None, scale: Tensor | None, dsum: Tensor | None) -> Tensor:
+    """The gradient of an ending's result, from that of its [rows, C] output. `y` is that output, if it was rectified.
+
+    `dsum`, if given, receives the gradient of the addend.
+    """
+    dresult = empty(dy, *dy.shape)
+    scale = neutral_rows(dy.shape[1], dy.dtype)[0] if scale is None else scale
+    gate = neutral_rows(dy.shape[1], dy.dtype)[0].expand(dy.shape) if y is None else y
+    _gate(-(-len(dy) // TASK_ROWS), dy, gate, scale, dresult if dsum is None else dsum, dresult)
+    return dresult
+
+
+@Kernel
+def _gate(task: int, thread: int, dy: Numbers, y: Numbers, scale: Numbers, dsum: Numbers, dresult: Numbers) -> None:
+    for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, len(dy))):
+        for c in range(0, dy.shape[1], VECTOR_BYTES // dy.itemsize):
+            _gate_vector(dy, y, scale, dsum, dresult, row, c)
+
+
+@unrolled
+def _gate_vector(dy: Array, y: Array, scale: Array, dsum: Array, dresult: Array, row: Value, c: Value) -> None:
+    passed = dy[row, c].zero_where_zero(y[row, c])
+    dsum[row, c] = passed  # first, since the two may be one array
+    dresult[row, c] = passed * scale[c,]
