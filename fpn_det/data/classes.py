@@ -42,19 +42,26 @@ def complete_categories(draft: Draft, train: Draft) -> None:
     draft.categories = [c._replace(id=n) if c.id is None else c for n, c in enumerate(merged.values(), first)]
 
 
-def rename_categories(drafts: Sequence[Draft], settings: DataSettings, strict: bool, findings: Findings) -> None:
-    """Apply `data.rename`. If `strict`, it and `data.classes` may only speak of classes that exist."""
+def rename_categories(
+    drafts: Sequence[Draft], settings: DataSettings, trained: Classes | None, findings: Findings
+) -> None:
+    """Apply `data.rename`. It and `data.classes` must name real classes, unless they may come from a checkpoint."""
 
     def check(key: str, names: Iterable[str]) -> None:
         known = list(dict.fromkeys(category.name for draft in drafts for category in draft.categories))
         for name in names:
-            if strict and name not in known:
+            if drafts and not trained and name not in known:
                 nearest = ", ".join(map(repr, difflib.get_close_matches(name, known, 3, 0)))
                 what = f"there is no class {name!r}; the nearest are {nearest}"
                 findings.add("error", "unknown_class", key, what, "Correct the name.")
 
     rename = {clean_name(old): clean_name(new) for old, new in settings.rename.items()}
     check("data.rename", rename)
+    for name in trained.names if trained else ():
+        if name in rename and name not in rename.values():
+            what = f"the labels of {name!r} become {rename[name]!r}, but the model still detects the two apart"
+            action = "Only labels are renamed. To merge detections too, score predictions.json with this key."
+            findings.add("warning", "renamed_model_class", "data.rename", what, action)
     for draft in drafts:
         draft.categories = [
             Category(rename.get(name, name), id, rename.get(parent, parent)) for name, id, parent in draft.categories

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpn_det.data.checks import check_boxes
+from fpn_det.data.checks import MANY, check_boxes
 from fpn_det.data.classes import align_labels, choose_classes, rename_categories
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
@@ -21,6 +21,7 @@ from fpn_det.records import Classes, Split
 from fpn_det.schema.data import DataSettings
 
 ERRORS_SHOWN = 200  # of each kind
+MANY_CROWDS = 0.2  # the share of a class's boxes; in COCO, crowds are about 1% of all
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _build_all(
     drafts: dict[str, Draft], settings: DataSettings, classes: Classes | None, findings: Findings
 ) -> dict[str, Split]:
     """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
-    rename_categories(list(drafts.values()), settings, "train" in drafts and not classes, findings)
+    rename_categories(list(drafts.values()), settings, classes, findings)
     names = classes.names if classes else None
     built = {}
     for name, draft in drafts.items():
@@ -112,6 +113,7 @@ def _build_all(
         check_boxes(draft, report)
         built[name] = _build(name, draft, own_classes, category_labels)
         _check_counts(built[name], draft, report)
+        _check_crowds(built[name], draft, report)
     return built
 
 
@@ -146,3 +148,13 @@ def _check_counts(split: Split, draft: Draft, findings: Findings) -> None:
         for label in absent.tolist():
             what = f"{split.classes.names[label]!r} has no boxes in train"
             findings.add("warning", "class_without_boxes", draft.source, what, "Kept, but it cannot be learnt.")
+
+
+def _check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
+    """CVAT marks every object that was drawn as a mask as a crowd."""
+    labels, size = split.objects.labels, len(split.classes)
+    crowds, totals = np.bincount(labels[split.objects.crowd], minlength=size), np.bincount(labels, minlength=size)
+    action = "They are neither taught nor scored. If they are single objects, drawn as masks, set iscrowd to 0."
+    for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
+        what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
+        findings.add("warning", "many_crowds", draft.source, what, action)

@@ -69,6 +69,6 @@ def report_duplicates(drafts: dict[str, Draft], findings: Findings) -> None:
             what = f"this {split} image {likeness} the same as the {splits[first]} image {entries[first].path}"
             action = "Both are kept, which flatters the scores. Remove one."
             findings.within(split).add("warning", "duplicate_across_splits", path, what, action)
-        elif copies[1, index] != index:
+        elif entries[copies[1, index]].path != path:
             what = f"it is the same as {entries[copies[1, index]].path}"
             findings.within(split).add("note", "duplicate_image", path, what, "Both are kept.")

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from fpn_det.data.formats.coco import own_id
 from fpn_det.data.parsing import Unreadable, read_json, to_number
 from fpn_det.errors import UserError
-from fpn_det.metrics.boxes import Boxes, to_xywh
+from fpn_det.metrics.boxes import Boxes, overlaps, to_xywh
 from fpn_det.records import Id, Predictions, Split
 
 log = logging.getLogger(__name__)
 
 LARGEST_COORDINATE = 10**9
+SUREST, ENOUGH = 1000, 10  # detections to compare with the labels, and those that must lie on an object
 
 Key = int | float | str
 Number = float | str | None  # more than is right, so that the message can name the detection
@@ -65,7 +66,9 @@ def read_results(path: Path, split: Split) -> Predictions:
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
     _warn_of_partial_results(images, split, path)
-    return select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
+    kept = select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
+    _warn_of_other_numbering(kept, split, path)
+    return kept
 
 
 def select(predictions: Predictions, rows: NDArray[np.bool_]) -> Predictions:
@@ -139,4 +142,20 @@ def _warn_of_partial_results(images: NDArray[np.int64], split: Split, path: Path
         log.warning(
             f"{path} has no detection on {missing:,} of the {len(labelled):,} labelled images, whose objects count "
             "as missed. If the detector saw only some images, give their annotations alone as data.root."
+        )
+
+
+def _warn_of_other_numbering(predictions: Predictions, split: Split, path: Path) -> None:
+    """So would classes that are counted from 1 where the data counts from 0, or that are in another order."""
+    placed = right = 0
+    for row in np.argsort(-predictions.scores)[:SUREST].tolist():
+        objects = split[predictions.images[row]].objects
+        beneath = objects.labels[overlaps(predictions.boxes[row, None], objects.boxes)[0] >= 0.5]
+        placed += len(beneath) > 0
+        right += predictions.labels[row] in beneath
+    if placed >= ENOUGH and right < placed / 4:
+        ids = [f"{own} is {name!r}" for own, name in zip(split.classes.ids, split.classes.names, strict=True)]
+        log.warning(
+            f"{path}: of the {placed:,} surest detections that lie on an object, only {right:,} have its class. "
+            f"Check that category_id follows the data set, where {_some(ids)}."
         )

@@ -227,3 +227,18 @@ def test_the_summary_is_short_and_cannot_act_on_the_terminal(tmp_path):
     assert title.startswith("error: missing image (5).")
     assert (len(lines), lines[0].count("\\x1b[2J0.jpg"), "2 more" in lines[3]) == (4, 1, True)
     assert len(dataset.summary(None).splitlines()) == 7
+
+
+@pytest.mark.parametrize(("crowds", "named"), [(5, []), (20, ["20 of the 30 boxes of 'cat' have iscrowd 1"])])
+def test_masks_that_were_exported_as_crowds_are_named(tmp_path, crowds, named):
+    def edit(split, content):
+        for annotation in content["annotations"][:crowds] if split == "train" else ():
+            annotation["iscrowd"] = 1
+
+    splits = {"train": {"a": [("cat", x, 2, x + 9, 20) for x in range(30)]}, "val": VAL}
+    assert [each.what for each in problems(load(write_coco(tmp_path, splits, edit=edit)), "many_crowds")] == named
+
+
+def test_an_image_with_two_records_is_named(tmp_path):
+    [problem] = edited(tmp_path, "images", {}, {"file_name": "d.jpg"}).problems
+    assert (problem.kind, problem.record, problem.what) == ("repeated_image", "image 2", "image 1 is also d.jpg")

@@ -103,3 +103,12 @@ def test_every_category_id_leads_to_its_label(tmp_path, format):
     settings = DataSettings(root=root, rename={"puppy": "dog"}, classes=["dog", "cat"])
     split = open_dataset(settings, 0, ["val"], need_images=False).splits["val"]
     assert split.category_labels == {str(id): n for id, n in enumerate([1, 0, -1, 0], int(format != "yolo"))}
+
+
+@pytest.mark.parametrize(
+    ("rename", "count"), [({"dog": "cat"}, 1), ({"dog": "cat", "cat": "dog"}, 0), ({"x": "dog"}, 0)]
+)
+def test_renaming_away_a_class_of_the_checkpoint_is_named(tmp_path, rename, count):
+    settings = DataSettings(root=str(write_coco(tmp_path)), rename=rename)
+    dataset = open_dataset(settings, 0, ["val"], classes=Classes(("cat", "dog"), (1, 2)))
+    assert [problem.kind for problem in dataset.problems] == ["renamed_model_class"] * count

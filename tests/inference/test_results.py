@@ -253,3 +253,18 @@ def test_real_labels_scored_against_themselves_are_perfect(real_data, name, part
     for protocol, figure in [("coco", "AP"), ("voc07", "AP50"), ("voc12", "AP50")]:
         keys = [f"data.root={real_data / name}", f"data.split={part}", f"eval.protocol={protocol}"]
         assert fpn_det.evaluate("results.json", keys)[figure] == 1
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_classes_counted_from_another_number_are_pointed_out(warnings, shift):
+    boxes = [[50 * index, 10, 40, 40] for index in range(12)]
+    annotations = [truth(bbox=box, category_id=index % 2) for index, box in enumerate(boxes)]
+    results = [found(bbox=box, category_id=index % 2 + shift) for index, box in enumerate(boxes)]
+    assert evaluate(annotations, results, categories={0: "a", 1: "b", 2: "c"})["AP"] == 1 - shift
+    assert ["0 is 'a'" in message for message in warnings] == [True] * shift
+
+
+@pytest.mark.parametrize("key", ["data.classes=[cat,dgo]", "data.rename={dgo:cat}"])
+def test_a_misspelt_class_is_refused(key):
+    with pytest.raises(UserError, match="no class 'dgo'; the nearest are 'dog'"):
+        evaluate([truth()], [found()], key, categories={1: "cat", 2: "dog"})

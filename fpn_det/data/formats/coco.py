@@ -246,10 +246,15 @@ def _locate(entries: list[Entry], file: str, images: Finder, split: str | None, 
             )
             files = [os.path.normpath(path) for path in written if os.path.isfile(path)]  # noqa: PTH113
         entry.path, entry.tried = files[0] if files else None, match.tried
-        if entry.path and (first := users.setdefault(entry.path, entry)).name != entry.name:
+        first = users.setdefault(entry.path, entry) if entry.path else entry
+        if first.name != entry.name:
             what = f"{first.name} and {entry.name} both lead to {entry.path}"
             action = "Correct the file_name, or restore the other image."
             findings.add("error", "shared_image_file", file, what, action, f"image {entry.id}")
+        elif first is not entry:
+            what = f"image {first.id} is also {entry.name}"
+            action = "Kept as two images, each with only its own boxes. Remove one record, or join them."
+            findings.add("warning", "repeated_image", file, what, action, f"image {entry.id}")
     lent = {images.split_of(path) for path in users} - {split, "trainval", None}
     if split in ("val", "test") and lent:
         what = f"its images were found in a folder of the {min(map(str, lent))} split"
