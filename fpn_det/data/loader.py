@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 PREFETCH = 2  # steps that each worker keeps ready
 GPU_MULTIPLE = 64  # cuDNN makes new plans for every new shape, so a GPU gets fewer
 LINUX = sys.platform == "linux"
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class TrainingData(Dataset[list[Batch] | UserError]):
@@ -114,6 +115,6 @@ def largest_input(split: Split, short_sides: list[int], max_side: int) -> int:
 
 def _start_worker(_: int) -> None:
     # Ctrl-C and schedulers signal every process. The trainer must outlive its workers' share of that, to save.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # collecting would write to every inherited object, and so copy it

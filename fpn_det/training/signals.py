@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM, put off until the run can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal, put off until the run can be saved."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
+
+from fpn_det.data.loader import STOP_SIGNALS
 
 
 class Interruption:
@@ -17,7 +19,8 @@ class Interruption:
 
     def __enter__(self) -> "Interruption":
         allowed = threading.current_thread() is threading.main_thread()
-        self._before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM) if allowed}
+        heeded = [n for n in STOP_SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]  # nohup
+        self._before = {n: signal.signal(n, self._handle) for n in heeded if allowed}
         return self
 
     def __exit__(self, *_: object) -> None:

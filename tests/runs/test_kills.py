@@ -1,20 +1,30 @@
 import random
-from signal import SIGINT, SIGKILL, SIGTERM
+import signal
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from tests.runs.harness import EVALUATION, STEP, Command, Fault, assert_same_run, load
+from tests.runs.harness import EVALUATION, STEP, Command, Fault, assert_same_run, before_call, load
 
 
-@pytest.mark.parametrize(("signal", "status"), [(SIGTERM, 143), (SIGINT, 130)])
-def test_a_signal_to_all_processes_saves_the_current_step(arguments, train, unbroken, tmp_path, signal, status):
-    fault = Fault(signal, STEP, 7, whole_group=True)
+@pytest.mark.parametrize(("number", "status"), [(SIGTERM, 143), (SIGINT, 130), (SIGHUP, 129)])
+def test_a_signal_to_all_processes_saves_the_current_step(arguments, train, unbroken, tmp_path, number, status):
+    fault = Fault(number, STEP, 7, whole_group=True)
     command = Command(arguments(tmp_path / "run", "data.workers=2"), tmp_path / "out", fault)
     assert command.wait() == status
     assert "Stopped at step 7" in command.output
     assert "Traceback" not in command.output
     assert load(tmp_path / "run" / "last.pt")["step"] == 7
     assert_same_run(train(tmp_path / "run").output, unbroken)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(train, tmp_path):
+    before = signal.signal(SIGHUP, signal.SIG_IGN)
+    try:
+        with before_call(STEP, 1, lambda: signal.raise_signal(SIGHUP)):
+            assert load(train(tmp_path, "train.max_steps=2").last)["step"] == 2
+    finally:
+        signal.signal(SIGHUP, before)
 
 
 def test_kills_in_a_step_a_save_and_an_evaluation_leave_the_same_run(arguments, unbroken, tmp_path):
