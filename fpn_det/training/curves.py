@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fpn_det.files import atomic_write, writing
@@ -35,10 +35,14 @@ class Curves:
             file.writelines(map(_line, rows))
         with writing(folder.path):
             kept = {folder.picture(row["step"]) for row in rows if "AP50" in row}
-            for stale in {*folder.tensorboard.glob("*.fpn_det"), *folder.pictures.glob("step_*.jpg")} - kept:
+            for stale in {*folder.pictures.glob("step_*.jpg")} - kept:
                 stale.unlink()
             folder.tensorboard.mkdir(exist_ok=True)
-        _append(self.events, _records([Event(file_version="brain.Event:2"), *map(self._event, rows)]))
+            # A TensorBoard that is open stops for good if its file vanishes, so that one is only emptied.
+            for old in folder.tensorboard.glob("*.fpn_det"):
+                old.write_bytes(b"") if old.stat().st_size else old.unlink()
+        forget = Event(step=0, session_log=SessionLog(status=SessionLog.START))  # what an open one has read
+        _append(self.events, _records([Event(file_version="brain.Event:2"), forget, *map(self._event, rows)]))
 
     def add(self, row: Row) -> None:
         _append(self.folder.metrics, _line(row))

@@ -75,8 +75,9 @@ class Monitor:
         loss = sum(value for name, value in means.items() if name not in ("lr", GRADIENT_NORM))
         self.add_row({"epoch": round(epoch, 3), "loss": loss, **means, "images_per_second": round(speed, 2)})
 
-        note = f"step {state.step}  epoch {epoch:.1f}  loss {loss:.3f}  lr {means['lr']:.2g}  {speed:.1f} images/s"
-        self.bar.update(self.task, note=note)
+        note = f"step {state.step}  epoch {epoch:.1f}  loss {loss:.3f}  {speed:.1f} images/s"
+        self.bar.update(self.task, note=note)  # any more would push the time left out of 80 columns
+        note += f"  lr {means['lr']:.2g}"
         if spent := state.seconds - state.startup_seconds:
             note += f"  {timedelta(seconds=round(spent / progress - spent))} left"
         (file_log if console.is_terminal else log).info(f"{progress:4.0%}  {note}")

@@ -26,7 +26,7 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
 
 
 class TrainStep:
-    """Forward, backward, update and average, for a model that is on its device. It never waits for a GPU."""
+    """Forward, backward, update and average, for a model that is on its device. It reads nothing back from it."""
 
     def __init__(self, model: nn.Module, train: TrainSettings, device: torch.device) -> None:
         self.model, self.train, self.device = model.train(), train, device
