@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Loop:
     train: TrainSettings
+    length: Length
     state: RunState
     data: TrainingData
     step: TrainStep
@@ -42,8 +43,7 @@ class Loop:
     saver: Saver = field(default_factory=Saver)
 
     def run(self) -> None:
-        state, train = self.state, self.train
-        length = Length.of(train, self.data.sampler.steps_per_epoch)
+        state, train, length = self.state, self.train, self.length
         self.saved_step, self.saved_at = state.step, state.seconds
         interruption = Interruption(lambda: log.warning(f"Stopped at step {state.step}. Run it again to continue."))
         with (
@@ -58,7 +58,8 @@ class Loop:
                     state.startup_seconds = state.seconds
                 overhead = state.startup_seconds + self.validation.expected_seconds(state)
                 progress = length.progress(state.step, state.seconds - state.startup_seconds, overhead)
-                ending = progress == 1 or state.evaluations_since_best >= (train.patience or math.inf)
+                impatient = state.evaluations_since_best >= (train.patience or math.inf)
+                ending = progress == 1 or impatient or state.finished
                 evaluating = state.step > state.evaluated_step and (ending or self.validation.is_due(state, progress))
 
                 self.monitor.show(progress)
@@ -78,7 +79,7 @@ class Loop:
                 if not evaluating:  # an evaluation may have used up the time or the patience
                     self.take_step(data, progress)
 
-            if progress < 1:
+            if impatient and progress < 1:
                 log.info(f"Stopping early: {state.evaluations_since_best} evaluations in a row were no better.")
             state.finished = True
             self.save(wait=True)

@@ -1,22 +1,26 @@
 """Whether a command continues a run, and whether it may."""
 
+import filecmp
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.training.folder import RunFolder
+from fpn_det.training.schedule import Length
 from fpn_det.training.state import RunState
 from fpn_det.weights.checkpoint import Checkpoint, parse, read_checkpoint
 
 log = logging.getLogger(__name__)
 
 # Where things are kept. For the data, its fingerprint decides.
-PLACES = ("output", "resume", "data.root", "data.train.", "data.val.", "data.test.")
+PLACES = ("output", "resume", "data.root", "data.format", "data.train.", "data.val.", "data.test.")
+FIRST_WEIGHTS = ("init", "model.backbone.weights")  # read only at the start
 LENGTH = ("train.epochs", "train.max_steps", "train.max_minutes")
 # How the work is done and watched, not what is learned.
 SAFE = (
@@ -28,6 +32,8 @@ SAFE = (
 def find_checkpoint(folder: RunFolder, resume: str | None) -> Checkpoint | None:
     """The folder's own run or the one named by `resume`, whichever has come further. They must be the same run."""
     own = folder.newest_checkpoint()
+    if own and resume and Path(resume).resolve() == folder.last.resolve():
+        return own  # also where that file is damaged, and the one before stands in for it
     named = read_checkpoint(resume) if resume else None
     found = [checkpoint for checkpoint in (own, named) if checkpoint]
     if len({read_state(checkpoint).id for checkpoint in found}) > 1:
@@ -46,12 +52,13 @@ def read_state(checkpoint: Checkpoint) -> RunState:
     return parse(RunState, checkpoint.training.get("state"), checkpoint.path)
 
 
-def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str) -> RunState:
+def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str, length: Length) -> RunState:
     """The run's state, if these settings and this data continue it."""
     state = read_state(checkpoint)
     assert checkpoint.training and checkpoint.settings
-    changes = describe_changes(checkpoint.settings, replace(settings, init=settings.init or checkpoint.settings.init))
-    changes = {key: text for key, text in changes.items() if not key.startswith(PLACES)}
+    moved = [key for key in FIRST_WEIGHTS if _same_file(*map(attrgetter(key), (checkpoint.settings, settings)))]
+    changes = describe_changes(checkpoint.settings, settings)
+    changes = {key: text for key, text in changes.items() if not key.startswith((*PLACES, *moved))}
     refused = [text for key, text in changes.items() if not key.startswith(LENGTH + SAFE)]
     if fingerprint != checkpoint.training["origin"]["data_fingerprint"]:
         refused.insert(0, "the data (its images, boxes or classes) has changed")
@@ -60,13 +67,30 @@ def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str
             f"{checkpoint.path} is from a run that differs from this one: {'; '.join(refused)}. Undo that to continue "
             f"it, or start a new run in another `output`; init={checkpoint.path} would start it from these weights."
         )
-    if any(key.startswith((*LENGTH, "train.patience")) for key in changes):
+    new_length = [changes[key] for key in LENGTH if key in changes]
+    if new_length and (state.step > length.steps or state.seconds > length.seconds):
+        # Ending here would give the longer run's figures under the shorter one's settings.
+        raise UserError(
+            f"{checkpoint.path} is at step {state.step}, after {state.seconds / 60:.1f} minutes, and so past the new "
+            f"length: {'; '.join(new_length)}. Make it longer, or start the shorter run in another `output`."
+        )
+    if new_length or "train.patience" in changes:
         state.finished = False
     if changes and not state.finished:
         log.info(f"Changed since the checkpoint: {'; '.join(changes.values())}.")
-    if any(key in LENGTH for key in changes):
+    if new_length:
         log.warning(f"The run has a new length, so its schedule is redrawn from step {state.step} on.")
     return state
+
+
+def _same_file(old: str | None, new: str | None) -> bool:
+    """Whether the path is all that has changed. Where a file is gone, only its name is left to go by."""
+    if not (old and new):
+        return False
+    try:
+        return filecmp.cmp(old, new, shallow=False)
+    except OSError:
+        return Path(old).name == Path(new).name
 
 
 def move_in(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
@@ -76,8 +100,9 @@ def move_in(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunSt
         best = None  # the future of the run that this one branches from
     if not best and state.evaluated_step == state.step:
         best = checkpoint
-    if not best and state.best_step:
-        log.warning(f"The best.pt of step {state.best_step} is gone. The next evaluation makes a new one.")
+    if state.best_step and (not best or (best is checkpoint and best.step != state.best_step)):
+        cure = f"Step {best.step} takes its place" if best else "The next evaluation makes a new one"
+        log.warning(f"The best.pt of step {state.best_step} is gone. {cure}.")
     state.best_step, state.best_metrics = (best.step, read_state(best).metrics) if best else (0, {})
     for source, path in (best, folder.best), (checkpoint, folder.last):
         if source and source.path != path:

@@ -27,11 +27,12 @@ from fpn_det.training.loop import Loop
 from fpn_det.training.messages import MessageFile, copy_messages, file_log
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.resume import continued_state, find_checkpoint, move_in
+from fpn_det.training.schedule import Length
 from fpn_det.training.start import initial_weights, settle
 from fpn_det.training.state import RunState
 from fpn_det.training.step import TrainStep
 from fpn_det.training.validation import Validation
-from fpn_det.weights.checkpoint import Checkpoint
+from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -57,39 +58,54 @@ def run_training(settings: Settings) -> Run:
             try:
                 loop.run()
             except torch.OutOfMemoryError as error:
-                raise UserError(
-                    f"{device} ran out of memory with train.micro_batch={loop.train.micro_batch}. Set it lower and run "
-                    "the command again: the batch size stays the same."
-                ) from error
+                images = loop.train.micro_batch
+                cure = "Set it lower and run the command again: the batch size stays the same."
+                if images == 1:
+                    cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
+                raise UserError(f"{device} ran out of memory with train.micro_batch={images}. {cure}") from error
         _report(state, folder)
     return Run(folder.path, folder.last, folder.best, state.best_metrics)
 
 
-def _open_data(settings: Settings) -> Dataset:
-    dataset = open_dataset(settings.data, settings.seed, list(dict.fromkeys(["train", settings.data.split])))
+def _open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
+    splits = list(dict.fromkeys(["train", settings.data.split]))
+    dataset = open_dataset(settings.data, settings.seed, splits, held_out=held_out)
     dataset.raise_if_unusable()
     if len(set(gather(dataset.fingerprint()))) > 1:
         raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
-    log.info(dataset.summary())
-    if warning := tiny_objects(dataset.splits["train"], settings.input):
-        log.warning(warning)
     return dataset
+
+
+def _keep_split(dataset: Dataset, settings: Settings, saved: Checkpoint | None) -> Dataset:
+    """Weights from a run on this data have seen all but the images that it held out, so those stay the split."""
+    if not (dataset.held_out and (saved or settings.init)):
+        return dataset
+    earlier = saved.held_out if saved else on_first(lambda: read_checkpoint(str(settings.init)).held_out)
+    if not earlier or set(earlier) == set(dataset.held_out):
+        return dataset
+    divided_alike = _open_data(settings, earlier)
+    return divided_alike if 2 * len(set(earlier) & set(divided_alike.held_out)) > len(set(earlier)) else dataset
 
 
 def _prepare(
     asked: Settings, dataset: Dataset, folder: RunFolder, device: torch.device, messages: MessageFile, started: float
 ) -> tuple[RunState, Loop | None]:
     """Everything that can refuse the command does so before the folder is written to."""
-    train, val = dataset.splits["train"], dataset.splits[asked.data.split]
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
+    dataset = _keep_split(dataset, asked, saved)
+    train, val = dataset.splits["train"], dataset.splits[asked.data.split]
+    log.info(dataset.summary())
+    if warning := tiny_objects(train, asked.input):
+        log.warning(warning)
     settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
-    origin = _origin(dataset, device)
-    state = on_first(lambda: continued_state(saved, settings, origin["data_fingerprint"]) if saved else RunState())
+    origin, data = _origin(dataset, device), TrainingData(train, settings, device)
+    length = Length.of(settings.train, data.sampler.steps_per_epoch)
+    fingerprint = origin["data_fingerprint"]
+    state = on_first(lambda: continued_state(saved, settings, fingerprint, length) if saved else RunState())
     if saved and saved.path == folder.last and state.finished:
         log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
-        return state, None
+        return on_first(lambda: move_in(saved, state, folder)), None  # which writes only if best.pt is lost
 
-    data = TrainingData(train, settings, device)
     step = _build_step(settings, dataset, device, saved)
     if rank() == 0:
         messages.path = folder.log
@@ -115,7 +131,7 @@ def _prepare(
     )
     validation = Validation(val, settings, device)
     clock_zero = started - state.seconds
-    return state, Loop(settings.train, state, data, step, validation, monitor, folder, template, clock_zero)
+    return state, Loop(settings.train, length, state, data, step, validation, monitor, folder, template, clock_zero)
 
 
 def _build_step(settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None) -> TrainStep:

@@ -34,6 +34,7 @@ def settle(settings: Settings, train: Split, val: Split, device: torch.device, s
     cap = max(train.detection_cap, settings.eval.max_detections or val.detection_cap)
     return replace(
         settings,
+        init=settings.init or (saved.init if saved and settings.resume else None),
         resume=None,
         model=with_detection_cap(settings.model, cap),
         train=replace(settings.train, micro_batch=min(micro_batch, settings.train.batch_size)),

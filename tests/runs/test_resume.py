@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import fpn_det
 from fpn_det.data.images import read_image
@@ -71,15 +72,70 @@ def test_a_damaged_checkpoint_falls_back_aloud_without_forking_the_curves(train,
     assert f"Falling back to {stopped / 'previous.pt'}, step 5" in messages.text
     assert "is damaged" in (stopped / "log.txt").read_text()
     assert_same_run(stopped, unbroken)
-    [file] = (stopped / "tensorboard").iterdir()
+    [file] = [file for file in (stopped / "tensorboard").iterdir() if file.stat().st_size]
     events = [event for event in LegacyEventFileLoader(str(file)).Load() if event.summary.value]
     assert [event.step for event in events] == [row["step"] for row in rows(unbroken)]
     assert [event.step for event in events if event.summary.value[-1].HasField("image")] == [4, 8, 10]
 
 
+def test_a_tensorboard_that_stays_open_shows_no_repeats(train, stopped, unbroken):
+    board = EventAccumulator(str(stopped / "tensorboard"))
+    board.Reload()
+    train(stopped)
+    board.Reload()
+    assert [event.step for event in board.Tensors("loss/loss")] == [
+        row["step"] for row in rows(unbroken) if "lr" in row
+    ]
+
+
+def test_naming_the_damaged_checkpoint_falls_back_too(train, stopped, unbroken):
+    (stopped / "last.pt").write_bytes(b"")
+    assert_same_run(train(stopped, f"resume={stopped / 'last.pt'}").output, unbroken)
+
+
+def test_a_run_remembers_its_first_weights_and_lets_them_move(train, unbroken, tmp_path):
+    run, first = tmp_path / "run", shutil.copy(unbroken / "last.pt", tmp_path / "first.pt")
+    train(run, f"init={first}", stop_at=1)
+    with pytest.raises(UserError, match=r"init was .* and is now None"):  # it asks for a run from other weights
+        train(run)
+    train(run, f"resume={run / 'last.pt'}", stop_at=1)
+    assert load(run / "last.pt")["settings"]["init"] == str(first)
+    (tmp_path / "moved").mkdir()
+    moved = first.rename(tmp_path / "moved" / first.name)
+    train(run, f"init={moved}", stop_at=1)
+    assert load(run / "last.pt")["step"] == 3
+    shutil.copy(unbroken / "previous.pt", first)
+    with pytest.raises(UserError, match="init was"):
+        train(run, f"init={first}")
+
+
+@pytest.mark.parametrize("length", ["train.max_steps=9", "train.max_minutes=0.00001"])
+def test_a_length_that_the_run_has_passed_is_refused(train, unbroken, tmp_path, length):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    before = contents(folder)
+    with pytest.raises(UserError, match="past the new length"):
+        train(folder, length)
+    assert contents(folder) == before
+
+
+def test_a_finished_run_that_lost_its_best_reports_a_file_that_exists(train, unbroken, tmp_path, messages):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    content = load(folder / "last.pt")
+    content["training"]["state"] |= {
+        "best_step": 4,
+        "best_metrics": {**content["training"]["state"]["metrics"], "AP": 1},
+    }
+    torch.save(content, folder / "last.pt")
+    (folder / "best.pt").unlink()
+    run = train(folder)
+    assert load(run.best)["step"] == 10
+    assert run.metrics["AP"] == rows(folder)[-1]["AP"]
+    assert "step 4 is gone. Step 10 takes its place" in messages.text
+
+
 def test_safe_changes_are_applied(train, stopped, unbroken, shapes, tmp_path, messages):
     moved = shutil.copytree(shapes, tmp_path / "moved")
-    train(stopped, f"data.root={moved}", "data.workers=1", "train.save_every_steps=2")
+    train(stopped, f"data.root={moved}", "data.format=coco", "data.workers=1", "train.save_every_steps=2")
     assert "data.workers was 0 and is now 1" in messages.text
     assert_same_run(stopped, unbroken)
 

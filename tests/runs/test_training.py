@@ -1,9 +1,12 @@
+import io
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -11,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 import yaml
+from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fpn_det
@@ -18,6 +22,7 @@ from fpn_det.data.generated import write_shapes
 from fpn_det.errors import UserError
 from fpn_det.inference.evaluation import evaluate_split
 from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.progress import progress_bar
 from fpn_det.training.step import TrainStep
 from tests.runs.harness import assert_same_run, before_call, contents, load, rows, tensors
 
@@ -33,6 +38,22 @@ def test_a_run_writes_its_files_and_curves(unbroken):
     losses = {f"loss/{stage}_{kind}" for stage in ("rpn", "roi") for kind in ("class", "box")}
     assert set(events.Tags()["scalars"]) >= losses | {"train/lr", "train/images_per_second", "val/val_loss", "val/AP"}
     assert [image.step for image in events.Images("val/detections")] == [4, 8, 10]
+
+
+def test_the_time_left_fits_a_narrow_terminal(train, tmp_path):
+    bar = progress_bar()
+    with mock.patch("fpn_det.training.monitor.progress_bar", return_value=bar):
+        train(tmp_path, "train.max_steps=2")
+    [task] = bar.tasks
+    bar.update(task.id, note=task.fields["note"].replace("step 2", "step 90000"))
+    terminal = Console(width=80, file=io.StringIO())
+    terminal.print(bar)
+    assert re.search(r"0:00:00 step 90000 .* images/s\n$", terminal.file.getvalue())
+
+
+def test_a_thread_can_train(train, unbroken, tmp_path):
+    with ThreadPoolExecutor(initializer=torch.set_num_threads, initargs=[1]) as pool:
+        assert_same_run(pool.submit(train, tmp_path, "data.workers=1").result().output, unbroken)
 
 
 def test_the_saved_config_repeats_the_run(unbroken, tmp_path):
@@ -86,6 +107,15 @@ def test_a_value_that_is_not_finite_is_named_and_never_saved(train, shapes, tmp_
     assert all(weight.isfinite().all() for weight in saved["model"].values())
 
 
+@pytest.mark.parametrize(("images", "cure"), [(2, "Set it lower"), (1, "smaller model")])
+def test_running_out_of_memory_gets_a_cure_that_can_be_followed(train, tmp_path, images, cure):
+    with (
+        mock.patch.object(TrainStep, "__call__", side_effect=torch.OutOfMemoryError),
+        pytest.raises(UserError, match=cure),
+    ):
+        train(tmp_path, f"train.micro_batch={images}")
+
+
 def test_a_rate_that_is_far_too_high_gets_a_message(train, tmp_path):
     with pytest.raises(UserError, match=r"diverged at step \d+.*train.optim.lr"):
         train(tmp_path, "optim=sgd", "train.optim.lr=1e12", "model.backbone.norm=frozen")
@@ -135,6 +165,12 @@ def test_a_timed_run_keeps_its_elapsed_time_and_ends_annealed_within_it(train, t
     assert 230 <= slow_clock[0] <= 245
     rates = [row["lr"] for row in rows(tmp_path) if "lr" in row]
     assert rates[-1] < max(rates) / 50
+
+
+def test_a_finished_timed_run_takes_no_more_steps_in_another_folder(train, tmp_path, slow_clock):
+    recipe = "train.max_steps=null", "train.max_minutes=4", "train.eval_every_steps=100"
+    run = train(tmp_path / "run", *recipe)
+    assert_same_run(train(tmp_path / "copy", *recipe, f"resume={run.last}").output, run.output)
 
 
 def test_the_clock_saves_a_run(train, tmp_path, slow_clock):
@@ -209,6 +245,19 @@ def test_a_made_validation_split_is_saved_with_the_run(train, tmp_path):
     listed = (run.output / "val_images.txt").read_text().splitlines()
     assert len(listed) == len(load(run.best)["held_out"]) == run.metrics["images"] > 0
     assert all(Path(line).is_file() for line in listed)
+
+
+def test_first_weights_are_never_scored_on_images_that_they_learned(train, tmp_path):
+    data = f"data.root={write_shapes(tmp_path / 'data', {'train': 10})}"
+    first, fresh = (train(tmp_path / f"{seed}", data, f"seed={seed}", "train.max_steps=1").last for seed in (0, 1))
+    assert load(fresh)["held_out"] != load(first)["held_out"]
+    for steps in 1, 2:  # it starts, and then continues
+        second = train(tmp_path / "second", data, "seed=1", f"init={first}", f"train.max_steps={steps}").last
+        assert load(second)["held_out"] == load(first)["held_out"]
+
+    torch.save(load(first) | {"held_out": ["of other data"]}, tmp_path / "foreign.pt")
+    third = train(tmp_path / "third", data, "seed=1", f"init={tmp_path / 'foreign.pt'}", "train.max_steps=1").last
+    assert load(third)["held_out"] == load(fresh)["held_out"]
 
 
 @pytest.mark.long
