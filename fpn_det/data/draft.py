@@ -39,6 +39,7 @@ class Entry:
     width: int = 0
     ignore_exif: bool = False
     facts: Facts | None = None
+    only_listed: bool = False  # a list names it, and neither its image nor its labels are there
 
 
 @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fpn_det.data.draft import Reader
 from fpn_det.data.finder import Finder
-from fpn_det.data.folders import Tree, named_split, surroundings
+from fpn_det.data.folders import Tree, named_split, plain_split, surroundings
 from fpn_det.data.formats import coco, voc, yolo
 from fpn_det.data.formats.pairing import Pairs
 from fpn_det.data.parsing import peek
@@ -138,6 +138,8 @@ def find_layout(settings: DataSettings, wanted: set[str], need_images: bool, fin
                 break
             formats.append(format)
             readers = found | readers | {split: found[split] for split in found if folders.get(split) == folder}
+    if root and plain_split(root.name) == "test" and wanted == {"test"} and readers.keys() == {"train"}:
+        readers = {"test": readers["train"]}  # the root is the test split's own folder
     overlap = "train" not in files and ("val" in files or ("train" not in readers and "trainval" in readers))
     if "trainval" in readers:
         readers.setdefault("train", readers["trainval"])

@@ -41,9 +41,19 @@ def read_splits(
             taken = {entry.path or entry.name for entry in val.entries}
             rest = np.array([(entry.path or entry.name) not in taken for entry in draft.entries], np.bool_)
             draft = draft.select(rest) if rest.any() else draft
-        needed = need_images or draft.relative
-        checked[split] = check_images(draft, settings, findings.within(split)) if needed else draft
+        if need_images or draft.relative:
+            checked[split] = check_images(draft, settings, findings.within(split))
+        else:
+            checked[split] = _labelled(draft, findings.within(split))
     return checked
+
+
+def _labelled(draft: Draft, findings: Findings) -> Draft:
+    """An image whose labels are missing must not be scored as one without objects."""
+    missing = [entry for entry in draft.entries if entry.only_listed]
+    for entry in missing:
+        findings.add("warning", "unlabelled_image", entry.file, "it has no XML file", "Left out.", entry.name)
+    return draft.select(np.array([not entry.only_listed for entry in draft.entries])) if missing else draft
 
 
 def make_val(

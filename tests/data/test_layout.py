@@ -522,3 +522,25 @@ def test_a_copy_of_a_data_set_is_read_though_its_yaml_file_points_at_the_origina
     dataset = load(tmp_path / "copy/data.yaml")
     assert contents(dataset) == changed
     assert "copy/images/val is read" in problems(dataset, "unresolved_path")[1].what
+
+
+def test_voc_archives_that_were_unpacked_apart_are_still_07_12(tmp_path):
+    a, b, c = ({stem: objects} for stem, objects in TRAIN.items())
+    write_voc(tmp_path / "VOCtest_06-Nov-2007/VOCdevkit/VOC2007", {"test": VAL})
+    write_voc(tmp_path / "VOCtrainval_06-Nov-2007/VOCdevkit/VOC2007", {"train": a, "val": b, "trainval": a | b})
+    write_voc(tmp_path / "VOCtrainval_11-May-2012/VOCdevkit/VOC2012", {"trainval": c})
+    assert contents(load(tmp_path)) == BOTH | {"test": VAL}
+
+
+def test_a_listed_image_without_labels_is_not_scored_as_empty(tmp_path):
+    shutil.rmtree(write_voc(tmp_path) / "JPEGImages")
+    (tmp_path / "Annotations/d.xml").unlink()
+    dataset = open_dataset(DataSettings(root=str(tmp_path)), 0, ["val"], need_images=False)
+    assert contents(dataset) == {"val": {"e": VAL["e"]}}
+    assert problems(dataset, "unlabelled_image")[0].record == "d"
+
+
+def test_the_root_may_be_the_folder_of_the_test_split(tmp_path):
+    write(tmp_path / "test/_annotations.coco.json", coco(VAL))
+    write_images(tmp_path / "test", VAL)
+    assert contents(load(tmp_path / "test", ["test"])) == {"test": VAL}

@@ -42,12 +42,16 @@ def pair_up(tree: Tree, files: Sequence[str], images: Finder) -> Pairs:
 
 def discover(pairs: Pairs, findings: Findings) -> dict[str, Reader]:
     lists = pairs.by_split_list(findings)
-    years = {year[-1]: splits for folder, splits in lists.items() if (year := re.findall(r"VOC(20\d\d)", folder))}
-    benchmark = years.keys() >= {"2007", "2012"} and "test" in years["2007"]
+    # A year's archives may have been unpacked into folders of their own.
+    of_2007, of_2012 = (
+        merge_lists(splits for folder, splits in lists.items() if re.findall(r"VOC(20\d\d)", folder)[-1:] == [year])
+        for year in ("2007", "2012")
+    )
+    benchmark = of_2012 and "test" in of_2007
     declared = merge_lists(lists.values())
     if benchmark:
         train = [pair for split in ("trainval", "train", "val") for pair in declared.get(split, [])]
-        declared = {"train": unique(train), "test": years["2007"]["test"]}
+        declared = {"train": unique(train), "test": of_2007["test"]}
     splits = assign_splits(pairs, declared, findings)
     readers: dict[str, Reader] = {split: partial(read, members, pairs.tree) for split, members in splits.items()}
     if benchmark:
@@ -67,6 +71,9 @@ def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
     entries = make_entries(pairs)
     rows = []
     for owner, (pair, entry) in enumerate(track(zip(pairs, entries, strict=True), "Reading labels", len(pairs))):
+        if not pair.label:
+            entry.only_listed = True
+            continue
         try:
             root = _read_annotation(pair.label)
         except Unreadable as error:
@@ -91,10 +98,10 @@ def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
     return draft
 
 
-def _read_annotation(file: str | None) -> Element:
-    root = read_xml(file) if file else Element("annotation")
+def _read_annotation(file: str) -> Element:
+    root = read_xml(file)
     if root.tag != "annotation":
-        raise Unreadable(file or "", f"its root is <{root.tag}>, where a VOC file has <annotation>")
+        raise Unreadable(file, f"its root is <{root.tag}>, where a VOC file has <annotation>")
     return root
 
 
