@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 
 import torch
@@ -22,7 +23,7 @@ def step(work: Workload) -> Turn:
     """Forward, backward, optimiser and moving average on loaded batches, as `train` runs them."""
     keep_freed_memory()
     train = TrainStep(_load(work).model, work.settings.train, torch.device(work.device))
-    batches = list(itertools.islice(_stream(work), work.row.count // work.row.batch))
+    batches = list(_one_epoch(work, _data(work)))
     return lambda: [train(batch) for batch in batches]
 
 
@@ -33,12 +34,12 @@ def predict(work: Workload) -> Turn:
 
 def loader(work: Workload) -> Turn:
     """From files to the normalised batch, as torchvision's loader and transform make it."""
-    normalise, stream, device = _load(work).model.backbone.normalise, _stream(work), torch.device(work.device)
+    normalise, data = _load(work).model.backbone.normalise, _data(work)
 
     def turn() -> None:
-        for batches in itertools.islice(stream, work.row.count // work.row.batch):
+        for batches in _one_epoch(work, data):
             for batch in batches:
-                normalise(to_device(batch.images, device))
+                normalise(to_device(batch.images, torch.device(work.device)))
 
     keep_freed_memory()
     return turn
@@ -72,6 +73,12 @@ def _load(work: Workload) -> Detector:
     return fpn_det.load(work.folder / "ours.pt", work.device)
 
 
-def _stream(work: Workload) -> Iterator[list[Batch]]:
+def _data(work: Workload) -> TrainingData:
     split = open_dataset(work.settings.data, 0, ["train"]).splits["train"]
-    return TrainingData(split, work.settings, torch.device(work.device)).stream()
+    return TrainingData(split, work.settings, torch.device(work.device))
+
+
+def _one_epoch(work: Workload, data: TrainingData) -> Iterator[list[Batch]]:
+    """The workers stop with it, or they would work ahead during the other side's turn."""
+    with closing(data.stream()) as stream:
+        yield from itertools.islice(stream, work.row.count // work.row.batch)

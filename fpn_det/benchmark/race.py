@@ -1,5 +1,6 @@
 """Set a row up, and let the two sides take turns."""
 
+import math
 import multiprocessing
 import platform
 import statistics
@@ -23,6 +24,7 @@ from fpn_det.weights.checkpoint import Checkpoint
 
 SIDES = "ours", "theirs"
 VAL_SHARE = 8  # an epoch ends with one validation image for this many training images
+GPU_WORKERS = 8
 REST_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work
 LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8}"
 HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB")
@@ -78,6 +80,7 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
     overrides = [
         f"data.root={folder}",
         f"device={device}",
+        f"data.workers={0 if device == 'cpu' else GPU_WORKERS}",
         f"input.short_sides=[{min(row.size)}]",
         f"input.max_side={max(row.size)}",
         f"train.batch_size={row.batch}",
@@ -98,6 +101,8 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
         torch.manual_seed(0)
         model = build_model(settings.model, work.classes)
         load_imagenet_weights(model.backbone, settings.model.backbone)
+        # Five classes are likely, so that there are detections to suppress and to score.
+        model.state_dict()["roi_head.head.classes.bias"][:5] += math.log(work.classes)
         classes = Classes(tuple(map(str, range(work.classes))), tuple(range(1, work.classes + 1)))
         Checkpoint(folder / "ours.pt", model.state_dict(), settings.model, settings.input, classes).write()
         torch.save(to_peer(model.state_dict(), settings.model), folder / "theirs.pth")

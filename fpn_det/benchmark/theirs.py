@@ -23,7 +23,6 @@ from fpn_det.benchmark.peer import build_peer
 from fpn_det.benchmark.workload import Turn, Workload, run_python
 
 TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
-GPU_WORKERS = 8
 
 
 def step(work: Workload) -> Turn:
@@ -91,13 +90,12 @@ def _optimizer(work: Workload, model: Any) -> torch.optim.Optimizer:
 def _loader(work: Workload, split: str) -> DataLoader[Any]:
     transforms = v2.Compose([v2.RandomHorizontalFlip(), TO_FLOAT]) if split == "train" else TO_FLOAT
     dataset = CocoDetection(work.folder / split, str(work.annotations(split)), transforms=transforms)
-    workers = 0 if work.device == "cpu" else GPU_WORKERS
     return DataLoader(
         wrap_dataset_for_transforms_v2(dataset),
         work.row.batch,
         collate_fn=_collate,
-        num_workers=workers,
-        persistent_workers=workers > 0,
+        num_workers=work.settings.data.workers or 0,
+        pin_memory=work.device != "cpu",
     )
 
 
@@ -107,7 +105,7 @@ def _collate(samples: list[Any]) -> list[Any]:
 
 def _move(work: Workload, images: Any, targets: Any) -> tuple[Any, Any]:
     moved = [{key: target[key].to(work.device) for key in ("boxes", "labels")} for target in targets]
-    return [image.to(work.device) for image in images], moved
+    return [image.to(work.device, non_blocking=True) for image in images], moved
 
 
 def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:

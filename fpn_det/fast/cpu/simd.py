@@ -164,8 +164,8 @@ def unrolled(function: Callable[..., Value | None]) -> Callable[..., bool]:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
         def stand_in(kind: Any, raw: Any) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                return tuple(map(stand_in, kind, cgutils.unpack_tuple(builder, raw)))
+            if hasattr(kind, "types"):  # a tuple
+                return tuple(map(stand_in, kind.types, cgutils.unpack_tuple(builder, raw)))
             return Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
 
         condition = function(*stand_in(signature.args[0], packed[0]))

@@ -1,0 +1,47 @@
+"""The benchmark runs, and its two sides do the same work. No timing is judged here."""
+
+import importlib
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fpn_det.benchmark import ours, race, theirs
+from fpn_det.benchmark.rows import BREADTH, HEADLINE, Row
+from fpn_det.cli import main
+
+OFFLINE = "model.backbone.pretrained=false", "model.backbone.norm=frozen", "model.backbone.frozen_stages=2"
+TINY = Row("predict", "laptop", (64, 96), batch=2, images=2, overrides=OFFLINE)
+
+
+def test_both_sides_find_the_same_boxes(tmp_path):
+    work = race._prepare(TINY, tmp_path, "cpu")
+    [[found, _]], [[expected, _]] = ours.predict(work)(), theirs.predict(work)()
+    assert len(found) == len(expected["scores"]) > 10
+    assert_close(torch.from_numpy(found.scores), expected["scores"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("task", ["step", "loader", "evaluate", "score"])
+def test_both_sides_can_take_two_turns(task, tmp_path):
+    work = race._prepare(replace(TINY, task=task), tmp_path, "cpu")
+    for side in race.SIDES:
+        turn = getattr(importlib.import_module(f"fpn_det.benchmark.{side}"), task)(work)
+        turn(), turn()
+    assert (tmp_path / "scores/metrics.json").exists() == (task in ("evaluate", "score"))
+
+
+def test_a_race_times_each_side_in_its_own_process():
+    result = race.race(TINY, torch.device("cpu"), repeats=2)
+    assert [len(seconds) for seconds in result.seconds.values()] == [2, 2]
+    assert str(result).startswith("predict laptop 64x96")
+
+
+def test_rows_are_chosen_by_their_words(capsys):
+    assert len({row.name for row in HEADLINE + BREADTH}) == len(HEADLINE + BREADTH)
+    assert main(["benchmark", "--list", "start"]) == 0
+    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
+        ["start", "resnet50"],
+        ["start", "laptop"],
+    ]
+    assert main(["benchmark", "no-such-row"]) == 2
