@@ -43,6 +43,8 @@ def read_file(path: Path) -> tuple[Any, list[Assignment]]:
             return None, []
         if not isinstance(root, MappingNode):
             raise UserError("expected lines like `seed: 1`, with a space after the colon")
+        if any(key == "names" for key, _ in _entries(root)):
+            raise UserError(f"this describes a YOLO data set, not settings. Write data.root={path}")
         listed = [node for key, node in _entries(root) if key == "defaults"]
         root.value = [(key, node) for key, node in root.value if key.value != "defaults"]
         defaults = _value(listed[0], DEFAULTS_LIST, ("defaults",)) if listed else None

@@ -17,7 +17,6 @@ SPLIT_WORDS = {"train": "train", "training": "train", "trainval": "trainval", "t
 SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "validate", "eval", "evaluation"], "val")
 # Folders that say what kind of file they hold, and nothing about which part of the data it is.
 ROLES = re.compile(r"(jpeg|png)?images?|imgs?|labels?|annotations?|anns?|xmls?|imagesets|main|\.*")
-OWN_OUTPUTS = frozenset({"last.pt", "metrics.jsonl", "check.json", "report.html"})
 
 
 def named_split(name: str) -> str | None:
@@ -63,7 +62,7 @@ def common_folder(files: Iterable[str]) -> str:
 
 def _holds_outputs(folder: str, names: set[str]) -> bool:
     """A run's folder, ours or Ultralytics', whose predictions and charts would pass for labels and images."""
-    return len(OWN_OUTPUTS & names) > 1 or (Path(folder).name == "runs" and "detect" in names)
+    return names >= {"last.pt", "metrics.jsonl"} or (Path(folder).name == "runs" and "detect" in names)
 
 
 def _is_alias(entry: os.DirEntry[str]) -> bool:

@@ -292,3 +292,9 @@ def test_mutated_files_are_read_or_refused_without_a_traceback(tmp_path_factory,
         assert str(file) in str(error)
     else:
         assert all(hasattr(Settings(), path[0]) for path, _ in assignments)
+
+
+def test_a_yolo_file_given_as_the_config_is_sent_to_the_right_key(tmp_path):
+    (tmp_path / "data.yaml").write_text("path: .\ntrain: images/train\nnames: [cat]\n")
+    with pytest.raises(UserError, match=r"Write data\.root=.*data\.yaml"):
+        compose(tmp_path / "data.yaml", Overrides())

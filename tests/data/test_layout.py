@@ -544,3 +544,9 @@ def test_the_root_may_be_the_folder_of_the_test_split(tmp_path):
     write(tmp_path / "test/_annotations.coco.json", coco(VAL))
     write_images(tmp_path / "test", VAL)
     assert contents(load(tmp_path / "test", ["test"])) == {"test": VAL}
+
+
+def test_a_report_written_into_a_split_does_not_hide_it(tmp_path):
+    write(write_yolo(tmp_path) / "images/val/report.html", "<p>")
+    write(tmp_path / "images/val/check.json", {"splits": {"train": {"images": 2, "boxes": 2}}})
+    assert contents(load(tmp_path)) == BOTH
