@@ -45,19 +45,21 @@ def complete_categories(draft: Draft, train: Draft) -> None:
 def rename_categories(
     drafts: Sequence[Draft], settings: DataSettings, trained: Classes | None, findings: Findings
 ) -> None:
-    """Apply `data.rename`. It and `data.classes` must name real classes, unless they may come from a checkpoint."""
+    """Apply `data.rename`. It and `data.classes` may only name classes of the data or of the checkpoint."""
+    own = trained.names if trained else ()
 
     def check(key: str, names: Iterable[str]) -> None:
-        known = list(dict.fromkeys(category.name for draft in drafts for category in draft.categories))
+        known = list(dict.fromkeys([*own, *(category.name for draft in drafts for category in draft.categories)]))
         for name in names:
-            if drafts and not trained and name not in known:
+            if drafts and name not in known:
                 nearest = ", ".join(map(repr, difflib.get_close_matches(name, known, 3, 0)))
                 what = f"there is no class {name!r}; the nearest are {nearest}"
                 findings.add("error", "unknown_class", key, what, "Correct the name.")
 
     rename = {clean_name(old): clean_name(new) for old, new in settings.rename.items()}
-    check("data.rename", rename)
-    for name in trained.names if trained else ():
+    if not trained:  # a checkpoint's own renames may speak of classes that only its training data had
+        check("data.rename", rename)
+    for name in own:
         if name in rename and name not in rename.values():
             what = f"the labels of {name!r} become {rename[name]!r}, but the model still detects the two apart"
             action = "Only labels are renamed. To merge detections too, score predictions.json with this key."

@@ -112,3 +112,10 @@ def test_renaming_away_a_class_of_the_checkpoint_is_named(tmp_path, rename, coun
     settings = DataSettings(root=str(write_coco(tmp_path)), rename=rename)
     dataset = open_dataset(settings, 0, ["val"], classes=Classes(("cat", "dog"), (1, 2)))
     assert [problem.kind for problem in dataset.problems] == ["renamed_model_class"] * count
+
+
+def test_classes_chosen_for_a_checkpoint_must_be_its_own_or_the_datas(tmp_path):
+    settings = DataSettings(root=str(write_coco(tmp_path)), classes=["cat", "bird", "dgo"])
+    dataset = open_dataset(settings, 0, ["val"], classes=Classes(("cat", "dog", "bird"), (1, 2, 3)))
+    [problem] = problems(dataset, "unknown_class")
+    assert "no class 'dgo'" in problem.what
