@@ -111,7 +111,7 @@ def _training_settings(config: str | Path | None, overrides: Sequence[str], suff
     given = Overrides.read(overrides)
     if config is None and (resume := given.value("resume")):
         checkpoint = Path(expand_home(resume))
-        settings = compose(None, given, _saved_settings(checkpoint, given))
+        settings = compose(None, given, _resumed_settings(checkpoint, given))
         if (checkpoint.parent / "config.yaml").exists():
             settings.output = settings.output or str(checkpoint.parent)
     else:
@@ -119,6 +119,19 @@ def _training_settings(config: str | Path | None, overrides: Sequence[str], suff
     name = f"{Path(config or DEFAULT_PRESET).stem}-{data_name(settings.data)}"
     settings.output = settings.output or str(RUNS / f"{name}{suffix}")
     return settings
+
+
+def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
+    """Where a run's `last.pt` is damaged or gone, training falls back to the save before, and so do its settings."""
+    from fpn_det.training.folder import RunFolder
+
+    folder = RunFolder(path.parent)
+    try:
+        return _saved_settings(path, overrides)
+    except UserError:
+        if path != folder.last or not folder.previous.exists():
+            raise
+        return _saved_settings(folder.previous, overrides)
 
 
 def _saved_settings(path: Path, overrides: Overrides) -> Settings:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fpn_det.fast.cpu import boxes as box_kernels
 from fpn_det.fast.cpu.support import kernels_suit
+from fpn_det.fast.cpu.upsample import Double
 from fpn_det.fast.layers import conv, forget, linear
 from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
 from fpn_det.models.fpn import FPN
@@ -22,8 +23,14 @@ from fpn_det.structures import Targets
 
 
 class FastFPN(FPN):
-    def merge(self, level: int, bottom_up: Tensor, top_down: Tensor) -> Tensor:
+    def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
+        top_down = self.enlarge(coarser, bottom_up.shape[-2:])
         return conv(bottom_up, cast(nn.Conv2d, self.laterals[level]), addend=top_down)
+
+    def enlarge(self, coarser: Tensor, size: Sequence[int]) -> Tensor:
+        if kernels_suit(coarser) and self.upsample == "nearest" and list(size) == [2 * n for n in coarser.shape[2:]]:
+            return Double.apply(coarser)
+        return super().enlarge(coarser, size)
 
 
 class SparseRPNHead(RPNHead):

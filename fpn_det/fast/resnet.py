@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 from fpn_det.fast.layers import conv
 from fpn_det.models.backbone import Backbone
@@ -11,16 +13,31 @@ from fpn_det.structures import Images
 
 STEM = {"conv1": nn.Conv2d, "act1": nn.ReLU, "maxpool": nn.MaxPool2d}
 STAGES = ["layer1", "layer2", "layer3", "layer4"]
+BAND_PIXELS, FEWEST_ROWS = 320_000, 24
+MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
 
 
 class FastResNet(Backbone):
     def forward(self, images: Images) -> list[Tensor]:
-        body = self.body
-        # ReLU and the maximum commute, and the pooled map is a quarter of the size.
-        maps = [body.maxpool(conv(self.normalise(images), body.conv1, body.bn1)).relu_()]
+        x = self.normalise(images)
+        in_bands = x.is_cpu and type(self.body.bn1) is FrozenBatchNorm2d
+        maps = [self._stem_in_bands(x) if in_bands else self._stem(x)]
         for stage in STAGES:
-            maps.append(body[stage](maps[-1]))
+            maps.append(self.body[stage](maps[-1]))
         return maps[1:]
+
+    def _stem(self, x: Tensor) -> Tensor:
+        # ReLU and the maximum commute, and the pooled map is a quarter of the size.
+        return self.body.maxpool(conv(x, self.body.conv1, self.body.bn1)).relu_()
+
+    def _stem_in_bands(self, x: Tensor) -> Tensor:
+        """The map before pooling is the largest of all. A band of it stays in the cache, and needs no fresh pages."""
+        rows, bands = max(BAND_PIXELS // (len(x) * x.shape[3] * 4), FEWEST_ROWS), []
+        for top in range(0, -(-x.shape[2] // 4), rows):
+            above = min(top, MARGIN)
+            pooled = self._stem(x[:, :, 4 * (top - above) : 4 * (top + rows + MARGIN)])
+            bands.append(pooled[:, :, above : above + rows])
+        return torch.cat(bands, 2) if len(bands) > 1 else bands[0]
 
 
 class FastBasicBlock(BasicBlock):

@@ -39,10 +39,13 @@ class FPN(nn.Module):
         merged = self.laterals[-1](maps[-1])
         pyramid = [self.outputs[-1](merged)]
         for level in reversed(range(len(maps) - 1)):
-            merged = self.merge(level, maps[level], F.interpolate(merged, maps[level].shape[-2:], mode=self.upsample))
+            merged = self.merge(level, maps[level], merged)
             pyramid.insert(0, self.outputs[level](merged))
         return pyramid if self.p6 is None else [*pyramid, self.p6(pyramid[-1])]
 
-    def merge(self, level: int, bottom_up: Tensor, top_down: Tensor) -> Tensor:
-        """The lateral connection of the paper's figure 3."""
-        return self.laterals[level](bottom_up) + top_down
+    def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
+        """The building block of the paper's figure 3."""
+        return self.laterals[level](bottom_up) + self.enlarge(coarser, bottom_up.shape[-2:])
+
+    def enlarge(self, coarser: Tensor, size: Sequence[int]) -> Tensor:
+        return F.interpolate(coarser, tuple(size), mode=self.upsample)

@@ -6,6 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
+from fpn_det.fast import resnet
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.ops.nms import NMS
 from fpn_det.structures import to_device
@@ -36,6 +37,14 @@ def test_other_backbones_keep_their_results(backbone, norm):
     plain, fast = plain_and_fast(backbone, norm=norm)
     assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
     close(losses_and_gradients(fast, random_batch()), losses_and_gradients(plain, random_batch()))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 31])
+def test_the_stem_in_bands_is_the_whole_stem(rows, monkeypatch):
+    monkeypatch.setattr(resnet, "BAND_PIXELS", 0)
+    monkeypatch.setattr(resnet, "FEWEST_ROWS", rows)
+    (plain, fast), images = plain_and_fast(), random_batch(((128, 40), (101, 33))).images
+    close(fast.backbone(images)[0], plain.backbone(images)[0])
 
 
 def test_prepared_weights_follow_every_change_of_the_real_ones():

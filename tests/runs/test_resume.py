@@ -93,6 +93,11 @@ def test_naming_the_damaged_checkpoint_falls_back_too(train, stopped, unbroken):
     assert_same_run(train(stopped, f"resume={stopped / 'last.pt'}").output, unbroken)
 
 
+def test_resume_alone_falls_back_too(stopped, unbroken):
+    (stopped / "last.pt").write_bytes(b"")
+    assert_same_run(fpn_det.train(overrides=[f"resume={stopped / 'last.pt'}"]).output, unbroken)
+
+
 def test_a_run_remembers_its_first_weights_and_lets_them_move(train, unbroken, tmp_path):
     run, first = tmp_path / "run", shutil.copy(unbroken / "last.pt", tmp_path / "first.pt")
     train(run, f"init={first}", stop_at=1)
