@@ -1,8 +1,10 @@
 """What the commands do, as functions. Each checks its settings first, and only then pays for importing torch."""
 
+import gc
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,9 +29,10 @@ log = logging.getLogger(__name__)
 
 def load(path: str | Path, device: str | None = None, fast: bool = True) -> "Detector":
     """Open a checkpoint as a detector, to be called on a list of paths, RGB uint8 arrays or PIL images."""
-    from fpn_det.inference.detector import Detector
+    with _importing():
+        from fpn_det.inference.detector import Detector
 
-    return Detector.load(path, device, fast)
+        return Detector.load(path, device, fast)
 
 
 def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Run":
@@ -96,12 +99,25 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     return trials
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Pause the cycle collector, which spends a quarter of torch's import time finding nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _names_output(override: str) -> bool:
     return override.lstrip("+").startswith("output=")
 
 
 def _train(settings: Settings) -> "Run":
-    from fpn_det.training.run import run_training
+    with _importing():
+        from fpn_det.training.run import run_training
 
     return run_training(settings)
 
@@ -136,7 +152,8 @@ def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
 
 def _saved_settings(path: Path, overrides: Overrides) -> Settings:
     """A checkpoint's settings, without those that belong to the machine, or to data that the overrides replace."""
-    from fpn_det.weights.checkpoint import read_checkpoint
+    with _importing():
+        from fpn_det.weights.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(path)
     saved = checkpoint.settings or Settings()

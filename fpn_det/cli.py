@@ -1,6 +1,8 @@
 """The `fpn-det` command. It exits with 0 on success, 2 for a mistake in the input, and otherwise with another value."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import time
@@ -40,6 +42,7 @@ EXAMPLES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
+    atexit.register(gc.freeze)  # spares the exit a second of walking through torch's objects
     command = _main_parser().parse_args(argv[:1] or ["--help"]).command
     try:
         return _run(command, argv[1:])
