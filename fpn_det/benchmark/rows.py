@@ -12,7 +12,7 @@ class Row:
     model: str
     size: tuple[int, int]  # height and width, as the network sees them
     batch: int = 1
-    objects: int = 7  # in each image; COCO's mean
+    objects: int = 7  # in each image; about COCO's mean
     images: int = 0  # in one turn, where that is more than a batch
     overrides: tuple[str, ...] = ()
 
