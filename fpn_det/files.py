@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from platformdirs import user_cache_path
+
 from fpn_det.errors import UserError
 
 
@@ -39,3 +41,8 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[Binary
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def cache_folder() -> Path:
+    """Where this user's demo data, image checks and compiled kernels are kept. All of it can be made again."""
+    return user_cache_path("fpn_det")

@@ -12,9 +12,9 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
 from fpn_det.errors import UserError
+from fpn_det.files import cache_folder
 
 FOLDER = "shapes-v1"  # a change to the pictures needs a new name, or caches would serve the old ones
 SPLITS = {"train": 400, "val": 60}
@@ -36,7 +36,7 @@ Box = tuple[int, int, int, int]  # x y w h
 
 def generate() -> Path:
     """The data set's folder in the user's cache. It is made on the first call, and appears whole or not at all."""
-    root = user_cache_path("fpn_det") / FOLDER
+    root = cache_folder() / FOLDER
     if root.exists():
         return root
     try:

@@ -11,13 +11,12 @@ from pathlib import Path
 import cv2
 import msgspec
 import numpy as np
-import platformdirs
 from filelock import FileLock, Timeout
 
 from fpn_det.data.folders import common_folder
 from fpn_det.data.images import decode
 from fpn_det.errors import UserError
-from fpn_det.files import atomic_write
+from fpn_det.files import atomic_write, cache_folder
 from fpn_det.progress import track
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def inspect_images(paths: Sequence[str], description: str, ignore_exif: bool = F
         return []
     keys = [os.fsencode(path) for path in paths]
     name = _digest(ascii((common_folder(paths), ignore_exif, cv2.__version__, Facts.__struct_fields__)).encode())
-    cache = platformdirs.user_cache_path("fpn_det") / "images" / name
+    cache = cache_folder() / "images" / name
     with _one_at_a_time(cache):
         known = _load(cache)
         stale = list(dict.fromkeys(key for key in keys if key not in known or _has_changed(key, known[key])))

@@ -10,7 +10,7 @@ from fpn_det.errors import UserError
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(generated, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setattr(generated, "cache_folder", lambda: tmp_path / "fpn_det")
     monkeypatch.setattr(generated, "SPLITS", {"train": 3, "val": 2})
     return tmp_path / "fpn_det"
 

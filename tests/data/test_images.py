@@ -156,12 +156,12 @@ def test_checks_at_the_same_time_share_the_work(tmp_path, decoded):
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch):
     root = write_coco(tmp_path / "data")
-    monkeypatch.setattr(inspection.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(inspection, "cache_folder", lambda: tmp_path / "cache")
     load(root)
     files = list((tmp_path / "cache/images").iterdir())
     for file in files:
         file.write_bytes(b"\x85nonsense")
     assert files
     assert contents(load(root)) == BOTH
-    monkeypatch.setattr(inspection.platformdirs, "user_cache_path", lambda _: files[0] / "under a file")
+    monkeypatch.setattr(inspection, "cache_folder", lambda: files[0] / "under a file")
     assert contents(load(root)) == BOTH

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numba
-import platformdirs
 from filelock import FileLock
+
+from fpn_det.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ VERSION = hashlib.sha256(SOURCES).hexdigest()[:16]
 def load_or_compile(function: Callable[..., None], signature: tuple[Any, ...], **options: Any) -> Any:
     """Numba's result of compiling `function`. Where the cache folder cannot be written, it is compiled each time."""
     dispatcher, config = numba.njit(**options)(function), vars(numba.config)
-    folder = platformdirs.user_cache_path("fpn_det") / "kernels" / VERSION
+    folder = cache_folder() / "kernels" / VERSION
     with ExitStack() as stack:
         with suppress(OSError):
             if not folder.exists():
