@@ -25,7 +25,6 @@ class Anchors(nn.Module):
         self.like_torchvision = like_torchvision
         halves = torch.tensor(
             [[[size / r**0.5 / 2, size * r**0.5 / 2] for r in ratios for size in level] for level in sizes],
-            device="cpu",
         )
         if like_torchvision:
             halves = halves.round()
@@ -41,9 +40,8 @@ class Anchors(nn.Module):
         levels = []
         for shapes, stride, (rows, columns) in zip(self.shapes, self.strides, grids, strict=True):
             step_y, step_x = (padded[0] // rows, padded[1] // columns) if self.like_torchvision else (stride, stride)
-            across = shapes.repeat(columns, 1, 1)
-            across[..., 0::2] += torch.arange(columns, device=shapes.device)[:, None, None] * step_x
-            down = shapes.new_zeros(rows, 1, 4)
-            down[..., 1::2] = torch.arange(rows, device=shapes.device)[:, None, None] * step_y
-            levels.append((across.view(1, -1) + down.repeat(1, columns * len(shapes), 1).flatten(1)).view(-1, 4))
+            ys, xs = (torch.arange(count, device=shapes.device) for count in (rows, columns))
+            y, x = torch.meshgrid(ys * step_y, xs * step_x, indexing="ij")
+            centres = torch.stack([x, y, x, y], -1).view(-1, 1, 4).to(shapes.dtype)
+            levels.append((centres + shapes).view(-1, 4))
         return levels
