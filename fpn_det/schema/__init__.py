@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
+from fpn_det.schema.export import ExportSettings
 from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.prediction import PredictSettings
 from fpn_det.schema.section import Natural, Section
 from fpn_det.schema.training import TrainSettings
 
@@ -28,3 +31,6 @@ class Settings(Section):
     model: ModelSettings = field(default_factory=ModelSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    predict: PredictSettings = field(default_factory=PredictSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+    convert: ConvertSettings = field(default_factory=ConvertSettings)
