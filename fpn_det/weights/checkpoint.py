@@ -18,6 +18,7 @@ from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.section import Fraction
 
 FORMAT = 1
 
@@ -39,6 +40,14 @@ class Checkpoint:
     held_out: tuple[str, ...] = ()  # digests of the validation images, where the run had to set some aside
     run_settings: dict[str, Any] | None = None
     training: dict[str, Any] | None = None  # all else that continuing the run takes
+    thresholds: tuple[float, ...] | None = None  # for each class, the lowest score to keep; they suit these weights
+
+    def __post_init__(self) -> None:
+        if self.thresholds is not None and len(self.thresholds) != len(self.classes):
+            raise UserError(
+                f"{self.path} has {len(self.thresholds)} thresholds for {len(self.classes)} classes. "
+                "Use the file as it was written."
+            )
 
     @cached_property
     def settings(self) -> Settings | None:
@@ -72,6 +81,7 @@ class Checkpoint:
             "held_out": list(self.held_out),
             "settings": self.run_settings,
             "training": self.training,
+            "thresholds": None if self.thresholds is None else list(self.thresholds),
         }
         try:
             torch.save(content, file)
@@ -104,6 +114,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         parse(tuple[str, ...], content.get("held_out", ()), path),
         content.get("settings"),
         content.get("training"),
+        parse(tuple[Fraction, ...], content["thresholds"], path) if content.get("thresholds") else None,
     )
 
 
