@@ -1,5 +1,6 @@
 """The one rule for resizing and padding images, shared by training, evaluation and prediction."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,22 +12,32 @@ from fpn_det.structures import Images
 COARSEST_STRIDE = 32
 
 
-def resized_shape(height: int, width: int, short_side: int, max_side: int) -> tuple[int, int]:
-    """Scale the short side to `short_side`, or less where the long side would pass `max_side`."""
+def resized_shape(height: int, width: int, short_side: int, max_side: int, rounding: str = "down") -> tuple[int, int]:
+    """Scale the short side to `short_side`, or less where the long side would pass `max_side`.
+
+    It never branches on a size, so that an export can trace it.
+    """
     short, long = min(height, width), max(height, width)
-    # Integers, because a float scale makes 799 of 800 for some sizes.
-    target, source = (short_side, short) if long * short_side <= max_side * short else (max_side, long)
-    return max(height * target // source, 1), max(width * target // source, 1)
+
+    def scaled(side: int, target: int, source: int) -> int:
+        if rounding == "torchvision":  # its float scale makes 799 of 800 for some sizes
+            return math.floor(side * (target / source))
+        if rounding == "nearest":
+            return (2 * side * target + source) // (2 * source)
+        return side * target // source
+
+    height, width = (min(scaled(side, short_side, short), scaled(side, max_side, long)) for side in (height, width))
+    return max(height, 1), max(width, 1)
 
 
 def padded_shape(height: int, width: int, multiple: int = COARSEST_STRIDE) -> tuple[int, int]:
     return -(-height // multiple) * multiple, -(-width // multiple) * multiple
 
 
-def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Bilinear, without antialiasing or rounding: [H, W, 3] -> float32 [*shape, 3]."""
+def resize(image: Tensor, shape: tuple[int, int], antialias: bool = False) -> Tensor:
+    """Bilinear, without rounding: [H, W, 3] -> float32 [*shape, 3]."""
     planes = image[None].permute(0, 3, 1, 2).float()
-    return F.interpolate(planes, shape, mode="bilinear", align_corners=False)[0].permute(1, 2, 0)
+    return F.interpolate(planes, shape, mode="bilinear", align_corners=False, antialias=antialias)[0].permute(1, 2, 0)
 
 
 def stack_images(images: Sequence[Tensor], multiple: int = COARSEST_STRIDE) -> Images:
