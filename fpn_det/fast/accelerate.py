@@ -11,6 +11,7 @@ from fpn_det.fast import heads, resnet
 from fpn_det.fast.layers import conv, linear
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.fpn import FPN
+from fpn_det.models.layers import ConvNorm
 from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
@@ -24,6 +25,11 @@ class FastConv2d(nn.Conv2d):
         return conv(input, self)
 
 
+class FastConvNorm(ConvNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return conv(input, self, self.norm)
+
+
 class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
@@ -32,13 +38,14 @@ class FastLinear(nn.Linear):
 # A plain class, its fast subclass, and when that may stand in. A subclass of somebody else's is left alone.
 SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
     nn.Conv2d: (FastConv2d, lambda layer: layer.padding_mode == "zeros"),
+    ConvNorm: (FastConvNorm, None),
     nn.Linear: (FastLinear, None),
     BasicBlock: (resnet.FastBasicBlock, resnet.is_plain_block),
     Bottleneck: (resnet.FastBottleneck, resnet.is_plain_block),
     Backbone: (resnet.FastResNet, resnet.has_plain_stem),
     FPN: (heads.FastFPN, None),
     RPNHead: (heads.SparseRPNHead, None),
-    PyramidRoIAlign: (heads.FastRoIAlign, None),
+    PyramidRoIAlign: (heads.FastRoIAlign, lambda pool: pool.sampling_ratio > 0),
     Matcher: (heads.FastMatcher, None),
     NMS: (heads.FastNMS, None),
 }

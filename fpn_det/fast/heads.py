@@ -18,14 +18,15 @@ from fpn_det.models.rpn import Guesses, RPNHead
 from fpn_det.ops.boxes import full_precision, take
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
-from fpn_det.ops.roi_align import FINEST_LEVEL, PyramidRoIAlign
+from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Targets
 
 
 class FastFPN(FPN):
     def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
         top_down = self.enlarge(coarser, bottom_up.shape[-2:])
-        return conv(bottom_up, cast(nn.Conv2d, self.laterals[level]), addend=top_down)
+        lateral = cast(nn.Conv2d, self.laterals[level])
+        return conv(bottom_up, lateral, getattr(lateral, "norm", None), addend=top_down)
 
     def enlarge(self, coarser: Tensor, size: Sequence[int]) -> Tensor:
         if kernels_suit(coarser) and self.upsample == "nearest" and list(size) == [2 * n for n in coarser.shape[2:]]:
@@ -39,19 +40,25 @@ class SparseRPNHead(RPNHead):
     def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
         with torch.no_grad():
             guesses = self(pyramid)
-        forget(self.conv)
         shapes = self.objectness.out_channels
-        patches = _patches(pyramid, index // shapes).flatten(2)
-        hidden = linear(
-            patches, self.conv.weight.permute(0, 2, 3, 1).flatten(1), cast(Tensor, self.conv.bias), relu=True
-        )
+        hidden, inside = _patches(pyramid, index // shapes, reach=len(self.convs))
+        for layer in self.convs:
+            forget(layer)
+            weight, bias = layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias
+            if hidden.shape[2] == 3:
+                hidden = linear(hidden.flatten(2), weight, bias, relu=True)
+            else:  # the next layer sees zeros outside the map, as its padding would give
+                windows, inside = hidden.unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1), inside[..., 1:-1, 1:-1]
+                hidden = linear(windows.flatten(4), weight, bias, relu=True) * inside[..., None]
         # Each sample is now an image of one pixel, of whose anchors one is wanted.
         at_position = self.read_out(hidden.flatten(0, 1)[..., None, None])
         shape = (index % shapes).view(-1, 1)
         return guesses, Guesses(*(take(part, shape)[:, 0].unflatten(0, index.shape) for part in at_position))
 
     def hidden(self, features: Tensor) -> Tensor:
-        return conv(features, self.conv, relu=True)
+        for layer in self.convs:
+            features = conv(features, layer, relu=True)
+        return features
 
     def read_out(self, hidden: Tensor) -> Guesses:
         """Both siblings in one pass over the hidden map."""
@@ -61,8 +68,11 @@ class SparseRPNHead(RPNHead):
         return Guesses(both[..., :shapes].flatten(1), both[..., shapes:].reshape(len(hidden), -1, 4))
 
 
-def _patches(pyramid: Sequence[Tensor], position: Tensor) -> Tensor:
-    """The 3x3 pixels around [B, S] positions, counted through the levels: [B, S, 3, 3, C], zero outside the map."""
+def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    """The pixels within `reach` of [B, S] positions, which are counted through the levels.
+
+    Returns [B, S, n, n, C] values, zero outside the map, and which of the [B, S, n, n] are inside.
+    """
     starts = [0, *accumulate(features.shape[2] * features.shape[3] for features in pyramid)]
     level = torch.stack([position >= start for start in starts[1:]]).sum(0)
     height, width = level_shapes(pyramid, level)
@@ -70,11 +80,12 @@ def _patches(pyramid: Sequence[Tensor], position: Tensor) -> Tensor:
     dtype = torch.promote_types(pyramid[0].dtype, torch.float32)
 
     def around(centre: Tensor, length: Tensor) -> Taps:
-        wanted = centre[..., None, None] + torch.arange(-1, 2, device=centre.device)[:, None]
+        wanted = centre[..., None, None] + torch.arange(-reach, reach + 1, device=centre.device)[:, None]
         index = torch.minimum(wanted.clamp(min=0), length[..., None, None] - 1)
         return Taps(index, (index == wanted).to(dtype))
 
-    return sum_taps(pyramid, level, around(place // width, height), around(place % width, width))
+    rows, columns = around(place // width, height), around(place % width, width)
+    return sum_taps(pyramid, level, rows, columns), rows.weight * columns.weight.mT > 0
 
 
 class FastRoIAlign(PyramidRoIAlign):
@@ -82,7 +93,7 @@ class FastRoIAlign(PyramidRoIAlign):
 
     def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
         k = self.levels(pyramid, boxes)
-        level = k - FINEST_LEVEL
+        level = k - self.finest
         height, width = level_shapes(pyramid, level)
         x1, y1, x2, y2 = (boxes / (1 << k)[..., None] - (0.5 if self.aligned else 0)).unbind(-1)
         return sum_taps(pyramid, level, self._taps(y1, y2, height), self._taps(x1, x2, width))

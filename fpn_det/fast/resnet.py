@@ -22,7 +22,7 @@ class FastResNet(Backbone):
         x = self.normalise(images)
         in_bands = x.is_cpu and type(self.body.bn1) is FrozenBatchNorm2d
         maps = [self._stem_in_bands(x) if in_bands else self._stem(x)]
-        for stage in STAGES:
+        for stage in STAGES[: len(self.stages)]:
             maps.append(self.body[stage](maps[-1]))
         return maps[1:]
 
@@ -64,7 +64,7 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
 
 def has_plain_stem(backbone: Any) -> bool:
     layers = dict(backbone.body.named_children())
-    return list(layers) == ["conv1", "bn1", "act1", "maxpool", *STAGES] and all(
+    return list(layers) == ["conv1", "bn1", "act1", "maxpool", *STAGES[: len(backbone.stages)]] and all(
         type(layers[name]) is kind for name, kind in STEM.items()
     )
 

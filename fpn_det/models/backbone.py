@@ -7,6 +7,7 @@ from typing import Any
 import timm
 import torch
 from timm.layers import freeze_batch_norm_2d
+from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from fpn_det.errors import UserError
@@ -20,9 +21,13 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, frozen_stages: int = 2, frozen_norm: bool = True) -> None:
+    def __init__(self, name: str, frozen_stages: int = 2, frozen_norm: bool = True, stride_in_1x1: bool = False):
         super().__init__()
         self.body = _create(name)
+        self.last_stage = nn.Sequential()  # empty unless the body ends at C4
+        for block in self.body.modules() if stride_in_1x1 else ():
+            if isinstance(block, Bottleneck):
+                block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
         features = self.body.feature_info
         strides = features.reduction()
         if not set(STRIDES) <= set(strides) or getattr(self.body, "output_fmt", "NCHW") != "NCHW":
@@ -45,6 +50,20 @@ class Backbone(nn.Module):
     def forward(self, images: Images) -> list[Tensor]:
         maps = self.body(self.normalise(images))
         return [maps[stage] for stage in self.stages]
+
+    def end_at_c4(self, keep_last_stage: bool) -> None:
+        """Take the last stage out of the body: for a head to run on each RoI, or for good."""
+        name = self.body.feature_info.module_name()[-1].replace(".", "_")
+        if not isinstance(self.body, nn.ModuleDict) or list(self.body)[-1] != name:
+            raise UserError("model.neck.kind=c4 needs a backbone whose last stage can be cut off. Try a ResNet.")
+        stage = self.body.pop(name)
+        if keep_last_stage:
+            self.last_stage.add_module(name, stage)
+        self.stages, self.last_stage_channels = self.stages[:-1], self.channels.pop()
+
+    def run_last_stage(self, rois: Tensor) -> Tensor:
+        """A method, so that a head can call the stage without also listing its weights."""
+        return self.last_stage(rois)
 
     def normalise(self, images: Images) -> Tensor:
         """-> [B, 3, H, W] with the statistics that the weights were trained on, and zeros in the padding."""
@@ -76,7 +95,8 @@ def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> Non
             f"({' '.join(str(error).split())[:200]}). "
             "Give a file of them with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
         ) from error
-    backbone.body.load_state_dict({key: trained[key] for key in backbone.body.state_dict()})
+    for part in backbone.body, backbone.last_stage:
+        part.load_state_dict({key: trained[key] for key in part.state_dict()})
 
 
 def _create(name: str) -> Any:

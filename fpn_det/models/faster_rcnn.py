@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.models.backbone import Backbone
-from fpn_det.models.fpn import FPN
 from fpn_det.models.roi_head import RoIHead
 from fpn_det.models.rpn import RPN
 from fpn_det.structures import Batch, Detections, Images, Proposals
@@ -13,12 +12,12 @@ POOLED_LEVELS = slice(0, 4)  # P2 to P5; P6 serves the RPN only
 
 
 class FasterRCNN(nn.Module):
-    def __init__(self, backbone: Backbone, neck: FPN, rpn: RPN, roi_head: RoIHead) -> None:
+    def __init__(self, backbone: Backbone, neck: nn.Module, rpn: RPN, roi_head: RoIHead) -> None:
         super().__init__()
         self.backbone, self.neck, self.rpn, self.roi_head = backbone, neck, rpn, roi_head
 
     def pyramid(self, images: Images) -> list[Tensor]:
-        """P2 to P6."""
+        """P2 to P6, or the one map of a single-scale model."""
         return self.neck(self.backbone(images))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:

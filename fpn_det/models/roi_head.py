@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.models.losses import box_loss, class_loss
-from fpn_det.ops.boxes import clip_boxes, full_precision, is_larger, take
+from fpn_det.ops.boxes import clip_boxes, is_larger, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
@@ -17,30 +16,8 @@ from fpn_det.schema.model import RoISettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 
-class BoxHead(nn.Module):
-    """Two fully connected layers, then a score for each class and for background, and a box for each class."""
-
-    def __init__(self, inputs: int, hidden: int, num_classes: int) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(inputs, hidden)
-        self.fc2 = nn.Linear(hidden, hidden)
-        self.classes = nn.Linear(hidden, num_classes + 1)
-        self.deltas = nn.Linear(hidden, num_classes * 4)
-        nn.init.kaiming_uniform_(self.fc1.weight, a=1)
-        nn.init.kaiming_uniform_(self.fc2.weight, a=1)
-        nn.init.normal_(self.classes.weight, std=0.01)
-        nn.init.normal_(self.deltas.weight, std=0.001)
-        for layer in self.fc1, self.fc2, self.classes, self.deltas:
-            nn.init.zeros_(layer.bias)
-
-    def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, N, size, size, C] -> [B, N, K + 1] logits and [B, N, K, 4] deltas."""
-        hidden = F.relu(self.fc2(F.relu(self.fc1(pooled.flatten(2)))))
-        return full_precision(self.classes(hidden)), full_precision(self.deltas(hidden)).unflatten(2, (-1, 4))
-
-
 class RoIHead(nn.Module):
-    def __init__(self, pool: PyramidRoIAlign, head: BoxHead, settings: RoISettings) -> None:
+    def __init__(self, pool: PyramidRoIAlign, head: nn.Module, settings: RoISettings) -> None:
         super().__init__()
         self.pool, self.head, self.settings = pool, head, settings
         self.coder = BoxCoder(shift_weight=10, scale_weight=5)
@@ -68,16 +45,28 @@ class RoIHead(nn.Module):
             "roi_box": settings.box_weight * box_loss(deltas, wanted, sample, settings.smooth_l1_beta),
         }
 
-    def detect(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
-        """Every proposal is a candidate for every class; NMS runs within each class."""
-        settings = self.settings
+    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> tuple[Tensor, Tensor]:
+        """Every proposal is a candidate for every class: [B, N, K, 4] boxes and [B, N, K] scores."""
         logits, deltas = self.head(self.pool(pyramid, proposals.boxes))
-        scores = logits.softmax(-1)[..., :-1]
-        valid = (proposals.valid[..., None] & (scores > settings.score_threshold)).flatten(1)
+        boxes = self.coder.decode(deltas, proposals.boxes[:, :, None])
+        return clip_boxes(boxes.flatten(1, 2), images.sizes).view_as(boxes), logits.softmax(-1)[..., :-1]
+
+    def detect(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
+        """The candidates that score enough and survive NMS within their class."""
+        settings = self.settings
+        boxes, scores = self.candidates(pyramid, proposals, images)
+        valid = proposals.valid[..., None] & (scores > settings.score_threshold) & is_larger(boxes, settings.min_side)
         labels = torch.arange(scores.shape[2], device=scores.device).repeat(scores.shape[1])
-        boxes = clip_boxes(self.coder.decode(deltas, proposals.boxes[:, :, None]).flatten(1, 2), images.sizes)
-        scores = scores.flatten(1)
-        kept, valid = self.nms(
-            boxes, scores, labels, valid & is_larger(boxes, settings.min_side), settings.max_detections
-        )
+        boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
+        kept, valid = self.nms(boxes, scores, labels, valid.flatten(1), settings.max_detections)
         return Detections(take(boxes, kept), take(scores, kept), labels[kept], valid)
+
+
+class ProposalsOnly(RoIHead):
+    """No second stage, as in the paper's table 1: nothing to learn, and the proposals are the candidates."""
+
+    def forward(self, pyramid: Sequence[Tensor], proposals: Proposals, batch: Batch) -> dict[str, Tensor]:
+        return {}
+
+    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> tuple[Tensor, Tensor]:
+        return proposals.boxes[:, :, None], proposals.scores.sigmoid()[..., None]

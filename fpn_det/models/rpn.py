@@ -1,7 +1,7 @@
 """The Region Proposal Network on a pyramid (FPN paper, section 4.1)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,20 +25,11 @@ class Guesses(NamedTuple):
     deltas: Tensor  # [B, A, 4]
 
 
-class RPNHead(nn.Module):
-    """A 3x3 convolution and two sibling 1x1 convolutions, shared by all levels."""
-
-    def __init__(self, channels: int, anchors_per_position: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
-        self.objectness = nn.Conv2d(channels, anchors_per_position, 1)
-        self.deltas = nn.Conv2d(channels, anchors_per_position * 4, 1)
-        for name, parameter in self.named_parameters():
-            nn.init.normal_(parameter, std=0.01) if name.endswith("weight") else nn.init.zeros_(parameter)
+class DenseHead(nn.Module):
+    """Guesses for every anchor, in the order level, row, column, shape."""
 
     def forward(self, pyramid: Sequence[Tensor]) -> Guesses:
-        """Guess for every anchor, in the order level, row, column, shape."""
-        levels = [self.read_out(self.hidden(features)) for features in pyramid]
+        levels = [self.guess(level, features) for level, features in enumerate(pyramid)]
         return Guesses(*(torch.cat(parts, 1) for parts in zip(*levels, strict=True)))
 
     def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
@@ -46,8 +37,33 @@ class RPNHead(nn.Module):
         guesses = self(pyramid)
         return guesses, Guesses(*(take(part, index) for part in guesses))
 
+    def guess(self, level: int, features: Tensor) -> Guesses:
+        raise NotImplementedError
+
+
+class RPNHead(DenseHead):
+    """A 3x3 convolution and two sibling 1x1 convolutions, shared by all levels."""
+
+    def __init__(self, channels: int, anchors_per_position: int, convs: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+        self.more_convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs - 1))
+        self.objectness = nn.Conv2d(channels, anchors_per_position, 1)
+        self.deltas = nn.Conv2d(channels, anchors_per_position * 4, 1)
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.01) if name.endswith("weight") else nn.init.zeros_(parameter)
+
+    @property
+    def convs(self) -> list[nn.Conv2d]:
+        return cast(list[nn.Conv2d], [self.conv, *self.more_convs])
+
+    def guess(self, level: int, features: Tensor) -> Guesses:
+        return self.read_out(self.hidden(features))
+
     def hidden(self, features: Tensor) -> Tensor:
-        return F.relu(self.conv(features))
+        for conv in self.convs:
+            features = F.relu(conv(features))
+        return features
 
     def read_out(self, hidden: Tensor) -> Guesses:
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1)
@@ -55,8 +71,19 @@ class RPNHead(nn.Module):
         return Guesses(full_precision(logits), full_precision(deltas))
 
 
+class SeparateHeads(DenseHead):
+    """A head for each level, which the paper tries and finds no better."""
+
+    def __init__(self, heads: Sequence[RPNHead]) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(heads)
+
+    def guess(self, level: int, features: Tensor) -> Guesses:
+        return self.levels[level]([features])
+
+
 class RPN(nn.Module):
-    def __init__(self, head: RPNHead, anchors: Anchors, settings: RPNSettings) -> None:
+    def __init__(self, head: DenseHead, anchors: Anchors, settings: RPNSettings) -> None:
         super().__init__()
         self.head, self.anchors, self.settings = head, anchors, settings
         self.coder = BoxCoder()

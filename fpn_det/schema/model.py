@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le, Len, MinLen
+from annotated_types import Ge, Le, Len, Lt, MinLen
 
-from fpn_det.schema.section import Count, Fraction, NonNegative, Positive, Section
+from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
 
 Side = Annotated[int, Ge(32), Le(8192)]
+Norm = Literal["frozen", "batch", "group"]
+
+PYRAMID_LEVELS = (2, 3, 4, 5, 6)  # the k of each Pk, whose stride is 2 ** k
 
 
 @dataclass
@@ -18,6 +21,16 @@ class InputSettings(Section):
     """An image is made smaller still when its long side would exceed this."""
     test_side: Side | None = None
     """The short side in evaluation and prediction. Unset: the largest of `short_sides`."""
+    extra_test_sides: list[Side] = field(default_factory=list)
+    """Also detect at these short sides and merge the results: an image pyramid."""
+    test_flip: bool = False
+    """Also detect in the mirror image and merge the results."""
+    tile: Annotated[int, Ge(32)] | None = None
+    """Cut larger images into squares of this many of their own pixels, each of which is then resized as an image."""
+    tile_overlap: Annotated[float, Ge(0), Lt(1)] = 0.25
+    """The least share of a tile's side that it has in common with its neighbour."""
+    rounding: Literal["floor", "torchvision", "nearest"] = "floor"
+    """How the resized sides become whole numbers. Imported weights bring their library's way."""
 
     @property
     def inference_side(self) -> int:
@@ -36,16 +49,26 @@ class BackboneSettings(Section):
     """Early stages that do not train: 1 is the stem, 2 the stem and C2. Unset: 2 when pretrained, else 0."""
     norm: Literal["frozen", "batch"] | None = None
     """BatchNorm keeps its statistics and scales (`frozen`) or trains (`batch`). Unset: frozen when pretrained."""
+    stride_in_1x1: bool = False
+    """A ResNet bottleneck strides in its first convolution, as detectron2's weights expect, not in its second."""
 
 
 @dataclass
 class NeckSettings(Section):
+    kind: Literal["fpn", "no_top_down", "no_lateral", "finest", "c4", "c5"] = "fpn"
+    """The pyramid, or one of the paper's ablations: without a part, P2 alone, or the backbone's C4 or C5 alone."""
     channels: Count = 256
     """The width of every pyramid level."""
     upsample: Literal["nearest", "bilinear"] = "nearest"
     """How the top-down path enlarges a map."""
     p6: Literal["subsample", "conv"] = "subsample"
     """P6 is every second pixel of P5, or a 3x3 convolution of it with stride 2."""
+    norm: Norm | None = None
+    """Follow each convolution with BatchNorm that is `frozen` or trains (`batch`), or with `group` normalisation."""
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return {"finest": (2,), "c4": (4,), "c5": (5,)}.get(self.kind, PYRAMID_LEVELS)
 
 
 @dataclass
@@ -66,6 +89,10 @@ class AnchorSettings(Section):
 
 @dataclass
 class RPNSettings(Section):
+    convs: Annotated[int, Ge(1), Le(4)] = 1
+    """3x3 convolutions in the head."""
+    shared: bool = True
+    """One head serves all levels. `false` gives each its own."""
     positive_iou: Fraction = 0.7
     """An anchor is an object from this IoU up, or when it is an object's best."""
     negative_iou: Fraction = 0.3
@@ -98,14 +125,22 @@ class RPNSettings(Section):
 class RoISettings(Section):
     pool_size: Count = 7
     """RoIAlign's output is this many bins a side."""
-    sampling_ratio: Count = 2
-    """RoIAlign averages this many points a side in each bin."""
+    sampling_ratio: Natural = 2
+    """RoIAlign averages this many points a side in each bin. 0, for imported weights, takes one for each pixel."""
     aligned: bool = True
     """Pixel centres lie at half-integers. `false` is the older RoIAlign that torchvision's weights expect."""
     canonical_side: Positive = 224.0
     """A box of this side is pooled from P4; half of it from P3, and so on."""
+    head: Literal["fc", "conv5"] = "fc"
+    """Fully connected layers, or the backbone's last stage, which needs `model.neck.kind=c4`."""
+    convs: Annotated[int, Ge(0), Le(8)] = 0
+    """3x3 convolutions before the fully connected layers."""
+    norm: Norm | None = None
+    """The normalisation after each of those."""
+    fcs: Annotated[int, Ge(1), Le(2)] = 2
+    """Fully connected layers."""
     hidden: Count = 1024
-    """The width of the box head's two layers."""
+    """Their width."""
     positive_iou: Fraction = 0.5
     """A RoI is an object from this IoU up, and background below."""
     samples: Count = 512
@@ -128,8 +163,14 @@ class RoISettings(Section):
 
 @dataclass
 class ModelSettings(Section):
+    proposals_only: bool = False
+    """Train the RPN alone. Its proposals are then the detections, of one class."""
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     neck: NeckSettings = field(default_factory=NeckSettings)
     anchors: AnchorSettings = field(default_factory=AnchorSettings)
     rpn: RPNSettings = field(default_factory=RPNSettings)
     roi: RoISettings = field(default_factory=RoISettings)
+
+    def __post_init__(self) -> None:
+        if self.roi.head == "conv5" and self.neck.kind != "c4":
+            raise ValueError("roi.head=conv5 continues from C4, so it needs neck.kind=c4")

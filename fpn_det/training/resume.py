@@ -25,6 +25,7 @@ LENGTH = ("train.epochs", "train.max_steps", "train.max_minutes")
 # How the work is done and watched, not what is learned.
 SAFE = (
     *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
+    *("predict.", "export."),
     *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
 )
 

@@ -1,0 +1,73 @@
+"""From a RoI's pooled features to its class and its box."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fpn_det.models.layers import convolution
+from fpn_det.ops.boxes import full_precision
+from fpn_det.schema.model import Norm
+
+
+class BoxPredictor(nn.Module):
+    """A score for each class and for background, and a box for each class, from one vector for each RoI."""
+
+    def __init__(self, width: int, num_classes: int) -> None:
+        super().__init__()
+        self.classes = nn.Linear(width, num_classes + 1)
+        self.deltas = nn.Linear(width, num_classes * 4)
+        for layer, spread in (self.classes, 0.01), (self.deltas, 0.001):
+            nn.init.normal_(layer.weight, std=spread)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, N, size, size, C] -> [B, N, K + 1] logits and [B, N, K, 4] deltas."""
+        vectors = self.describe(pooled.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, pooled.shape[:2])
+        return full_precision(self.classes(vectors)), full_precision(self.deltas(vectors)).unflatten(2, (-1, 4))
+
+    def describe(self, rois: Tensor) -> Tensor:
+        """[R, C, size, size] -> [R, width]"""
+        raise NotImplementedError
+
+
+class BoxHead(BoxPredictor):
+    """The paper's two fully connected layers. Later recipes have four convolutions and one such layer."""
+
+    def __init__(
+        self,
+        channels: int,
+        size: int,
+        hidden: int,
+        num_classes: int,
+        convs: int = 0,
+        fcs: int = 2,
+        norm: Norm | None = None,
+    ) -> None:
+        super().__init__(hidden, num_classes)
+        self.convs = nn.ModuleList(convolution(channels, channels, 3, norm) for _ in range(convs))
+        self.fc1 = nn.Linear(size**2 * channels, hidden)
+        self.fc2 = nn.Linear(hidden, hidden) if fcs == 2 else None
+        for conv in self.convs.modules():
+            if isinstance(conv, nn.Conv2d):
+                nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+        for layer in filter(None, [self.fc1, self.fc2]):
+            nn.init.kaiming_uniform_(layer.weight, a=1)
+            nn.init.zeros_(layer.bias)
+
+    def describe(self, rois: Tensor) -> Tensor:
+        for conv in self.convs:
+            rois = F.relu(conv(rois))
+        hidden = F.relu(self.fc1(rois.permute(0, 2, 3, 1).flatten(1)))
+        return hidden if self.fc2 is None else F.relu(self.fc2(hidden))
+
+
+class Conv5Head(BoxPredictor):
+    """The C4 baseline's head: the backbone's last stage on each RoI, and then an average (He et al., 2016)."""
+
+    def __init__(self, last_stage: Callable[[Tensor], Tensor], width: int, num_classes: int) -> None:
+        super().__init__(width, num_classes)
+        self.last_stage = last_stage
+
+    def describe(self, rois: Tensor) -> Tensor:
+        return self.last_stage(rois).mean((2, 3))
