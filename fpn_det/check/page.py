@@ -1,13 +1,9 @@
-"""The report as one HTML file that needs nothing else: no scripts, and its pictures inside."""
+"""The report on a data set, as a page."""
 
-import base64
-import shlex
 from collections import defaultdict
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +11,7 @@ from fpn_det.check.fit import COVERED_IOU, POOLED_LEVELS, Fit
 from fpn_det.check.report import Report
 from fpn_det.data.problems import SEVERITIES, Problem
 from fpn_det.data.sizes import TINY_SIDE
+from fpn_det.reports.pages import render
 from fpn_det.reports.pictures import colour
 
 EXAMPLES = 100  # of each kind of problem
@@ -29,23 +26,11 @@ class Bar(NamedTuple):
 
 
 def render_page(report: Report) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {
-        "number": "{:,}".format,
-        "percent": "{:.1%}".format,
-        "shell": shlex.join,
-        "base64": lambda content: base64.b64encode(content).decode(),
-    }
     groups: dict[tuple[str, str], list[Problem]] = defaultdict(list)
     for problem in sorted(report.problems, key=lambda problem: SEVERITIES.index(problem.severity)):
         groups[problem.severity, problem.kind].append(problem)
-    return pages.get_template("page.html").render(
+    return render(
+        "check/page.html",
         report=report,
         groups=groups,
         leaks=[problem for problem in report.problems if problem.kind == LEAK],

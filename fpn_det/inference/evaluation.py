@@ -1,15 +1,18 @@
 """Evaluating a detector on a split."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from fpn_det.analysis.report import Evaluation
+from fpn_det.analysis.tracing import follow
 from fpn_det.distributed import gather, on_first, rank, world_size
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.results import select
 from fpn_det.inference.sources import read_pixels
+from fpn_det.inference.torch_network import TorchNetwork
+from fpn_det.metrics.pairs import select
 from fpn_det.metrics.proposals import ProposalRecall
-from fpn_det.metrics.scoring import Metrics, score
+from fpn_det.metrics.scoring import score
 from fpn_det.progress import track
 from fpn_det.records import Classes, Predictions, Split
 from fpn_det.reports.pictures import Picture, draw_boxes, sheet
@@ -18,35 +21,38 @@ from fpn_det.schema.evaluation import EvalSettings
 SAMPLES, SAMPLE_SIDE, SAMPLE_THRESHOLD = 9, 512, 0.5
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Metrics
-    predictions: Predictions
+def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, trace: bool = False) -> Evaluation:
+    """Detect and score. Every process must call this: each takes a share of the images, and all get the result.
 
+    `trace` also follows each object through the network, where that is a torch model making one pass over an image.
+    """
+    is_torch, model = isinstance(detector.network, TorchNetwork), detector.model_settings
+    with_recall = is_torch and (settings.proposals or model.proposals_only)
+    trace = trace and is_torch and detector.is_plain
+    if isinstance(detector.network, TorchNetwork):
+        detector.network.tracing = trace
 
-def evaluate_split(detector: Detector, split: Split, settings: EvalSettings) -> Evaluation:
-    """Detect and score. Every process must call this: each takes a share of the images, and all get the result."""
     # In order of shape, so that neighbours can share a batch.
     share = np.argsort(split.sizes[:, 0] / split.sizes[:, 1], kind="stable")[rank() :: world_size()].tolist()
     results = track(detector.stream(split[index] for index in share), f"Evaluating {split.name}", len(share))
     found, recall = {}, ProposalRecall()
     for index, result in zip(share, results, strict=True):
-        found[index] = result.boxes, result.scores, result.labels
-        if settings.proposals:
+        progress = result.trace and follow(split[index], result.trace, model)
+        found[index] = result.boxes, result.scores, result.labels, progress
+        if with_recall:
             recall.add(result.proposals.astype(np.float64), split[index].objects)
 
     shares, recalls = zip(*gather((found, recall)), strict=True)
     found = {index: columns for share in shares for index, columns in share.items()}
-    boxes, scores, labels = zip(*(found[index] for index in range(len(split))), strict=True)
+    boxes, scores, labels, followed = zip(*(found[index] for index in range(len(split))), strict=True)
     images = np.repeat(np.arange(len(split)), list(map(len, scores)))
     joined = Predictions(images, np.vstack(boxes, dtype=float), np.hstack(scores, dtype=float), np.hstack(labels))
     predictions = _match_classes(joined, detector.classes, split.classes)
 
     metrics = on_first(lambda: score(split, predictions, settings))
-    if settings.proposals:
-        most = detector.model.rpn.settings.test_proposals
-        metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": most}
-    return Evaluation(metrics, predictions)
+    if with_recall:
+        metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": model.rpn.test_proposals}
+    return Evaluation(metrics, predictions, np.concatenate(followed) if trace else None)
 
 
 def _match_classes(predictions: Predictions, own: Classes, wanted: Classes) -> Predictions:

@@ -14,6 +14,7 @@ from fpn_det.data.formats.coco import own_id
 from fpn_det.data.parsing import Unreadable, read_json, to_number
 from fpn_det.errors import UserError
 from fpn_det.metrics.boxes import Boxes, overlaps, to_xywh
+from fpn_det.metrics.pairs import select
 from fpn_det.records import Id, Predictions, Split
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,6 @@ def read_results(path: Path, split: Split) -> Predictions:
     kept = select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
     _warn_of_other_numbering(kept, split, path)
     return kept
-
-
-def select(predictions: Predictions, rows: NDArray[np.bool_]) -> Predictions:
-    return Predictions(**{name: column[rows] for name, column in vars(predictions).items()})
 
 
 def _image_ids(split: Split) -> list[Id]:

@@ -20,9 +20,14 @@ def area(boxes: Boxes) -> NDArray[np.float64]:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def shared_area(first: Boxes, second: Boxes) -> NDArray[np.float64]:
+    """[..., 4] against [..., 4], broadcast."""
+    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+    return sides[..., 0].clip(0) * sides[..., 1].clip(0)
+
+
 def overlaps(found: Boxes, truth: Boxes, crowd: bool = False) -> NDArray[np.float64]:
     """IoU: [N, 4], [G, 4] -> [N, G]. Against a crowd, it is the share of the found box that lies inside."""
-    sides = np.minimum(found[:, None, 2:], truth[:, 2:]) - np.maximum(found[:, None, :2], truth[:, :2])
-    shared = sides[..., 0].clip(0) * sides[..., 1].clip(0)
+    shared = shared_area(found[:, None], truth)
     whole = area(found)[:, None] if crowd else area(found)[:, None] + area(truth) - shared
     return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)

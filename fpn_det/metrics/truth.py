@@ -6,9 +6,13 @@ from numpy.typing import NDArray
 from fpn_det.records import Objects, Split
 
 
-def required(objects: Objects) -> Objects:
+def is_required(objects: Objects) -> NDArray[np.bool_]:
     """Every protocol leaves out crowds and difficult objects."""
-    return objects[~(objects.crowd | objects.difficult)]
+    return ~(objects.crowd | objects.difficult)
+
+
+def required(objects: Objects) -> Objects:
+    return objects[is_required(objects)]
 
 
 def count_objects(split: Split) -> NDArray[np.int64]:

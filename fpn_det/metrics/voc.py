@@ -7,31 +7,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.metrics.boxes import Boxes, overlaps
+from fpn_det.metrics.pairs import select
 from fpn_det.metrics.truth import count_objects
 from fpn_det.records import Objects, Predictions, Split
 
 
 def voc_ap(split: Split, predictions: Predictions, eleven_points: bool, iou: float = 0.5) -> NDArray[np.float64]:
     """AP of each class, with NaN where there is no ground truth."""
-    ranking = np.lexsort((predictions.images, -predictions.scores))
-    images, boxes, labels = predictions.images[ranking], predictions.boxes[ranking], predictions.labels[ranking]
-    hit, ignored = np.zeros((2, len(ranking)), bool)
-    by_image = np.split(images.argsort(kind="stable"), np.bincount(images, minlength=len(split)).cumsum()[:-1])
-    for record, rows in zip(split, by_image, strict=True):
-        if len(rows) and len(record.objects):
-            hit[rows], ignored[rows] = _match(boxes[rows], labels[rows], record.objects, iou)
-
+    ranked = select(predictions, np.lexsort((predictions.images, -predictions.scores)))
+    claimed, ignored = match_voc(split, ranked, iou)
     totals = count_objects(split)
     ap = np.full(len(totals), np.nan)
     for label in np.flatnonzero(totals):
-        ap[label] = _average_precision(hit[(labels == label) & ~ignored], totals[label], eleven_points)
+        ap[label] = _average_precision(claimed[(ranked.labels == label) & ~ignored] >= 0, totals[label], eleven_points)
     return ap
+
+
+def match_voc(split: Split, ranked: Predictions, iou: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """For detections that come best first in each class: the object that each finds or -1, and which are ignored."""
+    claimed, ignored = np.full(len(ranked.scores), -1), np.zeros(len(ranked.scores), bool)
+    ends = np.bincount(ranked.images, minlength=len(split)).cumsum()
+    for image, rows in enumerate(np.split(ranked.images.argsort(kind="stable"), ends[:-1])):
+        first, end = split.starts[image : image + 2]
+        if len(rows) and first < end:
+            own, ignored[rows] = _match(ranked.boxes[rows], ranked.labels[rows], split.objects[first:end], iou)
+            claimed[rows] = np.where(own < 0, -1, first + own)
+    return claimed, ignored
 
 
 def _match(
     boxes: Boxes, labels: NDArray[np.int64], objects: Objects, iou: float
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which of one image's detections, best first, are hits, and which count as nothing."""
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     same_class = labels[:, None] == objects.labels
     overlap = overlaps(boxes, objects.boxes) * (same_class & ~objects.crowd)
     nearest, close = overlap.argmax(1), overlap.max(1) >= iou
@@ -44,7 +50,7 @@ def _match(
 
     # VOC knows no crowds. As in COCO, they excuse the false alarms that lie inside them.
     in_crowd = (overlaps(boxes, objects.boxes[objects.crowd], crowd=True) >= iou) & same_class[:, objects.crowd]
-    return hit, ignored | (in_crowd.any(1) & ~hit)
+    return np.where(hit, nearest, -1), ignored | (in_crowd.any(1) & ~hit)
 
 
 def _average_precision(hit: NDArray[np.bool_], total: int, eleven_points: bool) -> float:

@@ -13,47 +13,47 @@ RECALLS = ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 def format_headline(metrics: Metrics) -> str:
     """One line: the main figures and how they were scored."""
-    figures = "  ".join(f"{key} {_figure(metrics[key])}" for key in PRECISIONS[:2] if key in metrics)
-    return f"{figures}  ({_protocol(metrics)})"
+    figures = "  ".join(f"{key} {figure(metrics[key])}" for key in PRECISIONS[:2] if key in metrics)
+    return f"{figures}  ({describe_protocol(metrics)})"
 
 
 def format_scores(metrics: Metrics) -> str:
     """The protocol, every overall figure, a row for each class, and the proposals' recall if it was measured."""
-    title = f"{metrics['split']}, {metrics['images']:,} images: {_protocol(metrics)}"
+    title = f"{metrics['split']}, {metrics['images']:,} images: {describe_protocol(metrics)}"
     groups = [[key for key in group if key in metrics] for group in (PRECISIONS, RECALLS)]
-    overall = [[f"{key:<5} {_figure(metrics[key]):>5}" for key in group] for group in groups if group]
+    overall = [[f"{key:<5} {figure(metrics[key]):>5}" for key in group] for group in groups if group]
 
     columns = [key for key in (*PRECISIONS, "AR100") if key in metrics]
     by_class = [
-        [_printable(name), f"{row['objects']:,}", *(_figure(row[key]) for key in columns)]
+        [printable(name), f"{row['objects']:,}", *(figure(row[key]) for key in columns)]
         for name, row in metrics["per_class"].items()
         if row["objects"]
     ]
-    parts = [title, _table(overall, gap=3), _table([["class", "objects", *columns], *by_class])]
-    if absent := [_printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:
+    parts = [title, table(overall, gap=3), table([["class", "objects", *columns], *by_class])]
+    if absent := [printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:
         parts.append(f"n/a, with no objects to find here: {', '.join(absent)}")
     if recall := metrics.get("proposals"):
-        rows = [[key, *(_figure(recall[key + size]) for size in ("", "s", "m", "l"))] for key in ("AR100", "AR1000")]
+        rows = [[key, *(figure(recall[key + size]) for size in ("", "s", "m", "l"))] for key in ("AR100", "AR1000")]
         corner = f"proposals (up to {recall['max_proposals']} an image)"
-        parts.append(_table([[corner, "all", "small", "medium", "large"], *rows]))
+        parts.append(table([[corner, "all", "small", "medium", "large"], *rows]))
     return "\n\n".join(parts)
 
 
-def _protocol(metrics: Metrics) -> str:
+def describe_protocol(metrics: Metrics) -> str:
     cap = metrics["max_detections"]
     return PROTOCOLS[metrics["protocol"]] + (f", up to {cap} detections an image" if cap else "")
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """A control character in a class name must not act on the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
-def _table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
+def table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
     """The first column to the left and the others to the right, by their width on a terminal."""
     first, *others = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
     return "\n".join(

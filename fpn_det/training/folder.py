@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
 from fpn_det.schema import Settings
-from fpn_det.weights.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from fpn_det.weights.checkpoint import RUN_LOCK, Checkpoint, DamagedCheckpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class RunFolder:
         """The system releases the lock however its holder dies, so there is never a stale one."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock")
+            lock = FileLock(self.path / RUN_LOCK)
             try:
                 lock.acquire(blocking=False)
             except Timeout:

@@ -21,6 +21,11 @@ from fpn_det.schema.model import InputSettings, ModelSettings
 from fpn_det.schema.section import Fraction
 
 FORMAT = 1
+RUN_LOCK = ".lock"  # in a run's folder: whoever holds it may write the checkpoints there
+GIVE_OURS = (
+    "Give the best.pt or last.pt of a run. "
+    "For weights from torchvision, detectron2 or mmdetection, run `fpn-det convert` first."
+)
 
 T = TypeVar("T")
 
@@ -98,7 +103,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     path = Path(path).expanduser()
     content = _load(path)
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise UserError(f"{path} is not an fpn_det checkpoint. Give the best.pt or last.pt of a run.")
+        raise UserError(f"{path} is not an fpn_det checkpoint. {GIVE_OURS}")
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, and this version reads {FORMAT}. Upgrade fpn_det.")
     weights = content.get("model")
@@ -119,7 +124,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
 
 
 def _load(path: Path) -> Any:
-    damaged = DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint. Copy it again, or use another.")
+    damaged = DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint. Copy it again. {GIVE_OURS}")
     try:
         file = path.open("rb")
     except OSError as error:
@@ -133,7 +138,7 @@ def _load(path: Path) -> Any:
         except pickle.UnpicklingError as error:
             raise UserError(
                 f"{path} holds more than tensors and plain values. Opening it could run a program, so it is refused. "
-                "Give the best.pt or last.pt of a run."
+                + GIVE_OURS
             ) from error
         except MemoryError:
             raise

@@ -1,0 +1,184 @@
+"""All that the report says, apart from its pictures, and its forms as JSON and as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpn_det.analysis.mistakes import ERRORS, Mistakes, Tally, find_mistakes
+from fpn_det.analysis.stages import Losses, find_losses
+from fpn_det.analysis.thresholds import Threshold, choose_thresholds, describe_goal
+from fpn_det.metrics.bootstrap import (
+    Floats,
+    Interval,
+    draw_weights,
+    interval,
+    labelled_images,
+    mean_over_classes,
+    weighted_ap,
+)
+from fpn_det.metrics.boxes import to_xywh
+from fpn_det.metrics.matches import Matches, match
+from fpn_det.metrics.scoring import Metrics, headline
+from fpn_det.records import Predictions, Split
+from fpn_det.reports.scores import figure, printable, table
+from fpn_det.schema import Settings
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A detector's answers on a split, and their scores."""
+
+    metrics: Metrics
+    predictions: Predictions
+    progress: np.ndarray | None = None  # a PROGRESS row for each of the split's objects, where the network was traced
+
+
+class Intervals(NamedTuple):
+    overall: Interval | None
+    by_class: list[Interval | None]
+
+
+class Comparison(NamedTuple):
+    other: str
+    metrics: Metrics
+    gains: Intervals  # ours less the other's
+
+    @property
+    def verdict(self) -> str:
+        gain = self.gains.overall
+        if gain is None:
+            return "There are too few labelled images to tell the two apart."
+        if gain.low <= 0 <= gain.high:
+            return "These images do not tell the two apart."
+        return f"{'This' if gain.low > 0 else 'The other'} one is better, by more than the choice of images explains."
+
+
+@dataclass(frozen=True)
+class Report:
+    source: Path
+    metrics: Metrics
+    intervals: Intervals
+    resamples: int
+    comparison: Comparison | None
+    goal: str
+    thresholds: list[Threshold]
+    mistakes: Mistakes
+    losses: Losses
+
+    @property
+    def split(self) -> Split:
+        return self.mistakes.matches.split
+
+    @property
+    def key(self) -> str:
+        return headline(self.metrics)
+
+    def as_json(self) -> dict[str, Any]:
+        names, mistakes, found = self.split.classes.names, self.mistakes, self.mistakes.matches.found
+        suspects = mistakes.detections[mistakes.suspects]
+        columns = found.images[suspects], found.labels[suspects], to_xywh(found.boxes[suspects]), found.scores[suspects]
+        records = {image: self.split[image] for image in set(columns[0].tolist())}
+        other = self.comparison
+        return {
+            "figure": self.key,
+            "interval": _intervals_json(self.intervals, names) | {"resamples": self.resamples},
+            "comparison": other and {"other": other.other, "gain": _intervals_json(other.gains, names)},
+            "goal": self.goal,
+            "overall": _tally_json(mistakes.total) | {"excused": mistakes.excused},
+            "per_class": {
+                name: {"threshold": threshold.score, "note": threshold.note} | _tally_json(tally)
+                for name, threshold, tally in zip(names, self.thresholds, mistakes.by_class, strict=True)
+            },
+            "confusions": [
+                {"label": names[true], "detected": names[detected], "count": count}
+                for (true, detected), count in mistakes.confusions.most_common()
+            ],
+            "lost": {
+                row.stage.name.lower(): {"all": row.total, **dict(zip(self.losses.groups, row.groups, strict=True))}
+                for row in self.losses.rows
+            },
+            "likely_missing_labels": [
+                {
+                    "image_id": records[i].id,
+                    "file": str(records[i].path),
+                    "class": names[k],
+                    "bbox": box,
+                    "score": score,
+                }
+                for i, k, box, score in zip(*(column.tolist() for column in columns), strict=True)
+            ],
+        }
+
+    def as_text(self, by_class: bool) -> str:
+        lines, total = [], self.mistakes.total
+        if spread := self.intervals.overall:
+            lines.append(f"{self.key} {spread.value:.3f}, 95% interval {spread.low:.3f} to {spread.high:.3f}")
+        if other := self.comparison:
+            gain = other.gains.overall
+            span = f": {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f}" if gain else ""
+            theirs = f"{printable(other.other)} ({self.key} {figure(other.metrics[self.key])})"
+            lines.append(f"Against {theirs}{span}. {other.verdict}")
+        lines += [
+            f"At the thresholds {self.goal}: precision {figure(total.precision)}, recall {figure(total.recall)}",
+            "Errors: " + ", ".join(f"{getattr(total, e.key):,} {e.key.replace('_', ' ')}" for e in ERRORS),
+        ]
+        if by_class:
+            rows = list(
+                zip(map(printable, self.split.classes.names), self.thresholds, self.mistakes.by_class, strict=True)
+            )
+            cells = [[name, str(at.score), *map(figure, (t.precision, t.recall, t.f1))] for name, at, t in rows]
+            lines += ["", table([["class", "threshold", "precision", "recall", "F1"], *cells])]
+            lines += [f"{name}: {at.note}." for name, at, _ in rows if at.note]
+        return "\n".join(["", *lines])
+
+
+def analyse(
+    source: Path,
+    split: Split,
+    ours: Evaluation,
+    settings: Settings,
+    stored: Sequence[float] | None = None,
+    other: Evaluation | None = None,
+) -> Report:
+    """`stored` are the model's own thresholds, and `other` is the evaluation of `eval.compare`."""
+    key, weights = headline(ours.metrics), draw_weights(split, settings.seed)
+    images, images_by_class = labelled_images(split)
+
+    def resample(evaluation: Evaluation) -> tuple[Matches, Floats, Floats]:
+        """The scorer's figure overall and by class, and the same in each resample."""
+        metrics = evaluation.metrics
+        matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
+        ap = weighted_ap(matches, weights)
+        scored = np.array([row[key] for row in (metrics, *metrics["per_class"].values())], float)
+        return matches, scored, np.vstack([mean_over_classes(ap), ap])
+
+    def intervals(values: Floats, resampled: Floats, lowest: float) -> Intervals:
+        rows = zip(values.tolist(), resampled, [images, *images_by_class.tolist()], strict=True)
+        overall, *by_class = (interval(*row, lowest) for row in rows)
+        return Intervals(overall, by_class)
+
+    matches, values, resampled = resample(ours)
+    comparison = None
+    if other:  # in the same resamples, so that easy and hard images cancel
+        _, their_values, their_resampled = resample(other)
+        gains = intervals(values - their_values, resampled - their_resampled, -1)
+        comparison = Comparison(str(settings.eval.compare), other.metrics, gains)
+
+    thresholds = choose_thresholds(matches, settings.eval, stored)
+    scores = [threshold.score for threshold in thresholds]
+    mistakes = find_mistakes(matches, scores)
+    losses = find_losses(mistakes, scores, ours.progress, settings)
+    spread, goal = intervals(values, resampled, 0), describe_goal(settings.eval, stored)
+    return Report(source, ours.metrics, spread, weights.shape[1], comparison, goal, thresholds, mistakes, losses)
+
+
+def _tally_json(tally: Tally) -> dict[str, Any]:
+    return {"precision": tally.precision, "recall": tally.recall, "F1": tally.f1} | tally._asdict()
+
+
+def _intervals_json(intervals: Intervals, names: Sequence[str]) -> dict[str, Any]:
+    overall, *by_class = (span and span._asdict() for span in (intervals.overall, *intervals.by_class))
+    return {"overall": overall, "per_class": dict(zip(names, by_class, strict=True))}

@@ -1,0 +1,29 @@
+"""HTML files that need nothing else: no scripts, their pictures inside, and users' text escaped."""
+
+import base64
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fpn_det.reports.scores import figure
+
+
+def render(template: str, **values: Any) -> str:
+    """`template` is a path within the package. It extends reports/base.html."""
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "number": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "figure": figure,
+        "shell": shlex.join,
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
+    return pages.get_template(template).render(values)
