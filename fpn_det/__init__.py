@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING
 # These libraries call home unless told otherwise, and they read the switch when imported.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
-__all__ = ["FPN", "UserError", "evaluate", "load", "train"]
+__all__ = ["FPN", "UserError", "convert", "evaluate", "load", "predict", "train"]
 
 if TYPE_CHECKING:
-    from fpn_det.api import evaluate, load, train
+    from fpn_det.api import convert, evaluate, load, predict, train
     from fpn_det.errors import UserError
     from fpn_det.models.fpn import FPN
 else:
     # Imported on first use, so that `--help` need not wait for torch.
-    _HOMES = {"FPN": "models.fpn", "UserError": "errors", "evaluate": "api", "load": "api", "train": "api"}
+    _HOMES = {"FPN": "models.fpn", "UserError": "errors"}
+    _HOMES |= dict.fromkeys(["convert", "evaluate", "load", "predict", "train"], "api")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fpn_det.config.chosen import chosen_keys
 from fpn_det.config.library import DEFAULT_PRESET, expand_home
 from fpn_det.config.settings import Overrides, compose, data_name
 from fpn_det.config.sweep import expand
@@ -20,24 +21,30 @@ from fpn_det.schema import Settings
 if TYPE_CHECKING:
     from fpn_det.check.report import Report
     from fpn_det.inference.detector import Detector
+    from fpn_det.inference.exported import Exported
+    from fpn_det.inference.prediction import Outcome
     from fpn_det.training.run import Run
+    from fpn_det.weights.checkpoint import Checkpoint
 
 RUNS = Path("runs")
 
 log = logging.getLogger(__name__)
 
 
-def load(path: str | Path, device: str | None = None, fast: bool = True) -> "Detector":
-    """Open a checkpoint as a detector, to be called on a list of paths, RGB uint8 arrays or PIL images."""
-    with _importing():
-        from fpn_det.inference.detector import Detector
+def load(path: str | Path, device: str | None = None, fast: bool = True, runtime: str | None = None) -> "Detector":
+    """Open a checkpoint or an exported .onnx as a detector, to be called on paths, RGB uint8 arrays or PIL images.
 
-        return Detector.load(path, device, fast)
+    `runtime` is `openvino` or `onnxruntime`, for an exported file.
+    """
+    with _importing():
+        from fpn_det.inference.opening import open_detector
+
+        return open_detector(_read(path), device, fast, runtime)
 
 
 def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Run":
     """Train from a preset or YAML file with `key=value` overrides, or continue the run that `output` holds."""
-    return _train(_training_settings(config, overrides))
+    return _train(_training_settings(config, overrides), config, overrides)
 
 
 def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -45,12 +52,55 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     show_messages()
     given = Overrides.read(overrides)
     path = Path(expand_home(str(source)))
-    base = None if path.suffix.lower() == ".json" else _saved_settings(path, given)
+    base = None if path.suffix.lower() == ".json" else _saved_settings(_read(path), given)
     settings = compose(None, given, base)
     data_name(settings.data)  # refuses when there is no data
     from fpn_det.inference.command import run_evaluation
 
-    return run_evaluation(path, settings)
+    return run_evaluation(path, settings, overrides)
+
+
+def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: Sequence[str] = ()) -> "Outcome":
+    """Detect in images, folders and videos, and write the results. Files that cannot be read are in `skipped`."""
+    show_messages()
+    given = Overrides.read(overrides)
+    paths = [Path(expand_home(str(source))) for source in ([sources] if isinstance(sources, str | Path) else sources)]
+    saved = _read(model)
+    settings = compose(None, given, _saved_settings(saved, given))
+    with _importing():
+        from fpn_det.inference.prediction import run_prediction
+
+    return run_prediction(saved, paths, settings)
+
+
+def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
+    """Write a checkpoint as one ONNX file, checked against it."""
+    show_messages()
+    given = Overrides.read(overrides)
+    saved = _read(checkpoint)
+    settings = compose(None, given, _saved_settings(saved, given))
+    with _importing():
+        from fpn_det.export.command import run_export
+
+    return run_export(saved.path, settings)
+
+
+def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
+    """Write torchvision's, detectron2's or mmdetection's weights as a checkpoint."""
+    show_messages()
+    given = Overrides.read(overrides)
+    settings = compose(None, given)
+    with _importing():
+        from fpn_det.weights.convert import run_conversion
+
+    return run_conversion(Path(expand_home(str(weights))), settings, chosen_keys(None, given))
+
+
+def ablate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
+    """Train the paper's six ablations, and write their table with a plot."""
+    from fpn_det.ablation.command import run_ablations
+
+    return run_ablations(config, overrides, train)
 
 
 def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Report":
@@ -87,7 +137,8 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
             output = str(Path(str(settings.output), variant.folder))
             log.info("Run %d of %d: %s", len(trials) + 1, len(variants), output)
             try:
-                trials.append(Trial(variant.swept, output, _train(replace(settings, output=output)).metrics))
+                run = _train(replace(settings, output=output), config, variant.overrides)
+                trials.append(Trial(variant.swept, output, run.metrics))
             except UserError as error:  # one rate that diverges must not cost the other runs their night
                 if world_size() > 1:  # but the other processes may not know, and would wait
                     raise
@@ -115,11 +166,12 @@ def _names_output(override: str) -> bool:
     return override.lstrip("+").startswith("output=")
 
 
-def _train(settings: Settings) -> "Run":
+def _train(settings: Settings, config: str | Path | None, overrides: Sequence[str]) -> "Run":
+    chosen = chosen_keys(config, Overrides.read(overrides)) if settings.init or settings.resume else frozenset()
     with _importing():
         from fpn_det.training.run import run_training
 
-    return run_training(settings)
+    return run_training(settings, chosen)
 
 
 def _training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
@@ -143,22 +195,26 @@ def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
 
     folder = RunFolder(path.parent)
     try:
-        return _saved_settings(path, overrides)
+        return _saved_settings(_read(path), overrides)
     except UserError:
         if path != folder.last or not folder.previous.exists():
             raise
-        return _saved_settings(folder.previous, overrides)
+        return _saved_settings(_read(folder.previous), overrides)
 
 
-def _saved_settings(path: Path, overrides: Overrides) -> Settings:
-    """A checkpoint's settings, without those that belong to the machine, or to data that the overrides replace."""
+def _read(path: str | Path) -> "Checkpoint | Exported":
     with _importing():
-        from fpn_det.weights.checkpoint import read_checkpoint
+        from fpn_det.inference.opening import read_model
 
-    checkpoint = read_checkpoint(path)
-    saved = checkpoint.settings or Settings()
+        return read_model(expand_home(str(path)))
+
+
+def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
+    """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
+    saved = model.settings or Settings()
     data = replace(saved.data, workers=None)
     if (root := overrides.value("data.root")) and Path(expand_home(root)).resolve() != Path(data.root or "").resolve():
         data.format = None
-    model, sizes = checkpoint.model_settings, checkpoint.input_settings
-    return replace(saved, output=None, device=None, data=data, model=model, input=sizes)
+    scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
+    network, sizes = model.model_settings, model.input_settings
+    return replace(saved, output=None, device=None, data=data, model=network, input=sizes, eval=scoring)

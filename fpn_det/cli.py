@@ -6,38 +6,141 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from rich.table import Column, Table
 
+from fpn_det import api
+from fpn_det.config.keys import all_keys
 from fpn_det.config.library import GROUPS, describe, options, presets
 from fpn_det.errors import UserError
 from fpn_det.progress import is_first_process, show
-
-if TYPE_CHECKING:
-    from fpn_det.api import Trial
 
 MISTAKE = 2
 INTERRUPTED = 130
 SECONDS_FOR_FIRST_PROCESS = 5
 
+
+@dataclass(frozen=True)
+class Words:
+    """What was typed after a command."""
+
+    files: list[str]  # and presets
+    overrides: list[str]
+    multirun: bool
+
+    def config(self) -> str | None:
+        """The one file or preset, if any."""
+        if len(self.files) > 1:
+            cure = "Put no spaces around `=`, and quote values that hold any"
+            raise UserError(f"`{self.files[1]}` is not key=value. {cure}")
+        return next(iter(self.files), None)
+
+    def file(self, purpose: str) -> str:
+        if (file := self.config()) is None:
+            raise UserError(f"say what to {purpose}")
+        return file
+
+
+def _train(words: Words) -> int:
+    if not words.multirun:
+        api.train(words.config(), words.overrides)
+        return 0
+    trials = api.sweep(words.config(), words.overrides)
+    show(_sweep_table(trials))
+    return MISTAKE if any(trial.error for trial in trials) else 0
+
+
+def _evaluate(words: Words) -> None:
+    api.evaluate(words.file("score, as in: eval runs/laptop-cells/best.pt"), words.overrides)
+
+
+def _check(words: Words) -> int:
+    return 0 if api.check(words.config(), words.overrides).trainable else MISTAKE
+
+
+def _predict(words: Words) -> int:
+    if len(words.files) < 2:
+        raise UserError("give a model and then images, folders or videos, as in: predict runs/cells/best.pt photos")
+    return MISTAKE if api.predict(words.files[0], words.files[1:], words.overrides).skipped else 0
+
+
+def _export(words: Words) -> None:
+    api.export(words.file("export, as in: export runs/laptop-cells/best.pt output=cells.onnx"), words.overrides)
+
+
+def _convert(words: Words) -> None:
+    api.convert(words.file("convert, as in: convert model_final.pth output=model.pt"), words.overrides)
+
+
+def _ablate(words: Words) -> None:
+    api.ablate(words.config(), words.overrides)
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Words], int | None]  # gives the exit status, where that can be other than 0
+    usage: str
+    summary: str
+    examples: list[str]
+    shared: bool = False  # the processes of a torchrun launch share the work; otherwise the first does it all
+
+
 COMMANDS = {
-    "train": "Train a detector, evaluating as it goes. Run the same command again to continue.",
-    "eval": "Score a checkpoint, or any detector's COCO results file.",
-    "check": "Name every problem of a data set, and suggest settings for it. Exits with 0 if it can be trained on.",
-    "benchmark": "Time this project and torchvision in one run.",
+    "train": Command(
+        _train,
+        "[--multirun] [CONFIG]",
+        "Train a detector, evaluating as it goes. Run the same command again to continue.",
+        ["demo", "laptop data.root=cells train.max_minutes=3", "--multirun laptop data.root=cells seed=0,1,2"],
+        shared=True,
+    ),
+    "eval": Command(
+        _evaluate,
+        "MODEL_OR_RESULTS",
+        "Score a checkpoint, an exported file, or any detector's COCO results file.",
+        ["runs/laptop-cells/best.pt data.split=test", "results.json data.root=instances_val2017.json"],
+        shared=True,
+    ),
+    "check": Command(
+        _check,
+        "[CONFIG] data.root=DIR",
+        "Name every problem of a data set, and suggest settings for it. Exits with 0 if it can be trained on.",
+        ["data.root=cells", "laptop data.root=cells"],
+    ),
+    "predict": Command(
+        _predict,
+        "MODEL SOURCE...",
+        "Detect in images, folders and videos. Writes pictures, and COCO JSON, VOC XML, YOLO or CSV.",
+        [
+            "runs/laptop-cells/best.pt photos clip.mp4",
+            "cells.onnx photos predict.format=yolo predict.threshold=0.7 output=drafts",
+            "runs/laptop-cells/best.pt slide.tif input.tile=640",
+        ],
+    ),
+    "export": Command(
+        _export,
+        "CHECKPOINT",
+        "Write one ONNX file, checked against the checkpoint.",
+        ["runs/laptop-cells/best.pt output=cells.onnx", "runs/laptop-cells/best.pt export.int8=true data.root=cells"],
+    ),
+    "convert": Command(
+        _convert,
+        "WEIGHTS",
+        "Make a checkpoint of weights from torchvision, detectron2 or mmdetection.",
+        ["model_final.pth convert.classes=[cat,dog] output=pets.pt"],
+    ),
+    "ablate": Command(
+        _ablate,
+        "[CONFIG] data.root=DIR",
+        "Train the paper's six ablations, and write their table with a plot.",
+        ["laptop data.root=fish seed=0,1,2"],
+        shared=True,
+    ),
 }
-USAGE = {
-    "train": "[--multirun] [CONFIG] [key=value ...]",
-    "eval": "CHECKPOINT_OR_RESULTS [key=value ...]",
-    "check": "[CONFIG] data.root=DIR [key=value ...]",
-}
-EXAMPLES = {
-    "train": ["demo", "laptop data.root=cells train.max_minutes=3", "--multirun laptop data.root=cells seed=0,1,2"],
-    "eval": ["runs/laptop-cells/best.pt data.split=test", "results.json data.root=instances_val2017.json"],
-    "check": ["data.root=cells", "laptop data.root=cells"],
-}
+# The benchmark takes options, not overrides, and has a parser of its own.
+SUMMARIES = {name: command.summary for name, command in COMMANDS.items()}
+SUMMARIES["benchmark"] = "Time this project and torchvision in one run."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,50 +159,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def _run(command: str, argv: list[str]) -> int:
-    if command == "benchmark":
+def _run(name: str, argv: list[str]) -> int:
+    if name == "benchmark":
         from fpn_det import benchmark
 
         benchmark.main(argv)
         return 0
-
-    parser = _command_parser(command)
-    arguments = parser.parse_intermixed_args(argv)
-    file, overrides = _split_words(arguments.words)
-    from fpn_det import api
-
-    if command == "check":
-        if not is_first_process():  # under torchrun, one process does it all
-            return 0
-        return 0 if api.check(file, overrides).trainable else MISTAKE
-    if command == "eval":
-        if file is None:
-            raise UserError("say what to score, as in: eval runs/laptop-cells/best.pt")
-        api.evaluate(file, overrides)
-    elif arguments.multirun:
-        trials = api.sweep(file, overrides)
-        show(_sweep_table(trials))
-        return MISTAKE if any(trial.error for trial in trials) else 0
-    else:
-        api.train(file, overrides)
-    return 0
+    command, arguments = COMMANDS[name], _command_parser(name).parse_intermixed_args(argv)
+    files = [word for word in arguments.words if _is_file(word)]
+    overrides = [word for word in arguments.words if not _is_file(word)]
+    if not (command.shared or is_first_process()):
+        return 0
+    return command.run(Words(files, overrides, getattr(arguments, "multirun", False))) or 0
 
 
-def _split_words(words: list[str]) -> tuple[str | None, list[str]]:
-    """The one word that names a file or preset, and the overrides. A file's name may hold `=` too."""
-
-    def is_file(word: str) -> bool:
-        key, equals, _ = word.partition("=")
-        has_folder = "/" in key and not key.startswith("data.rename.")
-        return not equals or has_folder or os.path.isfile(word)  # noqa: PTH113 (never raises)
-
-    files = [word for word in words if is_file(word)]
-    if len(files) > 1:
-        raise UserError(f"`{files[1]}` is not key=value. Put no spaces around `=`, and quote values that hold any")
-    return next(iter(files), None), [word for word in words if word not in files]
+def _is_file(word: str) -> bool:
+    """Whether a word names a file, a folder or a preset, and is no override. A file's name may hold `=` too."""
+    key, equals, _ = word.partition("=")
+    has_folder = "/" in key and not key.startswith("data.rename.")
+    # A sweep leaves folders such as `seed=1`, and beside one that word is still an override.
+    exists = os.path.isfile(word) or (os.path.isdir(word) and key not in [*all_keys(), *GROUPS])  # noqa: PTH112, PTH113
+    return not equals or has_folder or exists
 
 
-def _sweep_table(trials: list["Trial"]) -> Table:
+def _sweep_table(trials: list[api.Trial]) -> Table:
     figures = ["AP", "AP50", "AP75"]
     headings = (Column(heading, overflow="fold") for heading in [*trials[0].swept, *figures, "folder"])
     table = Table(*headings, box=None, pad_edge=False)
@@ -114,29 +197,30 @@ def _main_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "fpn-det",
         usage="fpn-det COMMAND ...",
-        description="Faster R-CNN with a Feature Pyramid Network.\n\ncommands:\n" + _columns(COMMANDS),
+        description="Faster R-CNN with a Feature Pyramid Network.\n\ncommands:\n" + _columns(SUMMARIES),
         epilog="`fpn-det COMMAND --help` says more. To see it work: fpn-det train demo",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("command", choices=SUMMARIES, metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
 
 
-def _command_parser(command: str) -> argparse.ArgumentParser:
-    sections = ["examples:\n" + "\n".join(f"  fpn-det {command} {example}" for example in EXAMPLES[command])]
-    if command != "eval":
-        described = {name: describe(file) for name, file in presets().items()}
+def _command_parser(name: str) -> argparse.ArgumentParser:
+    command = COMMANDS[name]
+    sections = ["examples:\n" + "\n".join(f"  fpn-det {name} {example}" for example in command.examples)]
+    if "CONFIG" in command.usage:
+        described = {preset: describe(file) for preset, file in presets().items()}
         sections.append("CONFIG is the path of a YAML file, or a preset:\n" + _columns(described))
         sections.append("groups:\n" + _columns({f"{group}=": ", ".join(options(group)) for group in GROUPS}))
     parser = argparse.ArgumentParser(
-        f"fpn-det {command}",
-        usage=f"fpn-det {command} {USAGE[command]}",
-        description=COMMANDS[command],
+        f"fpn-det {name}",
+        usage=f"fpn-det {name} {command.usage} [key=value ...]",
+        description=command.summary,
         epilog="\n\n".join([*sections, "Every key is listed in docs/keys.md."]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    if command == "train":
+    if "--multirun" in command.usage:
         parser.add_argument("-m", "--multirun", action="store_true", help="train once for each of key=a,b,c")
     return parser
 

@@ -39,6 +39,7 @@ def shapes(tmp_path_factory):
         (["-m", "fpn_det", "--help"], 0, "benchmark"),
         ([TOOLS / "train.py", "--help"], 0, "laptop"),
         ([TOOLS / "benchmark.py", "--help"], 0, "usage"),
+        ([TOOLS / "predict.py", "--help"], 0, "predict.format=yolo"),
         ([TOOLS / "train.py", "laptop", "data.root=x", "train.epochs=-1"], 2, "train.epochs"),
         ([TOOLS / "eval.py", "best.pt", "data.spilt=val"], 2, "`data.split`?"),
         ([TOOLS / "check.py"], 2, "data.root=FOLDER"),
@@ -63,6 +64,10 @@ def test_help_and_mistakes_come_without_torch_or_a_traceback(command, status, wo
         (["train", "laptop", "data.root=nowhere"], "nowhere"),
         (["train", "-m", "laptop", "data.root=x", "seed=1,-1"], "seed is -1"),
         (["eval", "data.root=x"], "what to score"),
+        (["export"], "what to export"),
+        (["convert", "output=a.pt"], "what to convert"),
+        (["predict", "best.pt"], "images, folders or videos"),
+        (["predict", "best.pt", "photos", "predict.treshold=0.5"], "`predict.threshold`?"),
         (["eval", "runs/epoch=3.pt"], "runs/epoch=3.pt"),
     ],
 )

@@ -1,5 +1,6 @@
 """How the training objects meet the anchors, the pyramid and the caps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from fpn_det.data.sizes import Resized, resize_objects
+from fpn_det.data.tiles import in_tiles
 from fpn_det.models.build import build_anchors, with_detection_cap
 from fpn_det.ops.boxes import pairwise_iou
 from fpn_det.ops.resize import COARSEST_STRIDE
 from fpn_det.ops.roi_align import assign_levels
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import AnchorSettings
+from fpn_det.schema.model import PYRAMID_LEVELS, AnchorSettings
 
 COVERED_IOU = 0.5
 POOLED_LEVELS = (2, 3, 4, 5)
@@ -26,7 +28,7 @@ class Fit:
     objects: Resized
     anchor_iou: NDArray[np.float32]  # [N] with each object's best anchor
     levels: NDArray[np.int64]  # [N] the k of the Pk that pools it
-    per_image: NDArray[np.int64]  # [I] objects
+    per_image: NDArray[np.int64]  # [I] objects; with input.tile, in each tile
     caps: dict[str, tuple[int, int]]  # each key's value as it is set, and as training will raise it
 
     @property
@@ -52,23 +54,32 @@ def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
         "model.rpn.test_proposals": (model.rpn.test_proposals, raised.rpn.test_proposals),
         "model.rpn.train_proposals": (model.rpn.train_proposals, raised.rpn.train_proposals),
     }
+    levels = model.neck.levels
+    pooled = min(levels[-1], POOLED_LEVELS[-1]), levels[0]
     return Fit(
         objects,
-        best_anchor_iou(objects.boxes, objects.shapes, model.anchors),
-        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side).numpy(),
-        np.bincount(objects.images, minlength=len(train)),
+        best_anchor_iou(objects.boxes, objects.shapes, model.anchors, levels),
+        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side, *pooled).numpy(),
+        count_objects(in_tiles(train, settings.input)),
         caps,
     )
 
 
+def count_objects(split: Split) -> NDArray[np.int64]:
+    return np.bincount(split.owners[split.usable & ~split.objects.crowd], minlength=len(split))
+
+
 def best_anchor_iou(
-    boxes: NDArray[np.float32], shapes: NDArray[np.int64], settings: AnchorSettings
+    boxes: NDArray[np.float32],
+    shapes: NDArray[np.int64],
+    settings: AnchorSettings,
+    levels: Sequence[int] = PYRAMID_LEVELS,
 ) -> NDArray[np.float32]:
     """The highest IoU of each [N, 4] box with any anchor of its image, which has the [N, 2] height and width.
 
     Among anchors of one shape, the one nearest to the box's centre overlaps it most, so only that one is tried.
     """
-    anchors = build_anchors(settings)
+    anchors = build_anchors(settings, levels)
     padded = torch.from_numpy(shapes).flip(1).div(COARSEST_STRIDE).ceil() * COARSEST_STRIDE
     best = torch.zeros(len(boxes))
     for chunk, limits, highest in zip(

@@ -12,6 +12,7 @@ from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
 from fpn_det.data.problems import Problem, describe_problems
 from fpn_det.data.sizes import TINY_SIDE, Resized, cure_for_tiny, resize_objects
+from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -74,7 +75,7 @@ class Report:
                 f"After resizing, the median object is {figures['median_side']:.0f} px a side.\n"
                 f"Anchors cover {figures['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.\n"
                 f"They are pooled from {levels}.\n"
-                f"The fullest image has {figures['most_objects']:,}; "
+                f"The fullest {'tile' if self.settings.input.tile else 'image'} has {figures['most_objects']:,}; "
                 f"the cap on detections is {figures['max_detections']:,}."
             )
         parts += [f"Suggested: {shlex.join(each.overrides)}\n  {each.reason}" for each in self.suggestions]
@@ -91,7 +92,7 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     if train is None or not (train.usable & ~train.objects.crowd).any():
         return report
     used = [train, dataset.splits.get(settings.data.split, train)]
-    report.fit = measure_fit(train, max(split.detection_cap for split in used), settings)
+    report.fit = measure_fit(train, max(detection_cap(split, settings.input) for split in used), settings)
     for split in dataset.splits.values():
         objects = report.fit.objects if split is train else resize_objects(split, settings.input)
         report.problems += _tiny_objects(split, objects, settings)

@@ -8,6 +8,7 @@ from fpn_det.check.fit import Fit
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.sampler import Draw
+from fpn_det.data.tiles import in_tiles
 from fpn_det.records import Split
 from fpn_det.reports.pictures import draw_boxes, to_jpeg
 from fpn_det.schema import Settings
@@ -25,10 +26,10 @@ class Picture:
 
 def draw_samples(train: Split, fit: Fit, settings: Settings) -> list[Picture]:
     """The hardest images, and others by chance, from the training pipeline itself."""
-    reasons = {
-        int(fit.per_image.argmax()): "most objects",
-        int(fit.objects.images[fit.objects.sides.argmin()]): "smallest object",
-    }
+    train = in_tiles(train, settings.input)
+    reasons = {int(fit.per_image.argmax()): "most objects"}
+    if not settings.input.tile:  # a tile is shifted by chance, and might lose it
+        reasons[int(fit.objects.images[fit.objects.sides.argmin()])] = "smallest object"
     chosen = [*reasons, *np.random.default_rng(settings.seed).permutation(len(train))[:COUNT].tolist()]
     sizes = settings.input
     batcher = Batcher(train, Augmenter(settings.train.augment), sizes.short_sides, sizes.max_side, settings.seed)

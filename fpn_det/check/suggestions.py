@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fpn_det.check.fit import COVERED_IOU, Fit, best_anchor_iou
-from fpn_det.data.sizes import TINY_SIDE, Resized, enlargement_for_tiny, resize_objects, scale_input
+from fpn_det.check.fit import COVERED_IOU, Fit, best_anchor_iou, count_objects
+from fpn_det.data.sizes import TINY_SIDE, Resized, input_for_tiny, resize_objects, scale_input
+from fpn_det.data.tiles import in_tiles
 from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.model import AnchorSettings, InputSettings
+from fpn_det.schema.model import AnchorSettings, InputSettings, ModelSettings
 
 WORTHWHILE = 0.05  # the share of the objects that a change must help
 COMFORTABLE_SIDE = 32
@@ -29,18 +31,19 @@ def suggest(train: Split, fit: Fit, settings: Settings) -> list[Suggestion]:
     found = [Suggestion(overrides_between("input", settings.input, sizes), why)] if sizes != settings.input else []
     # Anchors are fitted to the objects as they will be once the first suggestion is taken.
     objects = resize_objects(train, sizes) if found else fit.objects
-    others = _anchors(objects, settings.model.anchors), _roi_samples(fit, settings), _length(train, settings)
+    tiles = in_tiles(train, sizes)
+    others = _anchors(objects, settings.model), _roi_samples(count_objects(tiles), settings), _length(tiles, settings)
     return [*found, *filter(None, others)]
 
 
 def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings, str]:
     if objects.tiny.mean() >= WORTHWHILE:
-        factor = enlargement_for_tiny(objects)
-        larger = (factor and scale_input(objects, current, factor)) or current
-        return larger, (
-            f"{objects.tiny.mean():.0%} of the objects are under {TINY_SIDE} px a side after resizing. This keeps most "
-            f"of them, at {(larger.inference_side / current.inference_side) ** 2:.1f} times the pixels in each step."
-        )
+        larger = input_for_tiny(objects, current) or current
+        cost = f"at {(larger.inference_side / current.inference_side) ** 2:.1f} times the pixels in each step"
+        if larger.tile:
+            cost = "by cutting the images into tiles, in training, evaluation and prediction alike"
+        share = f"{objects.tiny.mean():.0%} of the objects are under {TINY_SIDE} px a side after resizing"
+        return larger, f"{share}. This keeps most of them, {cost}."
     enlarged = float(np.median(objects.scales))
     factor = max(0.99 / enlarged, COMFORTABLE_SIDE / float(np.quantile(objects.sides, WORTHWHILE)))
     why = (
@@ -50,12 +53,13 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
     return (factor <= 0.75 and scale_input(objects, current, factor)) or current, why
 
 
-def _anchors(objects: Resized, current: AnchorSettings) -> Suggestion | None:
+def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
+    current = model.anchors
     rows = np.random.default_rng(0).permutation(len(objects.boxes))[:FITTING_SAMPLE]
     boxes, shapes = objects.boxes[rows], objects.shapes[rows]
 
     def coverage(anchors: AnchorSettings) -> float:
-        return float((best_anchor_iou(boxes, shapes, anchors) >= COVERED_IOU).mean())
+        return float((best_anchor_iou(boxes, shapes, anchors, model.neck.levels) >= COVERED_IOU).mean())
 
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).clip(1).T
     fitted = sorted({float(f"{ratio:.2g}") for ratio in np.quantile(heights / widths, [0.1, 0.5, 0.9])})
@@ -73,8 +77,8 @@ def _anchors(objects: Resized, current: AnchorSettings) -> Suggestion | None:
     return Suggestion(overrides_between("model.anchors", current, candidates[best]), why)
 
 
-def _roi_samples(fit: Fit, settings: Settings) -> Suggestion | None:
-    roi, usual = settings.model.roi, math.ceil(np.median(fit.per_image))
+def _roi_samples(per_image: NDArray[np.int64], settings: Settings) -> Suggestion | None:
+    roi, usual = settings.model.roi, math.ceil(np.median(per_image))
     room = int(roi.samples * roi.positive_fraction)
     if not 0 < room < usual:
         return None

@@ -8,27 +8,30 @@ import numpy as np
 import torch
 
 from fpn_det.data.augment import Augmenter, Sample
+from fpn_det.data.decoded import DecodedImages
 from fpn_det.data.images import read_image
 from fpn_det.data.sampler import Draw
+from fpn_det.data.tiles import Tiles
 from fpn_det.errors import UserError
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.records import Split
 from fpn_det.structures import Batch, Images, Targets
 
-AUGMENTATION, SIDE, SAMPLING = range(3)  # what a stream of random numbers is for
+AUGMENTATION, SIDE, SAMPLING, SHIFT = range(4)  # what a stream of random numbers is for
 
 
 @dataclass
 class Batcher:
     """Makes a step's batches from its draws. Nothing else matters: not the worker, nor what came before."""
 
-    split: Split
+    split: Split  # or its tiles
     augment: Augmenter
     short_sides: Sequence[int]
     max_side: int
     seed: int
     size_per_image: bool = False
     multiple: int = COARSEST_STRIDE  # of the padded sides
+    decoded: DecodedImages | None = None
     spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
 
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
@@ -56,8 +59,17 @@ class Batcher:
         return int(self._chance(draw, SIDE).choice(self.short_sides))
 
     def _read(self, draw: Draw) -> Sample:
+        if isinstance(self.split, Tiles):
+            return self._read_tile(self.split, draw)
         record = self.split[draw.image]
         return Sample(read_image(record.path, record.ignore_exif), *record.teachable())
+
+    def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
+        record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
+        image = self.decoded.read(record) if self.decoded else read_image(record.path, record.ignore_exif)
+        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows, record.teachable()
+        _, rows, pieces = tile.pieces(boxes)
+        return Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows])
 
     def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
         try:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.draft import Draft, Entry
+from fpn_det.data.images import DARK
 from fpn_det.data.inspection import inspect_images
 from fpn_det.data.problems import Findings
 from fpn_det.schema.data import DataSettings
@@ -41,8 +42,7 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
             refuse(index, "unreadable_image", entry.path, facts.fault, "Replace the files")
             continue
         if facts.dim:
-            what = "it has 16 bits but uses at most the lowest 12, and so reads as nearly black"
-            findings.add("warning", "dark_image", entry.path, what, "Used as it is. Scale it to the full range.")
+            findings.add("warning", "dark_image", entry.path, DARK, "Used as it is. Scale it to the full range.")
         if draft.relative:
             scales[index] = facts.width, facts.height
         elif entry.height and entry.width and (entry.height, entry.width) != (facts.height, facts.width):

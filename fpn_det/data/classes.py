@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fpn_det.data.draft import Category, Draft, clean_name
 from fpn_det.data.problems import Findings
 from fpn_det.records import Classes, Id
 from fpn_det.schema.data import DataSettings
 
+ONE_CLASS = "object"
 _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
 
 
@@ -71,6 +73,21 @@ def rename_categories(
     check("data.classes", map(clean_name, settings.classes or []))
 
 
+def merge_into_one(draft: Draft, settings: DataSettings) -> None:
+    """Apply `data.one_class`, to what `data.classes` keeps."""
+    unwanted = _unwanted(draft, settings)
+    draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
+    draft.categories = [
+        category if left_out else Category(ONE_CLASS, category.id)
+        for category, left_out in zip(draft.categories, unwanted, strict=True)
+    ]
+
+
+def _unwanted(draft: Draft, settings: DataSettings) -> NDArray[np.bool_]:
+    chosen = None if settings.classes is None else set(map(clean_name, settings.classes))
+    return np.array([chosen is not None and category.name not in chosen for category in draft.categories], np.bool_)
+
+
 def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> tuple[str, ...]:
     """The classes of a data set, from its training split."""
     if settings.classes is not None:
@@ -98,9 +115,7 @@ def align_labels(
 ) -> tuple[Classes, dict[str, int]]:
     """Make the draft's labels index `names`. Return those classes under its own ids, and each id's label."""
     label_of = {name: label for label, name in enumerate(names)}
-    chosen = None if settings.classes is None else set(map(clean_name, settings.classes))
-    boxes, placeholders = _box_counts(draft), _placeholders(draft)
-    unwanted = np.array([chosen is not None and c.name not in chosen for c in draft.categories], np.bool_)
+    boxes, placeholders, unwanted = _box_counts(draft), _placeholders(draft), _unwanted(draft, settings)
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
         name, own, _ = draft.categories[index]

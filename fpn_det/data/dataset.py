@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fpn_det.data.checks import MANY, check_boxes
-from fpn_det.data.classes import align_labels, choose_classes, rename_categories
+from fpn_det.data.classes import ONE_CLASS, align_labels, choose_classes, merge_into_one, rename_categories
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
 from fpn_det.data.folders import canonical
@@ -104,6 +104,10 @@ def _build_all(
 ) -> dict[str, Split]:
     """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
     rename_categories(list(drafts.values()), settings, classes, findings)
+    if settings.one_class:
+        for draft in drafts.values():
+            merge_into_one(draft, settings)
+        settings = replace(settings, classes=[ONE_CLASS])
     names = classes.names if classes else None
     built = {}
     for name, draft in drafts.items():

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import cv2
 import msgspec
-import numpy as np
 from filelock import FileLock, Timeout
 
 from fpn_det.data.folders import common_folder
-from fpn_det.data.images import decode
+from fpn_det.data.images import decode, is_dark
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder
 from fpn_det.progress import track
@@ -106,10 +105,10 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
         stamp = _stamp(path)
         data = Path(os.fsdecode(path)).read_bytes()
         grey = decode(data, cv2.IMREAD_GRAYSCALE, ignore_exif)
-        dim = grey.max() <= 16 and (deep := decode(data, cv2.IMREAD_ANYDEPTH)).dtype == np.uint16 and deep.any()
+        dim = is_dark(data, grey)
     except OSError as error:
         return Facts(error.strerror or str(error))
     except (ValueError, MemoryError) as error:
         return Facts(str(error) or "the image does not fit in memory")
     thumbnail = cv2.resize(grey, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
-    return Facts("", grey.shape[0], grey.shape[1], _digest(data), thumbnail.tobytes(), bool(dim), stamp)
+    return Facts("", grey.shape[0], grey.shape[1], _digest(data), thumbnail.tobytes(), dim, stamp)

@@ -16,12 +16,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
+from fpn_det.data.decoded import DecodedImages
 from fpn_det.data.sampler import Draw, Sampler
+from fpn_det.data.tiles import Tiles, in_tiles
 from fpn_det.distributed import rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.ops.resize import COARSEST_STRIDE
 from fpn_det.records import Split
 from fpn_det.schema import Settings
+from fpn_det.signals import STOP_SIGNALS
 from fpn_det.structures import Batch
 
 log = logging.getLogger(__name__)
@@ -29,7 +32,6 @@ log = logging.getLogger(__name__)
 PREFETCH = 2  # steps that each worker keeps ready
 GPU_MULTIPLE = 64  # cuDNN makes new plans for every new shape, so a GPU gets fewer
 LINUX = sys.platform == "linux"
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class TrainingData(Dataset[list[Batch] | UserError]):
@@ -42,11 +44,20 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             )
         self.on_gpu = device.type == "cuda"
         self.workers = settings.data.workers
+        split = in_tiles(split, sizes)
+        self.decoded = DecodedImages(split.whole) if isinstance(split, Tiles) else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed)
         multiple = GPU_MULTIPLE if self.on_gpu else COARSEST_STRIDE
         augment = Augmenter(train.augment)
         self.batcher = Batcher(
-            split, augment, sizes.short_sides, sizes.max_side, settings.seed, train.size_per_image, multiple
+            split,
+            augment,
+            sizes.short_sides,
+            sizes.max_side,
+            settings.seed,
+            train.size_per_image,
+            multiple,
+            self.decoded,
         )
         shares = np.array_split(np.arange(train.batch_size), world_size())
         share, most, fewest = shares[rank()], len(shares[0]), len(shares[-1])
@@ -87,6 +98,8 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             readers.shutdown()
             if workers:
                 steps._shutdown_workers()  # type: ignore[attr-defined]  # now, as they ignore the signal at exit
+            if self.decoded:
+                self.decoded.clear()
 
     def _count_workers(self) -> int:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

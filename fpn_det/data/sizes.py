@@ -23,7 +23,7 @@ class Resized:
 
     images: NDArray[np.int64]  # [N] indices into the split
     boxes: NDArray[np.float32]  # [N, 4] in the network's pixels
-    shapes: NDArray[np.int64]  # [N, 2] height and width of each one's resized image
+    shapes: NDArray[np.int64]  # [N, 2] height and width of each one's resized image or tile
     sides: NDArray[np.float64]  # [N] square roots of the areas
     scales: NDArray[np.float64]  # [N] by how much each was enlarged
 
@@ -33,13 +33,19 @@ class Resized:
 
 
 def resize_objects(split: Split, settings: InputSettings) -> Resized:
-    sizes, kinds = np.unique(split.sizes, axis=0, return_inverse=True)
+    seen = split.sizes.clip(max=settings.tile) if settings.tile else split.sizes
+    sizes, kinds = np.unique(seen, axis=0, return_inverse=True)
     targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
     keep = split.usable & ~split.objects.crowd
     images = split.owners[keep]
-    before, after = split.sizes[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
+    before, after = seen[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
     scales = (after / before)[:, [1, 0, 1, 0]]
-    boxes = split.objects.boxes[keep].clip(0, before[:, [1, 0, 1, 0]]) * scales
+    limits = split.sizes[images, ::-1]
+    boxes = split.objects.boxes[keep].clip(0, np.tile(limits, 2))
+    if settings.tile:  # each object once, in a tile that holds it or as much of it as can be, and not in slivers
+        corners = np.minimum(boxes[:, :2] - boxes[:, :2] % (settings.tile // 4), limits - before[:, ::-1])
+        boxes = (boxes - np.tile(corners, 2)).clip(max=settings.tile)
+    boxes = boxes * scales
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
     return Resized(images, boxes.astype(np.float32), after, sides, np.sqrt(scales[:, 0] * scales[:, 1]))
 
@@ -59,23 +65,24 @@ def tiny_objects(split: Split, settings: InputSettings) -> str | None:
 
 
 def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
-    factor = enlargement_for_tiny(resized)
-    if factor is None:
+    larger = input_for_tiny(resized, settings)
+    if larger is None:
         return "They are kept, but are that small in their own files too: check that their boxes are meant."
-    if larger := scale_input(resized, settings, factor):
-        overrides = overrides_between("input", settings, larger)
-        return f"They are kept, but seldom found. To make nine in ten large enough, use {shlex.join(overrides)}"
-    tile = int(np.median(resized.shapes.min(1) / resized.scales) / factor)
-    return (
-        "They are kept, but seldom found, and no practical input size is large enough. "
-        f"Cut the images and their labels into tiles of about {tile} px a side."
-    )
+    overrides = overrides_between("input", settings, larger)
+    return f"They are kept, but seldom found. To make nine in ten large enough, use {shlex.join(overrides)}"
 
 
-def enlargement_for_tiny(resized: Resized) -> float | None:
-    """The factor on the input size that saves nine in ten of the tiny objects, slips of the mouse aside."""
+def input_for_tiny(resized: Resized, settings: InputSettings) -> InputSettings | None:
+    """A larger input or else smaller tiles, to save nine in ten of the tiny objects, slips of the mouse aside."""
     real = resized.tiny & (resized.sides / resized.scales >= TINY_SIDE / 4)
-    return TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower")) if real.any() else None
+    if not real.any():
+        return None
+    factor = TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower"))
+    if not settings.tile and (larger := scale_input(resized, settings, factor)):
+        return larger
+    own_side = np.quantile((resized.sides / resized.scales)[real], 0.1, method="lower")
+    tile = min(settings.inference_side, settings.max_side) * own_side / TINY_SIDE
+    return replace(settings, tile=max(int(tile // COARSEST_STRIDE), 1) * COARSEST_STRIDE)
 
 
 def scale_input(resized: Resized, settings: InputSettings, factor: float) -> InputSettings | None:

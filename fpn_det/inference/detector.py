@@ -1,32 +1,39 @@
 """A trained model with its preprocessing: images in, boxes in the images' own pixels out."""
 
-import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
-from pathlib import Path
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from fpn_det.distributed import pick_device
+from fpn_det.data.tiles import Grid, lay_grid
 from fpn_det.errors import UserError
+from fpn_det.inference.network import Answer, Network, View
 from fpn_det.inference.sources import Pixels, Source, read_ahead, read_pixels
-from fpn_det.models.faster_rcnn import FasterRCNN
-from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
+from fpn_det.inference.stitching import stitch
+from fpn_det.inference.views import Views
+from fpn_det.progress import track
 from fpn_det.records import Classes
-from fpn_det.schema.model import InputSettings
-from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from fpn_det.reports.pictures import Picture, draw_boxes, from_jpeg, shrink, to_jpeg
+from fpn_det.schema.model import InputSettings, ModelSettings
 
-# What one pass through the model may hold. A CPU gains from batches only while the images are small.
-CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 800 * 1344, 8 * 800 * 1344
-BATCH_PROPOSALS, LARGEST_BATCH = 8000, 16
-# Images wait for others of their shape, but only among this many batches' worth, which bounds memory.
-WINDOW_BATCHES = 4
+if TYPE_CHECKING:
+    from fpn_det.analysis.tracing import Trace
+    from fpn_det.models.faster_rcnn import FasterRCNN
+
+log = logging.getLogger(__name__)
+
+Threshold = float | Sequence[float]
+
+LARGEST_WHOLE = 2**14  # a side that no camera's photograph passes; beyond it, any model works in tiles
+SUSPECT_SHRINKING = 16
+MANY_TILES = 100  # in one image, which then gets a progress bar of its own
+PREVIEW_SIDE = 800
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,102 +45,135 @@ class Found:
     labels: NDArray[np.int64]  # indices into the detector's class names
     names: list[str]  # each detection's class name
     proposals: NDArray[np.float32] = field(repr=False)  # [P, 4] the RPN's boxes, from which the detections came
+    trace: "Trace | None" = field(default=None, repr=False)  # what each stage held, where the network was asked for it
+    # For a notebook to show: a small JPEG of the image, and its scale.
+    preview: tuple[bytes, float] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
 
+    def draw(self, image: Source, side: int | None = None) -> Picture:
+        """The image that these were found in, with the boxes on it. `side` scales its long side."""
+        return self._draw(read_pixels(image), 1, side)
 
-class _Input(NamedTuple):
-    pixels: Tensor  # resized, on the device
-    height: int  # before resizing
-    width: int
+    def _repr_jpeg_(self) -> bytes | None:
+        if not self.preview:
+            return None
+        jpeg, scale = self.preview
+        return to_jpeg(self._draw(from_jpeg(jpeg), scale))
 
-    @property
-    def padded(self) -> tuple[int, int]:
-        return padded_shape(*self.pixels.shape[:2])
-
-    def restore(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-        """From the network's pixels to the image's. In this order, a box on the edge stays exactly on it."""
-        own, resized = np.tile([self.width, self.height], 2), np.tile(self.pixels.shape[1::-1], 2)
-        return (boxes * own / resized).astype(np.float32)
+    def _draw(self, pixels: Pixels, scale: float, side: int | None = None) -> Picture:
+        names = dict(zip(self.labels.tolist(), self.names, strict=True))
+        return draw_boxes(pixels, self.boxes * scale, self.labels, names, self.scores, side)
 
 
 class Detector:
     def __init__(
-        self, model: FasterRCNN, input_settings: InputSettings, classes: Classes, device: torch.device
+        self,
+        network: Network,
+        input_settings: InputSettings,
+        model_settings: ModelSettings,
+        classes: Classes,
+        thresholds: tuple[float, ...] | None = None,
     ) -> None:
-        """Wrap a model that is already on `device`."""
-        self.model = model.eval()
-        self.input_settings = input_settings
-        self.classes = classes
-        self.device = device
-        self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+        """`thresholds` are those stored with the model, one for each class. They apply only when passed to a call."""
+        self.network, self.input_settings, self.model_settings = network, input_settings, model_settings
+        self.classes, self.thresholds = classes, thresholds
+        self._views = Views(input_settings, model_settings)
+        self._said: set[str] = set()
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], device: str | None = None, fast: bool = True) -> "Detector":
-        return cls.from_checkpoint(read_checkpoint(Path(path)), device, fast)
+    @property
+    def model(self) -> "FasterRCNN":
+        if (model := getattr(self.network, "model", None)) is None:
+            raise UserError("An exported file holds no torch model. Load the checkpoint that it was made from.")
+        return model
 
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None = None, fast: bool = True) -> "Detector":
-        chosen = pick_device(device)
-        model = checkpoint.build().to(chosen)
-        if fast:
-            from fpn_det.fast.accelerate import accelerate  # its compiler takes a while to import
+    @property
+    def is_plain(self) -> bool:
+        """Whether the settings ask for just one pass over an image."""
+        return not self.input_settings.tile and len(self._views) == 1
 
-            model = accelerate(model)
-        return cls(model, checkpoint.input_settings, checkpoint.classes, chosen)
+    def __call__(self, images: Iterable[Source] | Source, threshold: Threshold = 0.0) -> list[Found]:
+        """One result for each path, RGB uint8 array or PIL image.
 
-    def __call__(self, images: Iterable[Source] | Source, threshold: float = 0.0) -> list[Found]:
-        """One result for each path, RGB uint8 array or PIL image. `threshold` is the lowest score to keep."""
-        if not 0 <= threshold <= 1:
-            raise UserError(f"threshold={threshold} is not a score. Give a number from 0 to 1.")
+        `threshold` is the lowest score to keep, or one such score for each class.
+        """
         if isinstance(images, str) or not isinstance(images, Iterable) or getattr(images, "ndim", 4) < 4:
             images = [images]  # type: ignore[list-item]
-        return list(self.stream(images, threshold))
+        # Nothing but a notebook displays a result, and so nothing else pays for the picture.
+        return list(self.stream(images, threshold, previews="IPython" in sys.modules))
 
-    def stream(self, images: Iterable[Source], threshold: float = 0.0) -> Iterator[Found]:
+    def stream(self, images: Iterable[Source], threshold: Threshold = 0.0, previews: bool = False) -> Iterator[Found]:
         """Results in the order of the images, in constant memory however many there are."""
-        # On a CPU, decoding threads would only take cores from the model.
-        decoded = map(read_pixels, images) if self.device.type == "cpu" else read_ahead(images, 2 * LARGEST_BATCH)
-        for window in self._windows(map(self._prepare, decoded)):
-            found: dict[int, Found] = {}
-            for batch in self._batches(window):
-                found.update(zip(batch, self._detect([window[i] for i in batch], threshold), strict=True))
-            yield from (found[i] for i in range(len(window)))
+        lowest = self._per_class(threshold)
+        waiting: deque[tuple[Grid, tuple[bytes, float] | None]] = deque()
 
-    def _prepare(self, pixels: Pixels) -> _Input:
-        height, width = pixels.shape[:2]
-        shape = resized_shape(height, width, self.input_settings.inference_side, self.input_settings.max_side)
-        return _Input(resize(torch.from_numpy(pixels).to(self.device), shape), height, width)
+        def views() -> Iterator[View]:
+            for pixels in read_ahead(images, self.network.reads_ahead):
+                if isinstance(pixels, UserError):
+                    raise pixels
+                grid = self._lay_grid(*pixels.shape[:2])
+                waiting.append((grid, _preview(pixels) if previews else None))
+                for x1, y1, x2, y2 in grid.windows.tolist():
+                    yield from self._views.of(pixels[y1:y2, x1:x2])
 
-    def _windows(self, inputs: Iterable[_Input]) -> Iterator[list[_Input]]:
-        window, held = [], Fraction()
-        for item in inputs:
-            window.append(item)
-            held += Fraction(1, self._batch_size(*item.padded))
-            if held >= WINDOW_BATCHES:
-                yield window
-                window, held = [], Fraction()
-        yield window
+        answers = (self._check_room(answer, lowest) for answer in self.network.run(views()))
+        for first in answers:
+            grid, preview = waiting.popleft()
+            answer = self._join(chain([first], answers), grid)
+            boxes, scores, labels, proposals, trace = answer.only(answer.scores >= lowest[answer.labels])
+            names = [self.classes.names[label] for label in labels.tolist()]
+            yield Found(boxes, scores, labels, names, proposals, trace if self.is_plain else None, preview)
 
-    def _batches(self, window: list[_Input]) -> Iterator[list[int]]:
-        """Only images of one padded shape share a batch: more padding than its own would move an image's boxes."""
-        by_shape = defaultdict(list)
-        for index, item in enumerate(window):
-            by_shape[item.padded].append(index)
-        for shape, indices in by_shape.items():
-            size = self._batch_size(*shape)
-            yield from (indices[start : start + size] for start in range(0, len(indices), size))
+    def _per_class(self, threshold: Threshold) -> NDArray[np.float32]:
+        lowest = np.asarray(threshold, np.float32)
+        if lowest.shape not in ((), (len(self.classes),)) or not ((lowest >= 0) & (lowest <= 1)).all():
+            raise UserError(
+                f"threshold={threshold} is not a score. Give a number from 0 to 1, or one for each of the "
+                f"{len(self.classes)} classes."
+            )
+        return np.broadcast_to(lowest, len(self.classes))
 
-    def _batch_size(self, height: int, width: int) -> int:
-        by_proposals = BATCH_PROPOSALS // self.model.rpn.settings.test_proposals
-        return max(min(self.batch_pixels // (height * width), by_proposals, LARGEST_BATCH), 1)
+    def _lay_grid(self, height: int, width: int) -> Grid:
+        sizes, long = self.input_settings, max(height, width)
+        tile = sizes.tile or long
+        shrinking = max(min(height, width) / sizes.inference_side, long / sizes.max_side)
+        if not sizes.tile and long > LARGEST_WHOLE:
+            tile = min(sizes.inference_side, sizes.max_side)
+            self._say_once(
+                f"This model has no input.tile, so images over {LARGEST_WHOLE:,} px a side are cut into tiles of "
+                f"{tile} px, at their own resolution. For objects that are larger there than in training, set a "
+                "larger input.tile."
+            )
+        elif not sizes.tile and shrinking > SUSPECT_SHRINKING:
+            self._say_once(
+                f"Some images are shrunk over {SUSPECT_SHRINKING} times to fit the model, which loses small objects. "
+                "If those matter, set input.tile to about the size of the training images."
+            )
+        return lay_grid(height, width, tile, sizes.tile_overlap)
 
-    def _detect(self, batch: list[_Input], threshold: float) -> Iterator[Found]:
-        outputs = self.model.propose_and_detect(stack_images([item.pixels for item in batch]))
-        (regions, _, proposed), (boxes, scores, labels, valid) = ([x.cpu().numpy() for x in part] for part in outputs)
-        for i, item in enumerate(batch):
-            keep = valid[i] & (scores[i] >= threshold)
-            names = [self.classes.names[label] for label in labels[i, keep]]
-            proposals = item.restore(regions[i, proposed[i]])
-            yield Found(item.restore(boxes[i, keep]), scores[i, keep], labels[i, keep], names, proposals)
+    def _check_room(self, answer: Answer, lowest: NDArray[np.float32]) -> Answer:
+        """Where even the weakest detection of a full pass is wanted, the cap has cut off others that are."""
+        cap = self.model_settings.roi.max_detections
+        if len(answer.scores) == cap and answer.scores[-1] >= lowest[answer.labels[-1]] > 0:
+            self._say_once(
+                f"Some images reach the cap of {cap} detections, and may have more objects. "
+                "Raise model.roi.max_detections."
+            )
+        return answer
+
+    def _join(self, answers: Iterator[Answer], grid: Grid) -> Answer:
+        """Take one image's answers from the stream."""
+        count = len(grid.tops) * len(grid.lefts)
+        tiles = (self._views.join(list(islice(answers, len(self._views))), grid.width) for _ in range(count))
+        return stitch(list(track(tiles, "Tiles", count) if count >= MANY_TILES else tiles), grid)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
+
+
+def _preview(pixels: Pixels) -> tuple[bytes, float]:
+    small = shrink(pixels, PREVIEW_SIDE)
+    return to_jpeg(small), max(small.shape[:2]) / max(pixels.shape[:2])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
@@ -17,13 +18,16 @@ from fpn_det.records import Record
 Pixels = NDArray[np.uint8]
 Source = str | os.PathLike[str] | Pixels | Image.Image | Record
 
+MOST_THREADS, MOST_AHEAD = 4, 32
+BYTES_AHEAD = 2**28
+
 
 def read_pixels(source: Source) -> Pixels:
-    """RGB uint8 [H, W, 3], in memory that torch can share."""
+    """RGB uint8 [H, W, 3]."""
     if isinstance(source, Record):
         return read_image(source.path, source.ignore_exif)
     if isinstance(source, str | os.PathLike):
-        return read_image(Path(source).expanduser())
+        return read_image(Path(source).expanduser(), checked=False)
     if isinstance(source, Image.Image):
         source = _from_pillow(source)
     if not isinstance(source, np.ndarray):
@@ -33,20 +37,42 @@ def read_pixels(source: Source) -> Pixels:
             f"Got a {source.dtype} array of shape {source.shape} for an image. "
             "Pass uint8 RGB values from 0 to 255, of shape (height, width, 3)."
         )
-    return np.require(source, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+    return source
 
 
-def read_ahead(sources: Iterable[Source], depth: int) -> Iterator[Pixels]:
-    """Decode on other threads, in order, at most `depth` images ahead of the consumer."""
-    with ThreadPoolExecutor(max_workers=4) as pool:
-        pending: deque[Future[Pixels]] = deque()
+def read_ahead(sources: Iterable[Source], far: bool) -> Iterator[Pixels | UserError]:
+    """Each source's pixels in order, or the reason why it has none. Files are decoded on other threads.
+
+    Unless `far`, they are only one file each ahead: they then work while the consumer gathers a batch, and do not
+    take cores from a model that is running.
+    """
+    threads = min(cv2.getNumberOfCPUs(), MOST_THREADS)
+    pending: deque[Future[Pixels | UserError]] = deque()
+    depth = 0  # until the first image shows how large they are
+    pool = ThreadPoolExecutor(threads)
+    try:
         for source in sources:
-            # An array may be a buffer that a camera fills again, and a PIL image may be closed by then: take them now.
             on_disk = isinstance(source, str | os.PathLike | Record)
-            pending.append(pool.submit(read_pixels, source if on_disk else read_pixels(source).copy()))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+            if on_disk:
+                pending.append(pool.submit(_attempt, source))
+            while len(pending) > depth * on_disk:
+                pixels = pending.popleft().result()
+                if not isinstance(pixels, UserError):
+                    depth = min(MOST_AHEAD if far else threads, BYTES_AHEAD // pixels.nbytes)
+                yield pixels
+            if not on_disk:  # a camera may fill this buffer again, or a PIL image be closed, once the next is taken
+                yield _attempt(source)
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _attempt(source: Source) -> Pixels | UserError:
+    try:
+        return read_pixels(source)
+    except UserError as error:
+        return error
 
 
 def _from_pillow(image: Image.Image) -> Pixels:

@@ -3,10 +3,11 @@
 import colorsys
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 
+import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFont
@@ -22,7 +23,7 @@ def draw_boxes(
     image: Picture,
     boxes: ArrayLike,
     labels: ArrayLike,
-    names: Sequence[str],
+    names: Sequence[str] | Mapping[int, str],
     scores: ArrayLike | None = None,
     side: int | None = None,
 ) -> Picture:
@@ -30,10 +31,10 @@ def draw_boxes(
 
     With `side`, the image's long side is scaled to that first, so that lines and text are sharp at the size shown.
     """
-    canvas = Image.fromarray(image)
+    canvas = Image.fromarray(shrink(image, 3 * side) if side else image)  # Pillow would first copy all of a huge one
     corners = np.asarray(boxes, float).reshape(-1, 4)
     if side:
-        corners = corners * (side / max(canvas.size))
+        corners = corners * (side / max(image.shape[:2]))
         canvas = _scaled(canvas, side / max(canvas.size))
     corners = corners.clip(0, [canvas.width - 1, canvas.height - 1] * 2)
     classes = np.asarray(labels).tolist()
@@ -42,12 +43,15 @@ def draw_boxes(
     rows = np.flatnonzero((corners[:, 2:] >= corners[:, :2]).all(1))
 
     pen = ImageDraw.Draw(canvas)
-    line = max(2, max(canvas.size) // 400)
+    # Lines and text grow with the picture, but not so far that they would bury small objects.
+    usual_box = np.median((corners[rows, 2:] - corners[rows, :2]).max(1)) if len(rows) else 0
+    extent = min(max(canvas.size), round(12 * usual_box))
+    line = max(2, extent // 400)
     for row in rows[::-1]:
         box = corners[row].round()
         pen.rectangle(np.add(box, [-1, -1, 1, 1]).tolist(), outline=PAPER)  # a dark edge, for pale images
         pen.rectangle(box.tolist(), outline=colour(classes[row]), width=line)
-    font = _font(max(11, max(canvas.size) // 50))
+    font = _font(max(11, extent // 50))
     taken = np.zeros((canvas.height, canvas.width), bool)
     for row in rows:
         text = _legible(names[classes[row]], classes[row]) + suffixes[row]
@@ -71,6 +75,19 @@ def sheet(images: Sequence[Picture], side: int = 512, gap: int = 6) -> Picture:
             left += tile.width + gap
         top += height
     return np.array(page)
+
+
+def shrink(image: Picture, side: int) -> Picture:
+    """The image with a long side of at most `side`."""
+    scale = side / max(image.shape[:2])
+    if scale >= 1:
+        return image
+    size = [max(round(length * scale), 1) for length in image.shape[1::-1]]
+    return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def from_jpeg(data: bytes) -> Picture:
+    return np.array(Image.open(io.BytesIO(data)))
 
 
 def to_jpeg(picture: Picture) -> bytes:

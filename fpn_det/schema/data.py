@@ -28,6 +28,8 @@ class DataSettings(Section):
     """The classes to keep, in this order, by their names after `rename`. Unset: all."""
     rename: dict[str, str] = field(default_factory=dict)
     """New names for classes, as `{puppy: dog, Dog: dog}`. Classes given one name are merged."""
+    one_class: bool = False
+    """Take all the classes that are kept as one, called `object`."""
     val_fraction: Annotated[float, Gt(0), Lt(1)] = 0.2
     """The share of the training images held out when there is no validation split (at most 5,000 images)."""
     rescale_boxes: bool = False

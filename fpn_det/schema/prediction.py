@@ -1,11 +1,20 @@
 """Settings of the `predict` command."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from fpn_det.schema.section import Fraction, Section
+from fpn_det.schema.section import Count, Fraction, Section
 
 
 @dataclass
 class PredictSettings(Section):
     threshold: Fraction | None = None
-    """The lowest score that is written and drawn."""
+    """The lowest score that is written and drawn. Unset: the model's stored thresholds by class, or else 0.5."""
+    format: Literal["coco", "csv", "voc", "yolo"] = "coco"
+    """`coco` is predictions.json, and `csv` adds predictions.csv. `voc` and `yolo` are a label file for each image."""
+    pictures: bool = True
+    """Also draw the boxes: a picture for each image, and a video for each video."""
+    frame_step: Count = 1
+    """Take one frame in this many from a video."""
+    save_frames: bool = False
+    """Save those frames as images, for a labelling tool. `voc` and `yolo` always do."""

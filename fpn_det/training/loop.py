@@ -14,12 +14,13 @@ from fpn_det.distributed import largest, on_first
 from fpn_det.metrics.scoring import headline
 from fpn_det.reports.scores import format_headline
 from fpn_det.schema.training import TrainSettings
+from fpn_det.signals import Interruption
 from fpn_det.structures import Batch
 from fpn_det.training.folder import RunFolder
+from fpn_det.training.forecast import Forecast
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.saver import Saver
 from fpn_det.training.schedule import Length, rate_factor
-from fpn_det.training.signals import Interruption
 from fpn_det.training.state import RunState
 from fpn_det.training.step import TrainStep
 from fpn_det.training.validation import Validation
@@ -45,6 +46,8 @@ class Loop:
     def run(self) -> None:
         state, train, length = self.state, self.train, self.length
         self.saved_step, self.saved_at = state.step, state.seconds
+        first_step = state.step
+        forecast = Forecast(self.step.device.type == "cpu", sum(weight.numel() for weight in self.step.weights))
         interruption = Interruption(lambda: log.warning(f"Stopped at step {state.step}. Run it again to continue."))
         with (
             interruption,
@@ -63,6 +66,8 @@ class Loop:
                 evaluating = state.step > state.evaluated_step and (ending or self.validation.is_due(state, progress))
 
                 self.monitor.show(progress)
+                if state.step > first_step:
+                    forecast.note(state.seconds, progress)
                 if evaluating or state.step == 1 or state.step % train.log_every_steps == 0:
                     self.monitor.close_window(progress)
                 if state.step > self.saved_step and (evaluating or signal or self.save_is_due()):

@@ -182,7 +182,7 @@ def test_suggestions_work_when_pasted_into_a_shell_and_leave_nothing_to_suggest(
     assert after["fit"]["anchor_coverage"] > before["fit"]["anchor_coverage"] + 0.25
 
 
-@pytest.mark.parametrize(("image_side", "box_side", "cure"), [(1600, 10, "input."), (4000, 8, "tiles of about 500 px")])
+@pytest.mark.parametrize(("image_side", "box_side", "cure"), [(1600, 10, "input."), (4000, 8, "input.tile=480")])
 def test_tiny_objects_are_named_with_the_size_or_tiles_that_keep_them(tmp_path, image_side, box_side, cure):
     data = CocoSet(tmp_path / "set", ["bird"])
     data.add("train", "sky.jpg", [(100, 100, box_side, box_side)], size=(image_side, image_side))

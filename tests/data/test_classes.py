@@ -24,6 +24,17 @@ def test_splits_are_matched_by_name_and_keep_their_own_ids(tmp_path):
     assert dataset.splits["val"].classes == Classes(("cat", "dog"), (3, 1))
 
 
+@every_format
+@pytest.mark.parametrize(("kept", "count"), [(None, 3), (["cat", "fox"], 2)])
+def test_the_classes_that_are_kept_can_be_taken_as_one(tmp_path, format, kept, count):
+    names = ["cat", "dog", "fox"]
+    WRITERS[format](tmp_path, one_of_each(names), names)
+    dataset = load(tmp_path, one_class=True, classes=kept)
+    dataset.raise_if_unusable()
+    assert dataset.classes.names == ("object",)
+    assert [split.objects.labels.tolist() for split in dataset.splits.values()] == [[0] * count] * 2
+
+
 def test_a_class_that_only_val_has_is_named(tmp_path):
     write_coco(tmp_path)
     write(tmp_path / "annotations/instances_val.json", coco(VAL | {"d": [("fox", 1, 1, 9, 9)]}, ["fox", "dog"]))

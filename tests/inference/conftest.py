@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+import fpn_det
 from fpn_det.data.generated import SHAPES, write_shapes
-from fpn_det.inference.detector import Detector
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema.model import BackboneSettings, InputSettings, ModelSettings, NeckSettings, RoISettings, RPNSettings
@@ -13,8 +13,8 @@ from fpn_det.weights.checkpoint import Checkpoint
 def tiny_checkpoint(tmp_path_factory):
     """Random weights: the detections are arbitrary, but there are many, and they depend on the pixels."""
     settings = ModelSettings(
-        BackboneSettings("test_resnet", pretrained=False),
-        NeckSettings(channels=8),
+        backbone=BackboneSettings("test_resnet", pretrained=False),
+        neck=NeckSettings(channels=8),
         rpn=RPNSettings(test_candidates=40, test_proposals=40),
         roi=RoISettings(hidden=16, max_detections=20),
     )
@@ -32,7 +32,7 @@ def tiny_checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def detector(tiny_checkpoint):
-    return Detector.load(tiny_checkpoint, "cpu")
+    return fpn_det.load(tiny_checkpoint, "cpu")
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import itertools
+import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -7,9 +9,12 @@ from PIL import Image
 
 import fpn_det
 from fpn_det.errors import UserError
-from fpn_det.inference.detector import LARGEST_BATCH, WINDOW_BATCHES
+from fpn_det.inference import sources
 from fpn_det.inference.sources import read_ahead, read_pixels
+from fpn_det.inference.torch_network import LARGEST_BATCH, WINDOW_BATCHES
+from fpn_det.reports.pictures import colour, from_jpeg
 from fpn_det.structures import Detections, Proposals
+from tests.inference.blobs import blob_detector, paint
 
 
 def noise(height, width, seed=0):
@@ -71,8 +76,21 @@ def test_the_threshold_is_the_lowest_score_kept(detector):
     assert best.boxes.tolist() == everything.boxes[:5].tolist()
     [nothing] = detector([image], threshold=1)
     assert (nothing.boxes.shape, nothing.scores.shape, nothing.names) == ((0, 4), (0,), [])
-    with pytest.raises(UserError, match="from 0 to 1"):
-        detector([image], threshold=50)
+    for wrong in 50, [0.5, 0.5], None:
+        with pytest.raises(UserError, match="from 0 to 1"):
+            detector([image], threshold=wrong)
+
+
+def test_a_notebook_shows_a_picture_and_no_result_holds_its_image(monkeypatch):
+    image = paint(1200, 1600, [[400, 400, 1200, 800]])
+    assert blob_detector()(image)[0]._repr_jpeg_() is None
+    monkeypatch.setitem(sys.modules, "IPython", None)
+    [found], alive = blob_detector()(image), weakref.ref(image)
+    assert tuple(found.draw(image)[799, 800]) == colour(0)
+    del image
+    shown = from_jpeg(found._repr_jpeg_())
+    assert (alive(), shown.shape) == (None, (600, 800, 3))
+    assert shown[400, 400].tolist() == pytest.approx(colour(0), abs=30)
 
 
 def test_an_endless_stream_is_read_only_a_little_ahead(detector):
@@ -81,20 +99,28 @@ def test_an_endless_stream_is_read_only_a_little_ahead(detector):
     assert next(read) <= WINDOW_BATCHES * LARGEST_BATCH
 
 
-def test_reading_ahead_keeps_the_order_and_survives_a_reused_buffer(tmp_path):
-    Image.new("RGB", (2, 2), (77, 0, 0)).save(tmp_path / "a.png")
-    buffer, given = noise(2, 2), []
+def test_a_buffer_that_a_camera_fills_again_gives_each_frame_its_own_result(detector):
+    frames, buffer = [noise(64, 64, seed) for seed in range(3)], noise(64, 64)
 
     def camera():
-        for value in range(10):
-            buffer[:] = value
-            given.append(value)
+        for frame in frames:
+            buffer[:] = frame
             yield buffer
-        yield tmp_path / "a.png"
 
-    frames = read_ahead(camera(), depth=3)
-    assert (next(frames)[0, 0, 0], len(given)) == (0, 4)
-    assert [frame[0, 0, 0] for frame in frames] == [*range(1, 10), 77]
+    assert [found.boxes.tolist() for found in detector(camera())] == [f.boxes.tolist() for f in detector(frames)]
+
+
+@pytest.mark.parametrize(("room", "taken"), [(2**20, 10), (3 * 12, 5)])
+def test_files_are_read_in_order_and_only_as_far_ahead_as_memory_allows(tmp_path, monkeypatch, room, taken):
+    monkeypatch.setattr(sources, "BYTES_AHEAD", room)
+    for value in range(10):
+        Image.new("RGB", (2, 2), (value, 0, 0)).save(tmp_path / f"{value}.png")
+    given = iter([*sorted(tmp_path.iterdir()), np.full((2, 2, 3), 77, np.uint8)])
+    frames = read_ahead(itertools.islice(given, 10), far=True)
+    assert [next(frames)[0, 0, 0] for _ in range(2)] == [0, 1]
+    rest = list(given)
+    assert len(rest) == 11 - taken
+    assert [frame[0, 0, 0] for frame in read_ahead([*rest, tmp_path / "1.png"], far=True)] == [*range(taken, 10), 77, 1]
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "I;16", "rotated"])

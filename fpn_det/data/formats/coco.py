@@ -34,6 +34,7 @@ class _Image(msgspec.Struct, gc=False):
     id: Key = None
     file_name: str | None = None
     coco_url: str | None = None
+    path: Any = None  # where the image was: `predict` and COCO Annotator write it
     height: Number = None
     width: Number = None
 
@@ -124,9 +125,10 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, find
         entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
     categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
     draft = _read_objects(file, content.annotations, entries, categories, findings)
+    homes = [image.path for image in content.images]
     del content  # what is built from here on can reuse its memory
     if images:
-        _locate(entries, file, images(), split, findings)
+        _locate(entries, homes, file, images(), split, findings)
     return draft
 
 
@@ -233,10 +235,13 @@ def _each(
     return np.fromiter(map(converted.__getitem__, values), np.float64, len(values))
 
 
-def _locate(entries: list[Entry], file: str, images: Finder, split: str | None, findings: Findings) -> None:
+def _locate(
+    entries: list[Entry], homes: list[Any], file: str, images: Finder, split: str | None, findings: Findings
+) -> None:
     origin = str(Path(file).parent)
     users: dict[str, Entry] = {}
-    for entry, match in zip(entries, images.find([entry.name for entry in entries], origin, split), strict=True):
+    matches = images.find([entry.name for entry in entries], origin, split)
+    for entry, home, match in zip(entries, homes, matches, strict=True):
         # Beside x.jpg, x.png may be its mask.
         _, dot, suffix = entry.name.lower().rpartition(".")
         files = [path for path in match.files if not dot or path.lower().endswith(suffix)]
@@ -245,6 +250,8 @@ def _locate(entries: list[Entry], file: str, images: Finder, split: str | None, 
                 Path(folder, entry.name.replace("\\", "/")) for folder in (*match.tried, origin, images.tree.top)
             )
             files = [os.path.normpath(path) for path in written if os.path.isfile(path)]  # noqa: PTH113
+        if not files and isinstance(home, str) and os.path.isfile(home):  # noqa: PTH113
+            files = [os.path.abspath(home)]  # noqa: PTH100
         entry.path, entry.tried = files[0] if files else None, match.tried
         first = users.setdefault(entry.path, entry) if entry.path else entry
         if first.name != entry.name:

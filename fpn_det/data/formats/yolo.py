@@ -19,7 +19,7 @@ from fpn_det.data.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.progress import track
 
-_NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
+NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
 _ROW = re.compile(rb"^\s*\d[\d.,+\-e]*([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE | re.MULTILINE)
 MAX_CLASSES = 100_000
 
@@ -36,7 +36,7 @@ def find_files(tree: Tree, images: Finder) -> list[str]:
     def has_rows(file: str) -> bool:
         return bool(_ROW.search(peek(file, 256)))
 
-    files = [file for file in tree.files(".txt") if not _NAMES_FILE.fullmatch(base_name(file))]
+    files = [file for file in tree.files(".txt") if not NAMES_FILE.fullmatch(base_name(file))]
     paired = list(filter(images.has, files))
     if any(map(has_rows, paired)) or (paired and find_names(tree)):
         return [file for file in files if images.has(file) or has_rows(file)]
@@ -47,7 +47,7 @@ def find_names(tree: Tree, chosen: Path | None = None) -> list[Names]:
     """The files that name the classes: in the tree or, where that is one split of a data set, around it."""
 
     def read_all(files: Sequence[str]) -> list[Names]:
-        return [names for file in files if _NAMES_FILE.fullmatch(base_name(file)) and (names := _read_names(file))]
+        return [names for file in files if NAMES_FILE.fullmatch(base_name(file)) and (names := _read_names(file))]
 
     found = read_all([str(chosen)] if chosen else tree.files(".yaml", ".yml", ".txt", ".names", ".labels"))
     folder, outermost = Path(tree.top), surroundings(Path(tree.top))

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal, put off until the run can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal, put off until the work can be saved."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from fpn_det.data.loader import STOP_SIGNALS
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Interruption:

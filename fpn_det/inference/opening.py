@@ -1,0 +1,71 @@
+"""Opening a checkpoint or an exported file as a detector. Only a checkpoint imports torch."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fpn_det.errors import UserError
+from fpn_det.inference.detector import Detector
+from fpn_det.inference.exported import Exported, ExportedNetwork, read_exported
+from fpn_det.inference.network import Network
+from fpn_det.records import COCO_DETECTION_CAP
+from fpn_det.schema import Settings
+from fpn_det.schema.changes import overrides_between
+
+if TYPE_CHECKING:
+    from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+ABOVE_THE_GRAPH = ("input.tile=", "input.tile_overlap=", "input.test_flip=")
+
+
+def read_model(path: str | Path) -> "Checkpoint | Exported":
+    path = Path(path).expanduser()
+    if path.suffix.lower() == ".onnx":
+        return read_exported(path)
+    from fpn_det.weights.checkpoint import read_checkpoint
+
+    return read_checkpoint(path)
+
+
+def open_detector(
+    saved: "Checkpoint | Exported", device: str | None = None, fast: bool = True, runtime: str | None = None
+) -> Detector:
+    network: Network
+    if isinstance(saved, Exported):
+        network = ExportedNetwork(saved, device, runtime)
+    else:
+        from fpn_det.inference.torch_network import TorchNetwork
+
+        network = TorchNetwork.from_checkpoint(saved, device, fast)
+    return Detector(network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds)
+
+
+def settled_detector(saved: "Checkpoint | Exported", settings: Settings, detection_cap: int | None = None) -> Detector:
+    """The model as a command's settings change it, with room for `detection_cap` detections in one pass."""
+    model = settings.model
+    if isinstance(saved, Exported):
+        _refuse_changes(saved, settings, detection_cap or 0)
+    elif detection_cap:
+        from fpn_det.models.build import with_detection_cap
+
+        model = with_detection_cap(model, detection_cap)
+    changed = replace(saved, model_settings=model, input_settings=settings.input)
+    return open_detector(changed, settings.device, settings.fast, settings.export.runtime)
+
+
+def _refuse_changes(saved: Exported, settings: Settings, detection_cap: int) -> None:
+    changes = overrides_between("input", saved.input_settings, settings.input)
+    changes += overrides_between("model", saved.model_settings, settings.model)
+    if fixed := " ".join(change for change in changes if not change.startswith(ABOVE_THE_GRAPH)):
+        raise UserError(
+            f"{saved.path} has its sizes and its model built in, so {fixed} cannot apply. "
+            "Use the checkpoint, or export it again with that setting."
+        )
+    if detection_cap > max(most := saved.model_settings.roi.max_detections, COCO_DETECTION_CAP):
+        log.warning(
+            f"{saved.path} gives at most {most} detections in one pass, and this data calls for {detection_cap}. "
+            f"To make room, export it again with model.roi.max_detections={detection_cap}."
+        )

@@ -1,0 +1,136 @@
+"""The `predict` command: stream images and videos through a detector, and write what it finds."""
+
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fpn_det.fast.memory import keep_freed_memory
+from fpn_det.inference.detector import Detector, Found, Threshold
+from fpn_det.inference.exported import Exported
+from fpn_det.inference.media import Shot, as_text, find_media, read_shots
+from fpn_det.inference.opening import settled_detector
+from fpn_det.inference.output import OutputFolder
+from fpn_det.inference.sources import Pixels
+from fpn_det.inference.writers import choose_writers
+from fpn_det.progress import progress_bar, show
+from fpn_det.schema import Settings
+from fpn_det.schema.prediction import PredictSettings
+from fpn_det.signals import Interruption
+
+if TYPE_CHECKING:
+    from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+USUAL_THRESHOLD = 0.5
+CLASSES_SHOWN, SKIPPED_SHOWN = 10, 5
+
+
+@dataclass
+class Outcome:
+    output: Path
+    images: int = 0  # and frames
+    detections: Counter[str] = field(default_factory=Counter)  # by class
+    skipped: dict[Path, str] = field(default_factory=dict)  # each file that could not be read, or not to its end
+
+    def skip(self, path: Path, message: str) -> None:
+        self.skipped[path] = message
+        log.error(as_text(message))
+
+    def summary(self) -> str:
+        commonest = [f"{name} {number:,}" for name, number in self.detections.most_common(CLASSES_SHOWN)]
+        kinds = f" ({', '.join(commonest + ['…'] * (len(self.detections) > CLASSES_SHOWN))})" * bool(commonest)
+        lines = [f"Images: {self.images:,}", f"Detections: {self.detections.total():,}{kinds}"]
+        if self.skipped:
+            some = [*map(str, list(self.skipped)[:SKIPPED_SHOWN]), *["…"] * (len(self.skipped) > SKIPPED_SHOWN)]
+            lines.append(f"Could not be read: {len(self.skipped):,} ({', '.join(some)})")
+        return as_text("\n".join([*lines, f"Results: {self.output}"]))
+
+
+def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
+    if settings.fast:
+        keep_freed_memory()
+    asked, roi = settings.predict.threshold, settings.model.roi
+    changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
+    if asked is None and saved.thresholds and changed:
+        log.warning("The stored thresholds were chosen under other settings, so precision and recall will differ.")
+    if asked is not None and asked < roi.score_threshold:
+        if isinstance(saved, Exported):
+            log.warning(f"{saved.path} gives no score below {roi.score_threshold}, whatever predict.threshold is.")
+        else:
+            settings = replace(settings, model=replace(settings.model, roi=replace(roi, score_threshold=asked)))
+    raised = roi.max_detections > saved.model_settings.roi.max_detections  # which takes more proposals too
+    detector = settled_detector(saved, settings, roi.max_detections if raised else None)
+    output = Path(settings.output) if settings.output else _new_folder(sources)
+    return predict_files(detector, sources, settings.predict, output)
+
+
+def predict_files(detector: Detector, sources: Sequence[Path], settings: PredictSettings, output: Path) -> Outcome:
+    """Whatever ends the stream, Ctrl-C included, the files are completed with the results so far."""
+    outcome, folder = Outcome(output), OutputFolder(output)
+    media = find_media(sources, outcome.skip)
+    writers = choose_writers(folder, detector.classes, media, settings)
+    folder.require_free(name for writer in writers for name in writer.names)
+    shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip)
+    results = _detect(detector, shots, _choose_threshold(detector, settings))
+
+    failure = None
+    with Interruption(lambda: log.warning("Stopping.")) as signals, folder, closing(results), ExitStack() as files:
+        adders = [files.enter_context(writer.opening) for writer in writers]
+        bar = files.enter_context(progress_bar())
+        task = bar.add_task("Predicting", total=len(media))
+        while True:
+            try:
+                with signals.at_once():  # but never between two writes for one image
+                    shot, found = next(results)
+            except StopIteration:
+                break
+            except BaseException as error:
+                failure = error
+                break
+            for add in adders:
+                add(shot, found)
+            outcome.images += 1
+            outcome.detections.update(found.names)
+            bar.advance(task, shot.share)
+    show(outcome.summary())
+    if failure:
+        raise failure
+    return outcome
+
+
+def _detect(
+    detector: Detector, shots: Iterator[Shot], threshold: Threshold
+) -> Generator[tuple[Shot, Found], None, None]:
+    waiting: deque[Shot] = deque()
+
+    def images() -> Iterator[Pixels]:
+        for shot in shots:
+            waiting.append(shot)
+            yield shot.pixels
+
+    for found in detector.stream(images(), threshold):
+        yield waiting.popleft(), found
+
+
+def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold:
+    if settings.threshold is not None:
+        return settings.threshold
+    if detector.thresholds:
+        log.info("Keeping scores by the model's stored thresholds. predict.threshold sets one for all classes.")
+        return detector.thresholds
+    log.info(f"Keeping scores from {USUAL_THRESHOLD} up. predict.threshold sets another.")
+    return USUAL_THRESHOLD
+
+
+def _new_folder(sources: Sequence[Path]) -> Path:
+    """Two folders of images may have one name, so the default never holds earlier results."""
+    name = Path(os.path.abspath(sources[0] if sources else "")).stem or "images"  # noqa: PTH100
+    folders = (Path("runs", "predict", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in folders if not os.path.lexists(folder))

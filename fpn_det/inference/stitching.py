@@ -1,0 +1,115 @@
+"""From the detections of overlapping tiles to those of their image.
+
+Two tiles have found the same object when their boxes agree *within the strip that both tiles see*. That holds for
+two copies of a small object, for a piece and its whole, and for two pieces of a large one, but not for neighbours.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpn_det.data.tiles import Grid
+from fpn_det.inference.network import Answer
+from fpn_det.metrics.boxes import Boxes, overlaps
+
+SAME_IOU = 0.5
+EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it
+
+
+def stitch(answers: Sequence[Answer], grid: Grid) -> Answer:
+    """Join an answer for each of the grid's windows. No cap applies to the whole."""
+    if len(answers) == 1:
+        return answers[0]
+    windows = grid.windows
+    tiles = np.repeat(np.arange(len(answers)), [len(answer.scores) for answer in answers])
+    boxes, scores, labels = (np.concatenate(column) for column in list(zip(*answers, strict=True))[:3])
+    found = _Seen(boxes + windows[:, [0, 1, 0, 1]][tiles], scores, labels, tiles, grid)
+
+    objects = [found.as_one(rows) for rows in found.groups()]
+    rows = np.array([row for row, _ in objects], np.int64)
+    joined = np.array([box for _, box in objects], np.float32).reshape(-1, 4)
+    answer = Answer(joined, scores[rows], labels[rows], _proposals(answers, windows))
+    return answer.only(np.argsort(-answer.scores, kind="stable"))
+
+
+class _Seen:
+    """Every tile's detections, one to a row, in the image's pixels."""
+
+    def __init__(
+        self, boxes: Boxes, scores: NDArray[np.float32], labels: NDArray[np.int64], tiles: NDArray[np.int64], grid: Grid
+    ) -> None:
+        self.boxes, self.scores, self.labels, self.tiles, self.grid = boxes, scores, labels, tiles, grid
+        self.windows = windows = grid.windows
+        on_border = windows == [*windows[0, :2], *windows[-1, 2:]]
+        self.seams = np.where(on_border, [-np.inf, -np.inf, np.inf, np.inf], windows)  # the image's border cuts nothing
+        self.edge = EDGE * max(grid.height, grid.width)
+        self.room = self._room(boxes, tiles)
+        self.cut = self.room.min(1) < self.edge
+
+    def groups(self) -> list[list[int]]:
+        """The rows of each object. A tile has told its own detections apart, so it gives at most one to a group."""
+        starts = np.searchsorted(self.tiles, np.arange(len(self.windows) + 1))
+        pairs, outseen = [], np.zeros(len(self.tiles), np.bool_)
+        for first, second in _neighbours(self.grid):
+            ours, theirs = (np.arange(starts[tile], starts[tile + 1]) for tile in (first, second))
+            pairs += self._agreements(ours, theirs, first, second)
+            for rows, other in (ours, second), (theirs, first):
+                outseen[rows] |= self._room(self.boxes[rows], other).min(1) >= self.edge
+
+        tiles = self.tiles.tolist()
+        groups = [{tile: row} for row, tile in enumerate(tiles)]
+        for _, one, other in sorted(pairs, reverse=True):
+            larger, smaller = sorted((groups[one], groups[other]), key=len, reverse=True)
+            if larger.keys().isdisjoint(smaller):
+                larger |= smaller
+                for row in smaller.values():
+                    groups[row] = larger
+        # A piece by a seam, in which the tile that sees around it finds nothing of the kind, was misread.
+        stray = self.cut & outseen
+        distinct = (list(group.values()) for group in {id(group): group for group in groups}.values())
+        return [rows for rows in distinct if not stray[rows].all()]
+
+    def as_one(self, rows: list[int]) -> tuple[int, Boxes]:
+        """The row that speaks for an object, and its box: from the tile that saw most around it, if any saw it all."""
+        clearest = rows[self.room[rows].min(1).argmax()] if len(rows) > 1 else rows[0]
+        if not self.cut[clearest]:
+            return clearest, self.boxes[clearest]
+        pieces = self.boxes[rows]
+        return rows[self.scores[rows].argmax()], np.concatenate([pieces[:, :2].min(0), pieces[:, 2:].max(0)])
+
+    def _room(self, boxes: Boxes, tiles: NDArray[np.int64] | int) -> Boxes:
+        """How far each side of a box lies inside the tile's seams: [N, 4]."""
+        return (boxes - self.seams[tiles]) * [1, 1, -1, -1]
+
+    def _agreements(
+        self, ours: NDArray[np.int64], theirs: NDArray[np.int64], first: int, second: int
+    ) -> list[tuple[float, int, int]]:
+        """The pairs of rows that may be one object, each after a weight that puts the surest first."""
+        both = self.windows[[first, second]]
+        low, high = np.tile(both[:, :2].max(0), 2), np.tile(both[:, 2:].min(0), 2)
+        iou = overlaps(self.boxes[ours].clip(low, high), self.boxes[theirs].clip(low, high))
+        i, j = np.nonzero((iou > SAME_IOU) & (self.labels[ours, None] == self.labels[theirs]))
+        weights = iou[i, j] * self.scores[ours[i]] * self.scores[theirs[j]]
+        return list(zip(weights.tolist(), ours[i].tolist(), theirs[j].tolist(), strict=True))
+
+
+def _neighbours(grid: Grid) -> Iterator[tuple[int, int]]:
+    """Each pair of tiles that overlap."""
+
+    def meeting(starts: NDArray[np.int64], length: int) -> list[list[int]]:
+        return np.argwhere(abs(starts[:, None] - starts) < length).tolist()
+
+    columns = len(grid.lefts)
+    for (row, other_row), (column, other) in product(meeting(grid.tops, grid.height), meeting(grid.lefts, grid.width)):
+        if (row, column) < (other_row, other):
+            yield row * columns + column, other_row * columns + other
+
+
+def _proposals(answers: Sequence[Answer], windows: NDArray[np.int64]) -> NDArray[np.float32]:
+    """Every tile's best, then every tile's second best, and so on."""
+    corners = windows[:, [0, 1, 0, 1]].astype(np.float32)
+    boxes = np.concatenate([answer.proposals + corner for answer, corner in zip(answers, corners, strict=True)])
+    ranks = np.concatenate([np.arange(len(answer.proposals)) for answer in answers])
+    return boxes[np.argsort(ranks, kind="stable")]

@@ -1,0 +1,107 @@
+"""A torch model with its resizing and batching."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fpn_det.analysis.tracing import traced
+from fpn_det.distributed import pick_device
+from fpn_det.inference.network import Answer, View
+from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
+from fpn_det.schema.model import InputSettings
+from fpn_det.weights.checkpoint import Checkpoint
+
+# What one pass through the model may hold. A CPU gains from batches only while the images are small.
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 800 * 1344, 8 * 800 * 1344
+BATCH_PROPOSALS, LARGEST_BATCH = 8000, 16
+# Images wait for others of their shape, but only among this many batches' worth, which bounds memory.
+WINDOW_BATCHES = 4
+WINDOW_PIXELS = 2**27  # before resizing: the caller may be holding the originals, to draw on
+
+
+class Input(NamedTuple):
+    pixels: Tensor  # resized, on the device
+    height: int  # before resizing
+    width: int
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        return padded_shape(*self.pixels.shape[:2])
+
+    def restore(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From the network's pixels to the image's. In this order, a box on the edge stays exactly on it."""
+        own, resized = np.array([self.width, self.height] * 2), np.array([*self.pixels.shape[1::-1]] * 2)
+        return (boxes * own / resized).astype(np.float32)
+
+
+class TorchNetwork:
+    def __init__(self, model: FasterRCNN, input_settings: InputSettings, device: torch.device) -> None:
+        """Wrap a model that is already on `device`."""
+        self.model, self.input_settings, self.device = model.eval(), input_settings, device
+        self.tracing = False  # whether answers carry what each stage held
+        self.reads_ahead = device.type != "cpu"
+        self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
+        chosen = pick_device(device)
+        model = checkpoint.build().to(chosen)
+        if fast:
+            from fpn_det.fast.accelerate import accelerate  # its compiler takes a while to import
+
+            model = accelerate(model)
+        return cls(model, checkpoint.input_settings, chosen)
+
+    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+        for window in self._windows(map(self.prepare, views)):
+            answers: dict[int, Answer] = {}
+            for batch in self._batches(window):
+                answers.update(zip(batch, self._detect([window[i] for i in batch]), strict=True))
+            yield from (answers[i] for i in range(len(window)))
+
+    def prepare(self, view: View) -> Input:
+        sizes, (height, width, _) = self.input_settings, view.pixels.shape
+        max_side = sizes.max_side * view.side // sizes.inference_side  # or a wide image would have one size only
+        shape = resized_shape(height, width, view.side, max_side, sizes.rounding)
+        pixels = torch.from_numpy(np.require(view.pixels, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+        return Input(resize(pixels.to(self.device), shape, sizes.antialias), height, width)
+
+    def _windows(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
+        window, batches, pixels = [], Fraction(), 0
+        for item in inputs:
+            window.append(item)
+            batches += Fraction(1, self._batch_size(*item.padded))
+            pixels += item.height * item.width
+            if batches >= WINDOW_BATCHES or pixels >= WINDOW_PIXELS:
+                yield window
+                window, batches, pixels = [], Fraction(), 0
+        yield window
+
+    def _batches(self, window: list[Input]) -> Iterator[list[int]]:
+        """Only images of one padded shape share a batch: more padding than its own would move an image's boxes."""
+        by_shape = defaultdict(list)
+        for index, item in enumerate(window):
+            by_shape[item.padded].append(index)
+        for shape, indices in by_shape.items():
+            size = self._batch_size(*shape)
+            yield from (indices[start : start + size] for start in range(0, len(indices), size))
+
+    def _batch_size(self, height: int, width: int) -> int:
+        by_proposals = BATCH_PROPOSALS // self.model.rpn.settings.test_proposals
+        return max(min(self.batch_pixels // (height * width), by_proposals, LARGEST_BATCH), 1)
+
+    def _detect(self, batch: list[Input]) -> Iterator[Answer]:
+        images, untraced = stack_images([item.pixels for item in batch]), [None] * len(batch)
+        result = traced(self.model, images) if self.tracing else (*self.model.propose_and_detect(images), untraced)
+        outputs, traces = result[:2], result[2]
+        (regions, _, proposed), (boxes, scores, labels, valid) = ([x.cpu().numpy() for x in part] for part in outputs)
+        for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
+            proposals = item.restore(regions[i, proposed[i]])
+            yield Answer(item.restore(boxes[i, keep]), scores[i, keep], labels[i, keep], proposals, traces[i])

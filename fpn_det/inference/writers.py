@@ -1,0 +1,197 @@
+"""The forms in which `predict` writes. Each takes one image's detections at a time, and keeps none in memory."""
+
+import csv
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import msgspec
+import numpy as np
+import yaml
+
+from fpn_det.data.formats.voc import CORNERS
+from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.inference.detector import Found
+from fpn_det.inference.media import Media, Shot, as_text
+from fpn_det.inference.output import OutputFolder
+from fpn_det.inference.video import VideoWriter
+from fpn_det.metrics.boxes import to_xywh
+from fpn_det.records import Classes
+from fpn_det.reports.pictures import colour, to_jpeg
+from fpn_det.schema.prediction import PredictSettings
+
+LARGEST_PICTURE = 4096  # pixels a side
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+Add = Callable[[Shot, Found], None]
+
+
+class Writer(NamedTuple):
+    opening: AbstractContextManager[Add]  # nothing is written until this is entered
+    names: list[str]  # the files and folders that must be free. No folder of labels is ever written into twice
+
+
+def choose_writers(
+    folder: OutputFolder, classes: Classes, media: Sequence[Media], settings: PredictSettings
+) -> list[Writer]:
+    coco = Writer(_coco(folder, classes, settings.save_frames), ["predictions.json"])
+    writers = {
+        "coco": [coco],
+        "csv": [coco, Writer(_csv(folder), ["predictions.csv"])],
+        "voc": [Writer(_voc(folder, classes), ["Annotations", "JPEGImages", "ImageSets", "labelmap.txt"])],
+        "yolo": [Writer(_yolo(folder, classes), ["labels", "images", "data.yaml"])],
+    }[settings.format]
+    if settings.pictures:
+        writers.append(Writer(_pictures(folder), list(map(_picture_name, media))))
+    return writers
+
+
+@contextmanager
+def _coco(folder: OutputFolder, classes: Classes, save_frames: bool) -> Iterator[Add]:
+    """The two lists grow side by side, so the second waits in a file of its own."""
+    image_ids, ids = count(1), count(1)
+
+    def add(shot: Shot, found: Found) -> None:
+        image_id, (height, width, _) = next(image_ids), shot.pixels.shape
+        image: dict[str, Any] = {"id": image_id, "file_name": shot.name, "width": width, "height": height}
+        if shot.frame is None:
+            image["path"] = as_text(shot.media.path)
+        else:
+            image |= {"video": shot.media.name, "frame": shot.frame, "seconds": round(shot.seconds, 3)}
+            if save_frames:
+                _place_image(folder, "images", shot)
+        file.write(b",\n"[image_id == 1 :] + msgspec.json.encode(image))
+        boxes = to_xywh(found.boxes.astype(float)).tolist()  # not rounded, so they score as they did in `eval`
+        for box, label, score in zip(boxes, found.labels.tolist(), found.scores.tolist(), strict=True):
+            row = {"id": (own := next(ids)), "image_id": image_id, "category_id": classes.ids[label], "bbox": box}
+            row |= {"area": box[2] * box[3], "iscrowd": 0, "segmentation": [], "score": score}
+            annotations.write(b",\n"[own == 1 :] + msgspec.json.encode(row))
+
+    categories = [{"id": own, "name": name} for own, name in zip(classes.ids, classes.names, strict=True)]
+    with (
+        folder.making("predictions.json") as path,
+        path.open("wb") as file,
+        tempfile.TemporaryFile(dir=folder.path) as annotations,
+    ):
+        file.write(b'{"info":{},"licenses":[],\n"categories":%s,\n"images":[' % msgspec.json.encode(categories))
+        yield add
+        file.write(b'\n],\n"annotations":[')
+        annotations.seek(0)
+        shutil.copyfileobj(annotations, file)
+        file.write(b"\n]}\n")
+
+
+@contextmanager
+def _csv(folder: OutputFolder) -> Iterator[Add]:
+    """The columns of TensorFlow's object detection CSV, and then our own."""
+
+    def add(shot: Shot, found: Found) -> None:
+        height, width, _ = shot.pixels.shape
+        name, time = (_cell(shot.media.name), ["", ""] if shot.frame is None else [shot.frame, f"{shot.seconds:.3f}"])
+        for box, label, score in zip(found.boxes.tolist(), found.names, found.scores.tolist(), strict=True):
+            table.writerow([name, width, height, _cell(label), *(f"{x:.2f}" for x in box), f"{score:.4f}", *time])
+
+    # Without the byte order mark, Excel garbles every name that is not ASCII.
+    with folder.making("predictions.csv") as path, path.open("w", encoding="utf-8-sig", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["filename", "width", "height", "class", *CORNERS, "score", "frame", "seconds"])
+        yield add
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet would run `=1+1`, but not after an apostrophe."""
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+
+
+@contextmanager
+def _voc(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
+    def add(shot: Shot, found: Found) -> None:
+        height, width, depth = shot.pixels.shape
+        root = _element("annotation", {"folder": "JPEGImages", "filename": _place_image(folder, "JPEGImages", shot)})
+        root.append(_element("size", {"width": width, "height": height, "depth": depth}))
+        corners = found.boxes.astype(float) + np.array([1, 1, 0, 0])  # VOC counts from 1, and includes both ends
+        for box, name, score in zip(corners.round(3).tolist(), found.names, found.scores.tolist(), strict=True):
+            item = _element("object", {"name": name, "truncated": 0, "difficult": 0, "score": f"{score:.4f}"})
+            item.append(_element("bndbox", dict(zip(CORNERS, box, strict=True))))
+            root.append(item)
+        ElementTree.indent(root)
+        folder.write(f"Annotations/{shot.stem}.xml", ElementTree.tostring(root, "utf-8") + b"\n")
+        stems.write(f"{shot.stem}\n")
+
+    lines = [f"{name}:{','.join(map(str, colour(label)))}::\n" for label, name in enumerate(classes.names)]
+    folder.write("labelmap.txt", "".join(lines).encode())
+    with folder.making("ImageSets/Main/default.txt") as path, path.open("w", encoding="utf-8") as stems:
+        yield add
+
+
+def _element(tag: str, children: dict[str, object]) -> ElementTree.Element:
+    element = ElementTree.Element(tag)
+    for name, value in children.items():
+        ElementTree.SubElement(element, name).text = str(value)
+    return element
+
+
+@contextmanager
+def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
+    """Without scores: labelling tools take five columns."""
+
+    def add(shot: Shot, found: Found) -> None:
+        _place_image(folder, "images", shot)
+        boxes = found.boxes / np.tile(shot.pixels.shape[1::-1], 2)
+        centred = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]).tolist()
+        rows = [
+            f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n"
+            for label, (x, y, w, h) in zip(found.labels.tolist(), centred, strict=True)
+        ]
+        folder.write(f"labels/{shot.stem}.txt", "".join(rows).encode())
+
+    description = {"train": "images", "nc": len(classes), "names": list(classes.names)}
+    folder.write("data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False, encoding="utf-8"))
+    folder.write("labels/classes.txt", "".join(f"{name}\n" for name in classes.names).encode())
+    yield add
+
+
+def _place_image(folder: OutputFolder, inner: str, shot: Shot) -> str:
+    """Put the image, without boxes, where its label file expects it. Returns its name there."""
+    source = shot.media.path
+    name = shot.stem + (source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg")
+    with folder.making(f"{inner}/{name}") as path:
+        if shot.frame is not None:
+            path.write_bytes(to_jpeg(shot.pixels))
+        else:
+            try:
+                path.symlink_to(source)
+            except OSError:  # Windows and FAT disks allow no links
+                shutil.copyfile(source, path)
+    return name
+
+
+@contextmanager
+def _pictures(folder: OutputFolder) -> Iterator[Add]:
+    video: VideoWriter | None = None
+
+    def add(shot: Shot, found: Found) -> None:
+        nonlocal video
+        too_large = max(shot.pixels.shape) > LARGEST_PICTURE
+        picture = found.draw(shot.pixels, LARGEST_PICTURE if too_large else None)
+        if shot.frame is None:
+            folder.write(_picture_name(shot.media), to_jpeg(picture))
+            return
+        if video is None or shot.frame == 0:
+            current.close()
+            path = current.enter_context(folder.making(_picture_name(shot.media)))
+            video = VideoWriter(path, shot.fps, *picture.shape[:2])
+            current.callback(video.close)
+        video.add(picture)
+
+    with ExitStack() as current:
+        yield add
+
+
+def _picture_name(media: Media) -> str:
+    """Never the image's own name: no reader may take a picture with boxes on it for the image."""
+    return f"pictures/{media.stem}.detections.{'mp4' if media.is_video else 'jpg'}"

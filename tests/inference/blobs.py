@@ -1,0 +1,40 @@
+"""A network that is right by construction: every patch of one colour on black is an object."""
+
+import numpy as np
+
+from fpn_det.inference.detector import Detector
+from fpn_det.inference.network import Answer
+from fpn_det.records import Classes
+from fpn_det.schema.model import InputSettings, ModelSettings, RoISettings
+
+
+def paint(height, width, boxes, labels=None, scores=None):
+    """Red tells the objects apart, green is the class and blue the score in hundredths."""
+    image = np.zeros((height, width, 3), np.uint8)
+    for row, (x1, y1, x2, y2) in enumerate(boxes):
+        image[y1:y2, x1:x2] = row + 1, labels[row] if labels else 0, scores[row] if scores else 90
+    return image
+
+
+class Blobs:
+    reads_ahead = False
+
+    def __init__(self, cap):
+        self.cap, self.seen = cap, []
+
+    def run(self, views):
+        for pixels, side in views:
+            self.seen.append((*pixels.shape[:2], side))
+            rows, red = [], pixels[..., 0]
+            for mark in np.flatnonzero(np.bincount(red.ravel())[1:])[: self.cap] + 1 if red.any() else []:
+                y, x = np.nonzero(red == mark)
+                _, label, score = pixels[y[0], x[0]]
+                rows.append([x.min(), y.min(), x.max() + 1, y.max() + 1, score / 100, label])
+            table = np.array(sorted(rows, key=lambda row: -row[4]), np.float32).reshape(-1, 6)
+            yield Answer(table[:, :4], table[:, 4], table[:, 5].astype(np.int64), table[:, :4])
+
+
+def blob_detector(names=("a", "b"), cap=100, thresholds=None, **sizes):
+    classes = Classes(tuple(names), tuple(range(5, 5 + len(names))))
+    model = ModelSettings(roi=RoISettings(max_detections=cap))
+    return Detector(Blobs(cap), InputSettings(**sizes), model, classes, thresholds)
