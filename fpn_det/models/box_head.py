@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from fpn_det.models.layers import convolution
 from fpn_det.ops.boxes import full_precision
-from fpn_det.schema.model import Norm
+from fpn_det.schema.model import RoISettings
 
 
 class BoxPredictor(nn.Module):
     """A score for each class and for background, and a box for each class, from one vector for each RoI."""
 
-    def __init__(self, width: int, num_classes: int) -> None:
+    def __init__(self, width: int, num_classes: int, unused_classes: int = 0) -> None:
         super().__init__()
-        self.classes = nn.Linear(width, num_classes + 1)
+        self.classes = nn.Linear(width, num_classes + unused_classes + 1)
         self.deltas = nn.Linear(width, num_classes * 4)
         for layer, spread in (self.classes, 0.01), (self.deltas, 0.001):
             nn.init.normal_(layer.weight, std=spread)
@@ -34,20 +34,12 @@ class BoxPredictor(nn.Module):
 class BoxHead(BoxPredictor):
     """The paper's two fully connected layers. Later recipes have four convolutions and one such layer."""
 
-    def __init__(
-        self,
-        channels: int,
-        size: int,
-        hidden: int,
-        num_classes: int,
-        convs: int = 0,
-        fcs: int = 2,
-        norm: Norm | None = None,
-    ) -> None:
-        super().__init__(hidden, num_classes)
-        self.convs = nn.ModuleList(convolution(channels, channels, 3, norm) for _ in range(convs))
-        self.fc1 = nn.Linear(size**2 * channels, hidden)
-        self.fc2 = nn.Linear(hidden, hidden) if fcs == 2 else None
+    def __init__(self, channels: int, num_classes: int, settings: RoISettings) -> None:
+        hidden = settings.hidden
+        super().__init__(hidden, num_classes, settings.unused_classes)
+        self.convs = nn.ModuleList(convolution(channels, channels, 3, settings.norm) for _ in range(settings.convs))
+        self.fc1 = nn.Linear(settings.pool_size**2 * channels, hidden)
+        self.fc2 = nn.Linear(hidden, hidden) if settings.fcs == 2 else None
         for conv in self.convs.modules():
             if isinstance(conv, nn.Conv2d):
                 nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")

@@ -74,7 +74,7 @@ def build_roi_head(settings: ModelSettings, backbone: Backbone, width: int, num_
     if roi.head == "conv5":
         head = Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes)
     else:
-        head = BoxHead(width, roi.pool_size, roi.hidden, num_classes, roi.convs, roi.fcs, roi.norm)
+        head = BoxHead(width, num_classes, roi)
     return RoIHead(pool, head, roi)
 
 

@@ -49,7 +49,7 @@ class RoIHead(nn.Module):
         """Every proposal is a candidate for every class: [B, N, K, 4] boxes and [B, N, K] scores."""
         logits, deltas = self.head(self.pool(pyramid, proposals.boxes))
         boxes = self.coder.decode(deltas, proposals.boxes[:, :, None])
-        return clip_boxes(boxes.flatten(1, 2), images.sizes).view_as(boxes), logits.softmax(-1)[..., :-1]
+        return clip_boxes(boxes.flatten(1, 2), images.sizes).view_as(boxes), logits.softmax(-1)[..., : deltas.shape[2]]
 
     def detect(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
         """The candidates that score enough and survive NMS within their class."""

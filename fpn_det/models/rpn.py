@@ -113,7 +113,7 @@ class RPN(nn.Module):
     def _place_anchors(self, pyramid: Sequence[Tensor], images: Images) -> tuple[Tensor, list[int]]:
         """All [B, A, 4] anchors, and how many each level has."""
         levels = self.anchors(images.pixels.shape[1:3], [features.shape[-2:] for features in pyramid])
-        return torch.cat(levels).expand(len(images.sizes), -1, -1), [len(level) for level in levels]
+        return torch.cat(levels).expand(len(images.sizes), -1, -1), [level.shape[0] for level in levels]
 
     @torch.no_grad()
     def _select(

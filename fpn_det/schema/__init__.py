@@ -23,7 +23,7 @@ class Settings(Section):
     fast: bool = True
     """Swap in the fast kernels. `false` runs the plain model, with the same results to rounding."""
     init: str | None = None
-    """Start a new run from this checkpoint's weights."""
+    """Start a new run from these weights: a checkpoint, or a file from torchvision, detectron2 or mmdetection."""
     resume: str | None = None
     """Continue from this checkpoint. Needless when `output` already holds the run."""
     data: DataSettings = field(default_factory=DataSettings)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le, Len, Lt, MinLen
+from annotated_types import Ge, Gt, Le, Len, MinLen
 
 from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
 
@@ -26,11 +26,13 @@ class InputSettings(Section):
     test_flip: bool = False
     """Also detect in the mirror image and merge the results."""
     tile: Annotated[int, Ge(32)] | None = None
-    """Cut larger images into squares of this many of their own pixels, each of which is then resized as an image."""
-    tile_overlap: Annotated[float, Ge(0), Lt(1)] = 0.25
-    """The least share of a tile's side that it has in common with its neighbour."""
-    rounding: Literal["floor", "torchvision", "nearest"] = "floor"
-    """How the resized sides become whole numbers. Imported weights bring their library's way."""
+    """Cut larger images into tiles of this many of their own pixels a side. Each is resized as an image would be."""
+    tile_overlap: Annotated[float, Gt(0), Le(0.5)] = 0.2
+    """The least share of a tile's side that its neighbour also sees."""
+    rounding: Literal["down", "nearest", "torchvision"] = "down"
+    """How a resized side becomes whole pixels at inference. Imported weights bring their library's rule."""
+    antialias: bool = False
+    """Smooth an image while shrinking it at inference, as detectron2 does."""
 
     @property
     def inference_side(self) -> int:
@@ -141,6 +143,8 @@ class RoISettings(Section):
     """Fully connected layers."""
     hidden: Count = 1024
     """Their width."""
+    unused_classes: Natural = 0
+    """Further outputs that take part in the softmax and are never reported, as in torchvision's COCO weights."""
     positive_iou: Fraction = 0.5
     """A RoI is an object from this IoU up, and background below."""
     samples: Count = 512
