@@ -1,0 +1,5 @@
+# Row (b): C5 alone.
+defaults:
+  - paper/fpn
+model:
+  neck: {kind: c5}

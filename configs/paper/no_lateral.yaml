@@ -1,0 +1,5 @@
+# Row (e): a pyramid without lateral connections.
+defaults:
+  - paper/fpn
+model:
+  neck: {kind: no_lateral}

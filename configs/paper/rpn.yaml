@@ -1,0 +1,6 @@
+# Table 1: the RPN alone. `model.neck.kind=` chooses the row.
+defaults:
+  - paper/fpn
+data: {one_class: true}
+model: {proposals_only: true}
+train: {max_steps: 40000}
