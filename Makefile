@@ -32,5 +32,5 @@ install: .venv/installed
 .venv/installed: setup.cfg pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or newer is needed: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install $(TORCH) -e '.[dev]'
+	$(BIN)/python -m pip install $(TORCH) -e '.[dev,export]'
 	touch $@

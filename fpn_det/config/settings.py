@@ -26,7 +26,7 @@ from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
 
 SCHEMA = TypeAdapter(Settings)
-PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root"]
+PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root", "eval.compare", "eval.store_as"]
 PATH_KEYS += [f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images")]
 
 log = logging.getLogger(__name__)
