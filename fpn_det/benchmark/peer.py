@@ -1,7 +1,6 @@
 """torchvision's Faster R-CNN as the twin of one of ours: the same architecture, weights and numbers of boxes."""
 
-import re
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,29 +12,16 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
+from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings, ModelSettings
-
-RENAMES = {
-    r"neck\.laterals\.(\d)": r"backbone.fpn.inner_blocks.\1.0",
-    r"neck\.outputs\.(\d)": r"backbone.fpn.layer_blocks.\1.0",
-    r"rpn\.head\.conv": "rpn.head.conv.0.0",
-    r"rpn\.head\.objectness": "rpn.head.cls_logits",
-    r"rpn\.head\.deltas": "rpn.head.bbox_pred",
-    r"roi_head\.head\.fc1": "roi_heads.box_head.fc6",
-    r"roi_head\.head\.fc2": "roi_heads.box_head.fc7",
-    r"roi_head\.head\.classes": "roi_heads.box_predictor.cls_score",
-    r"roi_head\.head\.deltas": "roi_heads.box_predictor.bbox_pred",
-}
+from fpn_det.weights.adoption import with_values
+from fpn_det.weights.conventions import TORCHVISION_KEYS
+from fpn_det.weights.layouts import FIRST_FC, STATISTICS, TORCHVISION
 
 
 def with_peer_conventions(settings: ModelSettings) -> ModelSettings:
     """Our settings, changed in what torchvision has no argument for."""
-    return replace(
-        settings,
-        anchors=replace(settings.anchors, convention="torchvision"),
-        rpn=replace(settings.rpn, smooth_l1_beta=1 / 9, min_side=1e-3),
-        roi=replace(settings.roi, smooth_l1_beta=1 / 9, min_side=1e-2, aligned=False),
-    )
+    return with_values(Settings(model=settings), TORCHVISION_KEYS, Path("torchvision")).model
 
 
 def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) -> Any:
@@ -71,15 +57,13 @@ def to_peer(tensors: dict[str, Tensor], settings: ModelSettings) -> dict[str, Te
     """Our weights, or their gradients, under torchvision's names and in its layout."""
     converted = {}
     for name, tensor in tensors.items():
-        if name in ("backbone.mean", "backbone.std"):
+        if name in STATISTICS:
             continue
-        if name.endswith("fc1.weight"):  # it flattens a RoI channel by channel
+        if name == FIRST_FC:  # it flattens a RoI channel by channel
             tensor = tensor.unflatten(1, (-1, settings.neck.channels)).mT.flatten(1)
         elif ".classes." in name:  # its background comes first
             tensor = tensor.roll(1, 0)
         elif name.startswith("roi_head.head.deltas"):  # and has a box, which nothing reads
             tensor = torch.cat([torch.zeros_like(tensor[:4]), tensor])
-        for ours, theirs in RENAMES.items():
-            name = re.sub(f"^{ours}", theirs, name)
-        converted[name] = tensor
+        converted[TORCHVISION.key(name)] = tensor
     return converted

@@ -27,6 +27,7 @@ SAFE = (
     *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
     *("predict.", "export."),
     *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
+    *("eval.report", "eval.compare", "eval.target_", "eval.store_"),
 )
 
 

@@ -4,6 +4,7 @@ import logging
 import platform
 import shlex
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -28,11 +29,11 @@ from fpn_det.training.messages import MessageFile, copy_messages, file_log
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.resume import continued_state, find_checkpoint, move_in
 from fpn_det.training.schedule import Length
-from fpn_det.training.start import initial_weights, settle
+from fpn_det.training.start import follow_init, initial_weights, settle
 from fpn_det.training.state import RunState
 from fpn_det.training.step import TrainStep
 from fpn_det.training.validation import Validation
-from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +44,18 @@ class Run:
     last: Path
     best: Path
     metrics: dict[str, Any]  # of `best`, as in metrics.json
+    last_metrics: dict[str, Any]  # of `last`
 
 
-def run_training(settings: Settings) -> Run:
-    """Train into `settings.output`, continuing the run that is there."""
+def run_training(settings: Settings, chosen: Collection[str] = ()) -> Run:
+    """Train into `settings.output`, continuing the run that is there. `init` leaves the `chosen` keys alone."""
     started = time.monotonic()
     assert settings.output, "the configuration names the folder"
     folder, device = RunFolder(Path(settings.output)), pick_device(settings.device)
     with process_group(device), copy_messages() as messages, ExitStack() as lock:
         dataset = _open_data(settings)
         on_first(lambda: lock.enter_context(folder.locked()))
-        state, loop = _prepare(settings, dataset, folder, device, messages, started)
+        state, loop = _prepare(settings, chosen, dataset, folder, device, messages, started)
         if loop:
             try:
                 loop.run()
@@ -64,7 +66,7 @@ def run_training(settings: Settings) -> Run:
                     cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
                 raise UserError(f"{device} ran out of memory with train.micro_batch={images}. {cure}") from error
         _report(state, folder)
-    return Run(folder.path, folder.last, folder.best, state.best_metrics)
+    return Run(folder.path, folder.last, folder.best, state.best_metrics, state.metrics)
 
 
 def _open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
@@ -76,11 +78,9 @@ def _open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> D
     return dataset
 
 
-def _keep_split(dataset: Dataset, settings: Settings, saved: Checkpoint | None) -> Dataset:
+def _keep_split(dataset: Dataset, settings: Settings, start: Checkpoint | None) -> Dataset:
     """Weights from a run on this data have seen all but the images that it held out, so those stay the split."""
-    if not (dataset.held_out and (saved or settings.init)):
-        return dataset
-    earlier = saved.held_out if saved else on_first(lambda: read_checkpoint(str(settings.init)).held_out)
+    earlier = start.held_out if start and dataset.held_out else ()
     if not earlier or set(earlier) == set(dataset.held_out):
         return dataset
     divided_alike = _open_data(settings, earlier)
@@ -88,11 +88,18 @@ def _keep_split(dataset: Dataset, settings: Settings, saved: Checkpoint | None) 
 
 
 def _prepare(
-    asked: Settings, dataset: Dataset, folder: RunFolder, device: torch.device, messages: MessageFile, started: float
+    asked: Settings,
+    chosen: Collection[str],
+    dataset: Dataset,
+    folder: RunFolder,
+    device: torch.device,
+    messages: MessageFile,
+    started: float,
 ) -> tuple[RunState, Loop | None]:
     """Everything that can refuse the command does so before the folder is written to."""
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
-    dataset = _keep_split(dataset, asked, saved)
+    asked, first = on_first(lambda: follow_init(asked, chosen, saved))
+    dataset = _keep_split(dataset, asked, saved or first)
     train, val = dataset.splits["train"], dataset.splits[asked.data.split]
     log.info(dataset.summary())
     if warning := tiny_objects(train, asked.input):
@@ -106,7 +113,7 @@ def _prepare(
         log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
         return on_first(lambda: move_in(saved, state, folder)), None  # which writes only if best.pt is lost
 
-    step = _build_step(settings, dataset, device, saved)
+    step = _build_step(settings, dataset, device, saved, first)
     if rank() == 0:
         messages.path = folder.log
     on_first(lambda: folder.describe(settings, origin, [record.path for record in val] if dataset.held_out else []))
@@ -134,13 +141,15 @@ def _prepare(
     return state, Loop(settings.train, length, state, data, step, validation, monitor, folder, template, clock_zero)
 
 
-def _build_step(settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None) -> TrainStep:
+def _build_step(
+    settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None, first: Checkpoint | None
+) -> TrainStep:
     torch.manual_seed(settings.seed % 2**63)
     if saved:
         model = saved.build()
     else:
         model = build_model(settings.model, len(dataset.classes))
-        model.load_state_dict(on_first(lambda: initial_weights(model, settings, dataset.classes)))
+        model.load_state_dict(on_first(lambda: initial_weights(model, settings, dataset.classes, first)))
     model.to(device)
     if settings.fast:
         from fpn_det.fast.accelerate import accelerate  # its kernels are slow to import

@@ -1,0 +1,87 @@
+"""What each library does with its weights, which their names and shapes do not show."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from annotated_types import Len
+
+from fpn_det.schema.section import Positive
+from fpn_det.weights.foreign import CLASSIFIER, Foreign
+from fpn_det.weights.naming import COCO_SLOTS
+
+log = logging.getLogger(__name__)
+
+NORM_EPS = 1e-5  # ours, and nearly everyone's
+TORCHVISION_KEYS = {
+    "model.anchors.convention": "torchvision",
+    "model.rpn.min_side": 1e-3,
+    "model.rpn.smooth_l1_beta": 1 / 9,
+    "model.roi.aligned": False,
+    "model.roi.min_side": 1e-2,
+    "model.roi.smooth_l1_beta": 1 / 9,
+    "input.rounding": "torchvision",
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    """The input and the blocks that a backbone was trained with."""
+
+    mean: Annotated[Sequence[float], Len(3, 3)]  # from 0 to 255, in the order of its own channels
+    std: Annotated[Sequence[Positive], Len(3, 3)]
+    bgr: bool
+    stride_in_1x1: bool
+
+
+STYLES = {
+    "pytorch": Style((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), bgr=False, stride_in_1x1=False),
+    "caffe": Style((103.53, 116.28, 123.675), (1.0, 1.0, 1.0), bgr=True, stride_in_1x1=True),
+}
+
+
+@dataclass(frozen=True)
+class Conventions:
+    style: Style
+    keys: dict[str, Any]  # our settings
+    norm_eps: float = NORM_EPS
+    names: Any = None  # of the classes, where the file has them
+
+
+def torchvision_conventions(model: Foreign, style: str | None) -> Conventions:
+    # torchvision gives its v1 COCO weights an epsilon of 0. They have frozen BatchNorm, and come from no training run.
+    published = (
+        len(model[CLASSIFIER]) == len(COCO_SLOTS) + 1
+        and model.architecture()["model.backbone.name"] == "resnet50"
+        and not model.has("backbone.body.bn1.num_batches_tracked")
+        and not model.has("neck.laterals.0.norm.weight")
+        and "optimizer" not in model.wrapper
+    )
+    return Conventions(STYLES[style or "pytorch"], TORCHVISION_KEYS, 0.0 if published else NORM_EPS)
+
+
+def detectron2_conventions(model: Foreign, style: str | None) -> Conventions:
+    keys = {"model.roi.sampling_ratio": 0, "input.rounding": "nearest", "input.antialias": True}
+    return Conventions(STYLES[style] if style else _detectron2_style(model), keys)
+
+
+def _detectron2_style(model: Foreign) -> Style:
+    style = STYLES["caffe"]
+    if model.architecture()["model.backbone.name"].startswith("resnext"):
+        style = replace(style, std=STYLES["pytorch"].std[::-1], stride_in_1x1=False)
+    if "pixel_mean" in model.weights and "pixel_std" in model.weights:  # some releases saved them
+        mean, std = (model.weights[key].flatten().tolist() for key in ("pixel_mean", "pixel_std"))
+        # ImageNet is redder than it is blue.
+        return replace(STYLES["pytorch"] if mean[:1] > mean[-1:] else style, mean=mean, std=std)
+    if not comes_from_caffe(model):
+        log.warning(
+            f"{model.path} is read with detectron2's usual BGR input, but its backbone is not the usual one. "
+            "If it was trained with INPUT.FORMAT RGB and STRIDE_IN_1X1 False, add convert.style=pytorch."
+        )
+    return style
+
+
+def comes_from_caffe(model: Foreign) -> bool:
+    """The Caffe backbones have their BatchNorm statistics folded into the scales and shifts."""
+    return not model["backbone.body.bn1.running_mean"].any() and bool(model["backbone.body.bn1.bias"].any())

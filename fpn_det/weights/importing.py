@@ -1,0 +1,131 @@
+"""Read a Faster R-CNN from a file of ours or of another library."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fpn_det.errors import UserError
+from fpn_det.models.build import build_model
+from fpn_det.schema import Settings
+from fpn_det.schema.conversion import ConvertSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.weights import published
+from fpn_det.weights.adoption import values_of, with_values
+from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse, read_checkpoint
+from fpn_det.weights.conventions import NORM_EPS, Conventions, Style, detectron2_conventions, torchvision_conventions
+from fpn_det.weights.foreign import CLASSIFIER, OBJECTNESS, Foreign, find_model
+from fpn_det.weights.layouts import CLASS_LAYERS, DETECTRON2, FIRST_FC, MMDETECTION, STATISTICS, TORCHVISION, Weights
+from fpn_det.weights.mmdetection import mmdetection_conventions
+from fpn_det.weights.naming import UNUSED, classes_of, name_rows
+from fpn_det.weights.unpickling import load_inert
+
+log = logging.getLogger(__name__)
+
+CONVENTIONS = {
+    TORCHVISION: torchvision_conventions,
+    DETECTRON2: detectron2_conventions,
+    MMDETECTION: mmdetection_conventions,
+}
+# Counters, what follows from the settings, and mmdetection 2's copy of a moving average.
+NOT_WEIGHTS = ("num_batches_tracked", "cell_anchors", "pixel_mean", "pixel_std", "ema_")
+
+
+def read_weights(source: str | Path, settings: Settings, told: Collection[str]) -> Checkpoint:
+    """`told` are the keys of `settings` that describe a foreign file, where its library's habits do not."""
+    path, content = Path(source), open_source(source)
+    if is_checkpoint(content):
+        return replace(read_checkpoint(path), training=None)
+    return import_model(find_model(content, path), settings.convert, values_of(settings, told))
+
+
+def open_source(source: str | Path) -> Any:
+    return published.fetch(str(source)) if str(source).startswith(published.PREFIX) else load_inert(Path(source))
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("format"), int)
+
+
+def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -> Checkpoint:
+    """A checkpoint that detects what the model does in its own library."""
+    shown, first_id = model.architecture(), int(model.layout.background_first)
+    conventions = CONVENTIONS[model.layout](model, asked.style)
+    if asked.norm_eps is not None:
+        conventions = replace(conventions, norm_eps=asked.norm_eps)
+    rows = name_rows(len(model[CLASSIFIER]) - 1, first_id, asked.classes, conventions.names, str(model.path))
+    classes = classes_of(rows, first_id)
+    shown["model.roi.unused_classes"] = len(rows) - len(classes)
+    for key, value in told.items():
+        if key in shown and str(shown[key]) != str(value).partition(".")[0]:
+            raise UserError(f"{key}={value} does not fit {model.path}, which has {shown[key]}. Leave the key out.")
+    values = conventions.keys | {"model.backbone.stride_in_1x1": conventions.style.stride_in_1x1} | shown | told
+    settings = with_values(Settings(), values, model.path)
+
+    weights = _gather(model, settings.model, rows)
+    _fold_conventions(weights, conventions, model.path)
+    if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
+        raise UserError(f"{model.path} has numbers that are not finite, in {broken[0]}. Use an earlier checkpoint.")
+    log.info(
+        f"Read {model.path}: {model.layout.library}'s Faster R-CNN on {shown['model.backbone.name']}, with "
+        f"{len(classes)} classes, {'BGR' if conventions.style.bgr else 'RGB'} input and a BatchNorm epsilon of "
+        f"{conventions.norm_eps:g}."
+    )
+    return Checkpoint(model.path, weights, settings.model, settings.input, classes)
+
+
+def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights:
+    """Every weight under our name and in our order. One too many is as wrong as one too few."""
+    sizes, ratios = len(settings.anchors.sizes[0]), len(settings.anchors.ratios)
+    if len(model[OBJECTNESS]) != sizes * ratios:
+        raise UserError(
+            f"{model.path} has {len(model[OBJECTNESS])} anchors at each position, not {sizes * ratios}. "
+            "Give the model.anchors.sizes (a list for each of five levels) and model.anchors.ratios of its training."
+        )
+    with torch.device("meta"):
+        expected = build_model(settings, len(rows) - rows.count(UNUSED)).state_dict()
+    expected = {name: weight for name, weight in expected.items() if name not in STATISTICS}
+    weights = {name: model[name] for name in expected if "num_batches_tracked" not in name}
+    read = set(map(model.layout.key, weights))
+    if extra := [key for key in model.weights if key not in read and not any(word in key for word in NOT_WEIGHTS)]:
+        raise model.unsupported(f"it has {len(extra)} weights of unknown layers, such as {extra[0]}")
+
+    for name, weight in weights.items():
+        try:
+            if name == FIRST_FC:  # they flatten a RoI channel by channel, and we pixel by pixel
+                weights[name] = weight.unflatten(1, (settings.neck.channels, -1)).mT.flatten(1)
+            elif name.startswith(CLASS_LAYERS):
+                weights[name] = _class_rows(name, weight, rows, model.layout.background_first)
+            elif name.startswith(("rpn.head.objectness.", "rpn.head.deltas.")) and model.layout is DETECTRON2:
+                weights[name] = weight.unflatten(0, (sizes, ratios, -1)).transpose(0, 1).flatten(0, 2)
+        except (RuntimeError, IndexError) as error:
+            raise model.unsupported(f"{model.layout.key(name)} has the shape {list(weight.shape)}") from error
+    for name in find_misfits({name: expected[name] for name in weights}, weights):
+        raise model.unsupported(f"{model.layout.key(name)} has the shape {list(model[name].shape)}")
+    return weights | {name: torch.tensor(0) for name in expected if name not in weights}
+
+
+def _class_rows(name: str, weight: torch.Tensor, rows: list[str], background_first: bool) -> torch.Tensor:
+    """The classes, then the unused rows, then background. Only the classes have boxes."""
+    used = [row + background_first for row, label in enumerate(rows) if label != UNUSED]
+    if ".classes." in name:
+        unused = [row + background_first for row, label in enumerate(rows) if label == UNUSED]
+        return weight[[*used, *unused, 0 if background_first else -1]]
+    boxes = weight.unflatten(0, (-1, 4))  # one for each row, or one for all
+    return boxes.expand(len(rows) + background_first, *boxes.shape[1:])[used].flatten(0, 1)
+
+
+def _fold_conventions(weights: Weights, conventions: Conventions, path: Path) -> None:
+    """Our model takes RGB and has one epsilon, so the weights make up for theirs."""
+    style = parse(Style, vars(conventions.style), path)
+    order = [2, 1, 0] if style.bgr else [0, 1, 2]
+    weights["backbone.body.conv1.weight"] = weights["backbone.body.conv1.weight"][:, order]
+    for name, values in zip(STATISTICS, (style.mean, style.std), strict=True):
+        weights[name] = torch.tensor(values)[order]
+    for name in [name for name in weights if name.startswith("backbone.") and name.endswith("running_var")]:
+        # Into the scale: real variances go down to 1e-14, which float32 would lose in a difference from the epsilon.
+        variance, scale = weights[name].double(), name.replace("running_var", "weight")
+        weights[scale] = (weights[scale] * ((variance + NORM_EPS) / (variance + conventions.norm_eps)).sqrt()).float()
