@@ -60,9 +60,10 @@ class Exported:
             "settings": self.settings and asdict(self.settings),
             "runtimes": self.runtimes,
         }
+        texts = {key: json.dumps(value, ensure_ascii=False) for key, value in fields.items()}
         onnx = import_extra("onnx")
         model = onnx.load_from_string(self.content)
-        onnx.helper.set_model_props(model, _metadata(model) | {key: json.dumps(fields[key]) for key in fields})
+        onnx.helper.set_model_props(model, _metadata(model) | texts)
         return model.SerializeToString()
 
 

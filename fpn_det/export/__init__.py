@@ -1,0 +1,1 @@
+"""A checkpoint as one ONNX file, checked against it."""

@@ -1,0 +1,55 @@
+"""Int8 after training, by NNCF: weights by channel, and activations by their range on the user's images."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import nncf
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from fpn_det.data.tiles import lay_grid
+from fpn_det.inference.sources import read_pixels
+from fpn_det.records import Split
+from fpn_det.schema.model import InputSettings
+
+LAYERS = {"Conv", "Gemm", "MatMul"}
+NOT_FEATURES = {"Shape", "RoiAlign"}  # sizes and boxes pass through these
+
+
+def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterator[NDArray[np.uint8]]:
+    """Images from all over the split, as the graph will see them: of a tiled one, some of its tiles."""
+    rng = np.random.default_rng(0)
+    chosen = rng.permutation(len(split))[:most].tolist()
+    for index in chosen:
+        pixels = read_pixels(split[index])
+        windows = lay_grid(*pixels.shape[:2], sizes.tile or max(pixels.shape), sizes.tile_overlap).windows
+        for x1, y1, x2, y2 in rng.permutation(windows)[: most // len(chosen)]:
+            yield pixels[y1:y2, x1:x2].copy()
+
+
+def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onnx.ModelProto:
+    nncf.set_log_level(logging.ERROR)
+    inner = _network(model.graph)
+    return nncf.quantize(
+        model,
+        nncf.Dataset(images, lambda image: {"image": image}),
+        subset_size=len(images),
+        ignored_scope=nncf.IgnoredScope(names=[node.name for node in model.graph.node if node.name not in inner]),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
+    )
+
+
+def _network(graph: onnx.GraphProto) -> set[str]:
+    """The layers and the nodes between them. Resizing and all arithmetic on boxes stay in float32."""
+    nodes = [node for node in graph.node if node.op_type not in NOT_FEATURES]
+    after: set[str] = set()
+    before: set[str] = set()
+    for node in nodes:
+        if node.op_type in LAYERS or after.intersection(node.input):
+            after.update(node.output)
+    for node in reversed(nodes):
+        if node.op_type in LAYERS or before.intersection(node.output):
+            before.update(node.input)
+    between = after & before
+    return {node.name for node in nodes if node.op_type in LAYERS or between.intersection(node.output)}
