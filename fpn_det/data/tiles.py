@@ -46,7 +46,7 @@ def lay_grid(height: int, width: int, tile: int, overlap: float) -> Grid:
 
 
 def _stride(tile: int, overlap: float) -> int:
-    return tile - max(round(tile * overlap), 1)
+    return max(tile - max(round(tile * overlap), 1), 1)
 
 
 def _shows(spans: NDArray[np.floating], starts: NDArray[np.int64], length: int) -> NDArray[np.bool_]:

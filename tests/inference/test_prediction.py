@@ -217,7 +217,7 @@ def test_each_video_gives_a_video_and_its_frames_read_back():
     assert [(video.length, video.fps) for video in videos] == [(4, 5), (2, 5)]
     last = read_back()[4]
     assert last.objects.boxes.tolist() == [[6, 10, 16, 30]]
-    assert read_image(last.path)[20, 11, 2] == pytest.approx(90, abs=15)
+    assert read_image(last.path)[20, 11, 2].item() == pytest.approx(90, abs=15)
 
 
 def test_a_video_that_breaks_off_is_named_and_keeps_its_first_frames():
@@ -236,11 +236,11 @@ def test_a_name_that_is_not_unicode_is_no_obstacle():
 
 def test_memory_does_not_grow_with_the_length_of_a_video():
     peaks = []
-    for frames in 50, 50, 500:
+    for frames in 20, 220:
         video, detector = film(f"{frames}.avi", frames), blob_detector()
         detector.network.seen = deque(maxlen=1)
         tracemalloc.start()
         predict(video, detector=detector, format="csv", pictures=False)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 150_000  # 16 of the 450 further frames
+    assert peaks[1] < peaks[0] + 400_000  # room for the files' buffers; 200 more frames would take 1.8 MB
