@@ -1,0 +1,113 @@
+"""`init=` and `finetune`: the weights bring their architecture, and classes of the same name keep their rows."""
+
+import socket
+from pathlib import Path
+from urllib.error import URLError
+
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fpn_det
+from fpn_det.config.chosen import chosen_keys
+from fpn_det.config.settings import Overrides
+from fpn_det.data.generated import SHAPES, write_shapes
+from fpn_det.errors import UserError
+from fpn_det.records import Classes
+from fpn_det.schema import Settings
+from fpn_det.weights.adoption import ARCHITECTURE, adopt_weights
+from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from tests.weights import peers
+
+QUICK = [
+    *("device=cpu", "fast=false", "data.workers=0", "input.short_sides=[64]", "input.max_side=64"),
+    *("train.batch_size=1", "train.max_steps=1", "optim=sgd", "train.optim.lr=1e-30", "train.ema_decay=0"),
+    *("model.roi.samples=8", "model.rpn.test_proposals=8", "model.backbone.frozen_stages=5"),
+]
+V2_FILE = "fasterrcnn_resnet50_fpn_v2_coco-dd69338a.pth"
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        assert socket.getdefaulttimeout() <= 10
+        raise URLError("no route")
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", unreachable)
+    root = write_shapes(tmp_path / "shapes", {"train": 2, "val": 1})
+    return lambda config, *keys: fpn_det.train(
+        config, [*QUICK, f"data.root={root}", f"output={tmp_path / 'run'}", *keys]
+    )
+
+
+def test_a_foreign_file_brings_its_architecture_and_the_run_resumes(train, tmp_path):
+    theirs, path = peers.enliven(peers.small_peer()).state_dict(), tmp_path / "theirs.pth"
+    torch.save(theirs, path)
+    keys = f"init={path}", f"convert.classes=[a,b,{list(SHAPES)[1]}]", "model.roi.sampling_ratio=1"
+    run = train(None, *keys)
+    model = yaml.safe_load((run.output / "config.yaml").read_text())["model"]
+    assert (model["backbone"]["name"], model["anchors"]["convention"]) == ("resnet18", "torchvision")
+    assert (model["roi"]["hidden"], model["roi"]["aligned"], model["roi"]["sampling_ratio"]) == (16, False, 1)
+    rows = read_checkpoint(run.last).model["roi_head.head.classes.weight"]
+    torch.testing.assert_close(rows[[1, -1]], theirs["roi_heads.box_predictor.cls_score.weight"][[3, 0]])
+
+    path.unlink()
+    assert read_checkpoint(train(None, *keys, "train.max_steps=2").last).step == 2
+    with pytest.raises(UserError, match=r"roi\.aligned was False and is now True"):
+        train(None, *keys, "train.max_steps=2", "model.roi.aligned=true")
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "words"),
+    [("laptop", "seed=0", "neck.channels was 256"), (None, "model.roi.hidden=1024", "hidden was 16 and is now 1024")],
+)
+def test_a_clash_with_what_was_asked_for_is_an_error(train, tmp_path, config, key, words):
+    torch.save(peers.blank(peers.small_peer()), tmp_path / "theirs.pth")
+    with pytest.raises(UserError, match=f"do not fit.*{words}.*Leave out"):
+        train(config, f"init={tmp_path / 'theirs.pth'}", key)
+    assert not (tmp_path / "run" / "config.yaml").exists()
+
+
+def test_finetune_goes_through_torchvisions_cache(train, tmp_path):
+    with pytest.raises(UserError, match=f"no route.*save it as .*{V2_FILE}.*init=FILE.*laptop"):
+        train("finetune")
+    assert socket.getdefaulttimeout() is None
+    cached = tmp_path / "torch" / "hub" / "checkpoints" / V2_FILE
+    cached.write_bytes(b"half")
+    with pytest.raises(UserError, match=r"is damaged\. Delete it"):
+        train("finetune")
+    torch.save(peers.enliven(peers.small_peer(classes=90)).state_dict(), cached)
+    last = read_checkpoint(train("finetune").last)
+    assert (last.model_settings.roi.hidden, len(last.model["roi_head.head.classes.bias"])) == (16, len(SHAPES) + 1)
+    with pytest.raises(UserError, match="no weights called torchvision:vgg16"):
+        train(None, "init=torchvision:vgg16", f"output={tmp_path / 'other'}")
+
+
+def test_chosen_keys_are_the_users_and_not_the_defaults(tmp_path):
+    def chosen(config, *overrides):
+        return chosen_keys(config, Overrides.read(overrides)) & set(ARCHITECTURE)
+
+    (tmp_path / "mine.yaml").write_text("model: {neck: {channels: 256}}")
+    assert chosen(None) == chosen("finetune") == set()
+    assert chosen(tmp_path / "mine.yaml") == {"model.neck.channels"}
+    assert chosen(None, "model=resnet50", "model.anchors.ratios.0=1") >= {"model.backbone.name", "model.anchors.ratios"}
+    assert "model.roi.hidden" in chosen("laptop")
+
+
+NAMES = st.lists(st.sampled_from("abcdeA"), min_size=1, unique=True).map(lambda n: Classes(tuple(n), tuple(n)))
+
+
+@given(NAMES, NAMES, st.integers(0, 2))
+def test_rows_follow_their_names(old, new, unused):
+    def head(classes, unused, value):
+        rows = torch.tensor([value(name) for name in classes.names])
+        scores = torch.cat([rows, torch.full([unused], -1.0), torch.tensor([value("~")])])
+        return {"roi_head.head.classes.bias": scores, "roi_head.head.deltas.bias": rows.repeat_interleave(4)}
+
+    settings = Settings()
+    source = Checkpoint(Path(), head(old, unused, lambda name: float(ord(name))), settings.model, settings.input, old)
+    expected = head(new, 0, lambda name: float(ord(name)) * (name in (*old.names, "~")))
+    torch.testing.assert_close(adopt_weights(head(new, 0, lambda _: 0.0), settings, new, source), expected)
