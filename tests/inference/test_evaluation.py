@@ -18,6 +18,7 @@ from fpn_det.reports.scores import PRECISIONS, RECALLS
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.weights.checkpoint import read_checkpoint
+from tests.inference.labelled import edit_val, label_with
 
 FIGURES = PRECISIONS + RECALLS
 
@@ -26,25 +27,9 @@ def figures(metrics):
     return {key: metrics[key] for key in FIGURES}
 
 
-def edit_val(root, change):
-    path = root / "annotations/instances_val.json"
-    document = json.loads(path.read_text())
-    change(document)
-    path.write_text(json.dumps(document))
-
-
 @pytest.fixture
 def root(shapes_root, detector):
-    def relabel(document):
-        document["annotations"] = []
-        for image in document["images"]:
-            [found] = detector([shapes_root / "val" / image["file_name"]])
-            for (x1, y1, x2, y2), label in zip(found.boxes[::3].tolist(), found.labels[::3].tolist(), strict=True):
-                ids = {"id": len(document["annotations"]), "image_id": image["id"], "category_id": label + 1}
-                document["annotations"].append({**ids, "bbox": [x1, y1, (x2 - x1) * 0.88, y2 - y1]})
-
-    edit_val(shapes_root, relabel)
-    return shapes_root
+    return label_with(detector, shapes_root)
 
 
 @pytest.fixture
@@ -54,7 +39,9 @@ def val(root):
 
 @pytest.fixture
 def evaluate(tiny_checkpoint, root):
-    return lambda *keys, source=tiny_checkpoint: fpn_det.evaluate(source, [f"data.root={root}", *keys])
+    return lambda *keys, source=tiny_checkpoint: fpn_det.evaluate(
+        source, [f"data.root={root}", "eval.report=false", *keys]
+    )
 
 
 def test_the_command_writes_its_files_apart_from_the_run(evaluate, tiny_checkpoint, capsys):
@@ -135,12 +122,12 @@ def test_weights_that_do_not_fit_are_an_error(evaluate, tiny_checkpoint):
 
 def test_the_batch_size_does_not_change_the_figures(detector, val):
     batched = evaluate_split(detector, val, EvalSettings()).metrics
-    detector.batch_pixels = 1
+    detector.network.batch_pixels = 1
     assert figures(evaluate_split(detector, val, EvalSettings()).metrics) == pytest.approx(figures(batched), abs=1e-3)
 
 
 def test_two_processes_take_each_image_once(evaluate, tiny_checkpoint, root):
-    alone = evaluate("output=one", "eval.proposals=true")
+    alone = evaluate("output=one", "eval.proposals=true", "eval.report=true")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["-m", "fpn_det", "eval", tiny_checkpoint, f"data.root={root}", "output=two", "eval.proposals=true"]
     environment = os.environ | {"PYTHONPATH": str(Path(fpn_det.__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
@@ -154,3 +141,5 @@ def test_two_processes_take_each_image_once(evaluate, tiny_checkpoint, root):
     assert shared["proposals"] == pytest.approx(alone["proposals"], abs=1e-3)
     one, two = (json.loads(Path(name, "predictions.json").read_text()) for name in ("one", "two"))
     assert [row["image_id"] for row in two] == [row["image_id"] for row in one]
+    one, two = (json.loads(Path(name, "report.json").read_text()) for name in ("one", "two"))
+    assert two["lost"] == one["lost"]

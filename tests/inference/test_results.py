@@ -137,7 +137,8 @@ def test_class_names_stay_text(capsys):
     names = ["café", "no", "010", "${x}", "<b>", "=1+1", "[b]", ":smile:"]
     evaluate([truth(id=i, category_id=i) for i in range(len(names))], [], categories=dict(enumerate(names)))
     assert list(written("metrics.json")["per_class"]) == names
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-len(names) :]] == names
+    rows = capsys.readouterr().out.split("\n\n")[2].splitlines()[1:]
+    assert [row.split()[0] for row in rows] == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

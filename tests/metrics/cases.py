@@ -39,7 +39,7 @@ def perfect(split):
     return Predictions(split.owners, split.objects.boxes, np.ones(len(split.objects)), split.objects.labels)
 
 
-def random_case(seed, difficult=0.15):
+def random_case(seed, difficult=0.15, crowd=0, misnamed=0):
     """Objects on a coarse grid and detections near them, so that duplicates, ties and near misses are common."""
     rng = np.random.default_rng(seed)
     images, rows = [], []
@@ -48,7 +48,8 @@ def random_case(seed, difficult=0.15):
         for _ in range(rng.integers(0, 7)):
             start, label = rng.integers(0, 6, 2) * 10, int(rng.integers(2))
             box = np.r_[start, start + rng.integers(2, 14, 2) * 10]
-            images[-1].append(thing(box, label, difficult=rng.random() < difficult))
+            images[-1].append(thing(box, label, bool(crowd) and rng.random() < crowd, rng.random() < difficult))
             for _ in range(rng.integers(0, 4)):
-                rows.append((image, box + rng.integers(-1, 2, 4) * 7, rng.integers(1, 9) / 8, label))
+                named = 1 - label if misnamed and rng.random() < misnamed else label
+                rows.append((image, box + rng.integers(-1, 2, 4) * 7, rng.integers(1, 9) / 8, named))
     return make_split(*images, names="ab"), make_predictions(*rows)

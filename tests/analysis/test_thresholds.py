@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from fpn_det.analysis.mistakes import find_mistakes
+from fpn_det.analysis.thresholds import choose_thresholds
+from fpn_det.metrics.matches import match
+from fpn_det.schema.evaluation import EvalSettings
+from tests.metrics.cases import make_predictions, make_split, random_case, thing
+
+
+def ranking(*rows, objects=4):
+    """One class's detections, as (score, whether it is right). A second class has no objects."""
+    boxes = [(100 * k, 0, 100 * k + 50, 50) for k in range(objects)]
+    free = iter(boxes)
+    found = make_predictions(*((0, next(free) if right else (0, 500, 50, 550), score) for score, right in rows))
+    return match(make_split(list(map(thing, boxes)), names="ab"), found, "coco", 100)
+
+
+def chosen(matches, stored=None, **keys):
+    thresholds = choose_thresholds(matches, EvalSettings(**keys), stored)
+    return thresholds, find_mistakes(matches, [threshold.score for threshold in thresholds]).by_class
+
+
+MIXED = (0.9, True), (0.8, False), (0.7, True), (0.6, True), (0.2, False), (0.1, False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "threshold", "precision", "recall"),
+    [({}, 0.4, 0.75, 0.75), ({"target_precision": 0.8}, 0.85, 1, 0.25), ({"target_recall": 0.5}, 0.4, 0.75, 0.75)],
+)
+def test_a_threshold_lies_between_two_scores(keys, threshold, precision, recall):
+    (ours, _), (tally, _) = chosen(ranking(*MIXED), **keys)
+    assert (*ours, tally.precision, tally.recall) == (threshold, None, precision, recall)
+
+
+def test_a_target_out_of_reach_and_a_class_without_objects_are_named():
+    (ours, empty), (tally, _) = chosen(ranking(*MIXED), target_recall=0.9)
+    assert "recall of 0.9; the most is 0.75" in ours.note
+    assert (tally.precision, tally.recall) == (0.75, 0.75)
+    assert empty == (0.5, "it has no objects here, so its threshold is left at 0.5")
+    assert "the most is 0.5" in chosen(ranking((0.9, False), (0.8, True)), target_precision=0.9)[0][0].note
+    assert "no detection of it is right" in chosen(ranking((0.9, False)))[0][0].note
+
+
+def test_no_threshold_parts_scores_that_rounding_could_swap():
+    (ours, _), (tally, _) = chosen(ranking((0.9, True), (0.6000001, True), (0.6, False)), target_precision=1)
+    assert (ours.score, tally.detections) == (0.75, 1)
+
+
+def test_stored_thresholds_stand_until_others_are_asked_for():
+    assert [t.score for t in chosen(ranking(*MIXED), (0.15, 0.3))[0]] == [0.15, 0.3]
+    assert [t.score for t in chosen(ranking(*MIXED), (0.15, 0.3), store_thresholds=True)[0]] == [0.4, 0.3]
+
+
+@pytest.mark.parametrize("protocol", ["coco", "voc12"])
+def test_no_other_threshold_does_better(protocol):
+    for seed in range(25):
+        matches = match(*random_case(seed, crowd=0.1, misnamed=0.2), protocol, 100)
+        every = [find_mistakes(matches, [score] * 2).by_class[0] for score in np.arange(1, 9) / 8]
+        if not (every := [tally for tally in every if tally.correct]):
+            continue
+        assert chosen(matches)[1][0].f1 == pytest.approx(max(tally.f1 for tally in every))
+        for given, other in ("recall", "precision"), ("precision", "recall"):
+            (threshold, _), (ours, _) = chosen(matches, **{f"target_{given}": 0.6})
+            enough = [getattr(tally, other) for tally in every if getattr(tally, given) >= 0.6]
+            assert (getattr(ours, given) >= 0.6) == (threshold.note is None) == bool(enough)
+            assert not enough or getattr(ours, other) == max(enough)
