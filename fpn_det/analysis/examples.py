@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from fpn_det.analysis.mistakes import ERRORS, NONE, Outcome
+from fpn_det.analysis.mistakes import ERRORS, NEAR_IOU, NONE
 from fpn_det.analysis.report import Report
 from fpn_det.analysis.stages import TITLES, Stage
 from fpn_det.data.images import read_image
@@ -30,8 +30,7 @@ class Example:
     record: Record
     title: str
     detail: str
-    truth: Box | None
-    found: Box | None
+    boxes: dict[str, Box]  # the label is `truth`, the detection `found`, and one that has the object already `first`
     view: Box
     neighbours: list[Box]  # the other labels in view
     jpeg: bytes | None = None
@@ -54,7 +53,7 @@ def pick_examples(report: Report) -> dict[str, list[Example]]:
     chosen = {SUSPECTS: worst(mistakes.suspects)}
     for error in ERRORS:
         chosen[error.key] = worst(np.setdiff1d(np.flatnonzero(mistakes.outcomes == error), chosen[SUSPECTS]))
-    examples = {key: [_describe(report, row, split[images[row]]) for row in rows] for key, rows in chosen.items()}
+    examples = {key: [_describe(report, row, images[row]) for row in rows] for key, rows in chosen.items()}
 
     by_file = defaultdict(list)
     for example in (example for group in examples.values() for example in group):
@@ -66,23 +65,30 @@ def pick_examples(report: Report) -> dict[str, list[Example]]:
     return examples
 
 
-def _describe(report: Report, row: int, record: Record) -> Example:
-    mistakes, names = report.mistakes, report.split.classes.names
-    target, detection, (true, detected) = mistakes.objects[row], mistakes.detections[row], mistakes.labels
-    truth = report.split.objects.boxes[[target] if target != NONE else []]
-    found = mistakes.matches.found.boxes[[detection] if detection != NONE else []]
+def _describe(report: Report, row: int, image: int) -> Example:
+    mistakes, split, names = report.mistakes, report.split, report.split.classes.names
+    found, truth, record = mistakes.matches.found, split.objects, split[image]
+    target, detection, boxes = mistakes.objects[row], mistakes.detections[row], {}
     if detection == NONE:
-        title, detail = names[true[row]], TITLES[Stage(report.losses.stages[target])]
+        title, detail = names[truth.labels[target]], TITLES[Stage(report.losses.stages[target])]
     else:
-        title, detail = names[detected[row]], f"score {mistakes.matches.found.scores[detection]:.2f}"
-    if mistakes.outcomes[row] == Outcome.WRONG_CLASS:
-        title = f"{names[true[row]]} taken for {title}"
-    if mistakes.outcomes[row] == Outcome.LOOSE_BOX:
-        detail += f", IoU {np.floor(overlaps(found, truth).item() * 100) / 100:.2f}"
-    view, labels = _view(np.vstack([truth, found]), record), record.objects.boxes
+        title, detail = names[found.labels[detection]], f"score {found.scores[detection]:.2f}"
+        iou = overlaps(found.boxes[[detection]], record.objects.boxes)[0] * ~record.objects.crowd
+        if target == NONE and iou.max(initial=0) >= NEAR_IOU:  # it has no object of its own, but lies on one
+            target = split.starts[image] + iou.argmax()
+            for first in mistakes.detections[(mistakes.objects == target) & (mistakes.detections != NONE)]:
+                boxes["first"] = found.boxes[first]
+        boxes["found"] = found.boxes[detection]
+        if target != NONE:
+            detail += f", IoU {np.floor(iou[target - split.starts[image]] * 100) / 100:.2f}"
+            if truth.labels[target] != found.labels[detection]:
+                title = f"{names[truth.labels[target]]} as {title}"
+    if target != NONE:
+        boxes = {"truth": truth.boxes[target], **boxes}
+    view, labels = _view(np.vstack(list(boxes.values())), record), record.objects.boxes
     neighbours = labels[shared_area(labels, view) > 0][:MOST_NEIGHBOURS].tolist()
     return Example(
-        record, title, detail, truth.ravel().tolist() or None, found.ravel().tolist() or None, view.tolist(), neighbours
+        record, title, detail, {role: box.tolist() for role, box in boxes.items()}, view.tolist(), neighbours
     )
 
 

@@ -137,10 +137,7 @@ def _advise_on_proposals(lost: np.ndarray, settings: Settings) -> Advice:
     tiny = int((lost["side"] < smallest).sum())
     facts = f"No box of the RPN fitted these. Once resized, {tiny:,} are below the smallest anchor ({smallest:g} px)."
     if 2 * tiny < len(lost):
-        return Advice(
-            f"{facts} For the others, train longer, and let `fpn-det check` fit model.anchors to their shapes.",
-            [f"model.rpn.test_candidates={2 * settings.model.rpn.test_candidates}"],
-        )
+        return Advice(f"{facts} For the others, train longer, with the model.anchors that the check command suggests.")
     sides = {"test_side": settings.input.inference_side, "max_side": settings.input.max_side}
     return Advice(
         f"{facts} A larger input helps, most of all when input.short_sides is raised in training too. For large "

@@ -120,6 +120,7 @@ def test_names_stay_text_pictures_show_and_links_lead_somewhere(show, capsys):
     assert page.locator("#suspects figure").count() == min(len(report["likely_missing_labels"]), 8) > 0
     assert page.locator("#curves .chosen").count() == len(NAMES) - 1
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+    assert page.eval_on_selector("#classes .scroll", "table => table.scrollWidth <= table.clientWidth")
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 
