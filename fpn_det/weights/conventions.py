@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from annotated_types import Len
+from torch import Tensor
 
+from fpn_det.ops.boxes import box_sides
+from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.section import Positive
 from fpn_det.weights.foreign import CLASSIFIER, Foreign
 from fpn_det.weights.naming import COCO_SLOTS
@@ -49,21 +52,36 @@ class Conventions:
     names: Any = None  # of the classes, where the file has them
 
 
-def torchvision_conventions(model: Foreign, style: str | None) -> Conventions:
-    # torchvision gives its v1 COCO weights an epsilon of 0. They have frozen BatchNorm, and come from no training run.
-    published = (
-        len(model[CLASSIFIER]) == len(COCO_SLOTS) + 1
-        and model.architecture()["model.backbone.name"] == "resnet50"
-        and not model.has("backbone.body.bn1.num_batches_tracked")
-        and not model.has("neck.laterals.0.norm.weight")
-        and "optimizer" not in model.wrapper
+def torchvision_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
+    conventions = Conventions(STYLES[asked.style or "pytorch"], TORCHVISION_KEYS)
+    # A model that is built with the v1 COCO weights has frozen BatchNorm, whose epsilon torchvision then sets to 0.
+    like_v1 = model.architecture()["model.backbone.name"] == "resnet50" and not any(
+        map(model.has, ["backbone.body.bn1.num_batches_tracked", "neck.laterals.0.norm.weight"])
     )
-    return Conventions(STYLES[style or "pytorch"], TORCHVISION_KEYS, 0.0 if published else NORM_EPS)
+    if like_v1 and len(model[CLASSIFIER]) == len(COCO_SLOTS) + 1 and "optimizer" not in model.wrapper:
+        return replace(conventions, norm_eps=0.0)
+    if like_v1 and asked.norm_eps is None:
+        log.info(f"If {model.path} was trained from torchvision's COCO weights, add convert.norm_eps=0 to match it.")
+    return conventions
 
 
-def detectron2_conventions(model: Foreign, style: str | None) -> Conventions:
+def detectron2_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
     keys = {"model.roi.sampling_ratio": 0, "input.rounding": "nearest", "input.antialias": True}
-    return Conventions(STYLES[style] if style else _detectron2_style(model), keys)
+    return Conventions(STYLES[asked.style] if asked.style else _detectron2_style(model), keys | _saved_anchors(model))
+
+
+def _saved_anchors(model: Foreign) -> dict[str, Any]:
+    """Older releases saved each level's anchors, as boxes."""
+    levels = [boxes for key, boxes in sorted(model.weights.items()) if ".cell_anchors." in key]
+    if not levels:
+        return {}
+
+    def distinct(values: Tensor) -> list[float]:
+        return list(dict.fromkeys(float(f"{value:.4g}") for value in values.tolist()))
+
+    sides = [box_sides(boxes) for boxes in levels]
+    sizes, ratios = [distinct(level.prod(1).sqrt()) for level in sides], distinct(sides[0][:, 1] / sides[0][:, 0])
+    return {"model.anchors.sizes": sizes, "model.anchors.ratios": ratios}
 
 
 def _detectron2_style(model: Foreign) -> Style:

@@ -53,9 +53,7 @@ def is_checkpoint(content: Any) -> bool:
 def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -> Checkpoint:
     """A checkpoint that detects what the model does in its own library."""
     shown, first_id = model.architecture(), int(model.layout.background_first)
-    conventions = CONVENTIONS[model.layout](model, asked.style)
-    if asked.norm_eps is not None:
-        conventions = replace(conventions, norm_eps=asked.norm_eps)
+    conventions = _conventions(model, asked)
     rows = name_rows(len(model[CLASSIFIER]) - 1, first_id, asked.classes, conventions.names, str(model.path))
     classes = classes_of(rows, first_id)
     shown["model.roi.unused_classes"] = len(rows) - len(classes)
@@ -66,7 +64,7 @@ def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -
     settings = with_values(Settings(), values, model.path)
 
     weights = _gather(model, settings.model, rows)
-    _fold_conventions(weights, conventions, model.path)
+    _fold_conventions(weights, conventions)
     if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
         raise UserError(f"{model.path} has numbers that are not finite, in {broken[0]}. Use an earlier checkpoint.")
     log.info(
@@ -75,6 +73,13 @@ def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -
         f"{conventions.norm_eps:g}."
     )
     return Checkpoint(model.path, weights, settings.model, settings.input, classes)
+
+
+def _conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
+    usual = CONVENTIONS[model.layout](model, asked)
+    style = vars(usual.style) | {"mean": asked.mean or usual.style.mean, "std": asked.std or usual.style.std}
+    norm_eps = usual.norm_eps if asked.norm_eps is None else asked.norm_eps
+    return replace(usual, style=parse(Style, style, model.path), norm_eps=norm_eps)
 
 
 def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights:
@@ -118,14 +123,14 @@ def _class_rows(name: str, weight: torch.Tensor, rows: list[str], background_fir
     return boxes.expand(len(rows) + background_first, *boxes.shape[1:])[used].flatten(0, 1)
 
 
-def _fold_conventions(weights: Weights, conventions: Conventions, path: Path) -> None:
+def _fold_conventions(weights: Weights, conventions: Conventions) -> None:
     """Our model takes RGB and has one epsilon, so the weights make up for theirs."""
-    style = parse(Style, vars(conventions.style), path)
+    style = conventions.style
     order = [2, 1, 0] if style.bgr else [0, 1, 2]
     weights["backbone.body.conv1.weight"] = weights["backbone.body.conv1.weight"][:, order]
     for name, values in zip(STATISTICS, (style.mean, style.std), strict=True):
         weights[name] = torch.tensor(values)[order]
     for name in [name for name in weights if name.startswith("backbone.") and name.endswith("running_var")]:
-        # Into the scale: real variances go down to 1e-14, which float32 would lose in a difference from the epsilon.
+        # Into the scale: real variances go down to 1e-15, which float32 would lose in a difference from the epsilon.
         variance, scale = weights[name].double(), name.replace("running_var", "weight")
         weights[scale] = (weights[scale] * ((variance + NORM_EPS) / (variance + conventions.norm_eps)).sqrt()).float()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.weights.conventions import STYLES, Conventions, Style, comes_from_caffe
 from fpn_det.weights.foreign import Foreign
 
@@ -95,7 +96,7 @@ def _entries(node: ast.expr, path: str) -> Iterator[tuple[str, Any]]:
                 yield path, list(value) if isinstance(value, tuple) else value
 
 
-def mmdetection_conventions(model: Foreign, style: str | None) -> Conventions:
+def mmdetection_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
     meta = _section(model.wrapper, "meta")
     config = Config(meta.get("cfg") or meta.get("config"))
     if departures := config.departures(REQUIRED):
@@ -107,7 +108,7 @@ def mmdetection_conventions(model: Foreign, style: str | None) -> Conventions:
     dataset = _section(meta, "dataset_meta")
     names = dataset.get("classes") or dataset.get("CLASSES") or meta.get("CLASSES")
     names = [names] if isinstance(names, str) else names  # ("cat") without its comma
-    return Conventions(STYLES[style] if style else _style(model, config), _keys(config), names=names)
+    return Conventions(STYLES[asked.style] if asked.style else _style(model, config), _keys(config), names=names)
 
 
 def _section(parent: dict[Any, Any], name: str) -> dict[Any, Any]:

@@ -37,9 +37,8 @@ def published_v1(**arguments):
     body = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=5)
     model = peers.enliven(detection.FasterRCNN(body, 91, **arguments))
     overwrite_eps(model, 0.0)
-    model.backbone.body.bn1.running_var[:8] *= 1e-12  # as in the real file, where the epsilon decides such channels
+    model.backbone.body.bn1.running_var[:8] *= 1e-12  # as in ImageNet weights, where the epsilon decides such channels
     model.backbone.body.bn1.weight[:8] *= 1e-6
-    model.roi_heads.box_predictor.cls_score.weight.data *= 4
     return model, peers.renamed(model.state_dict(), peers.TO_OLD_TORCHVISION)
 
 
@@ -89,6 +88,7 @@ def imitation(monkeypatch, caffe, sizes):
     model = peers.enliven(peers.small_peer("resnet50", anchors=anchors, **SMALL))
     monkeypatch.setattr(poolers, "roi_align", partial(poolers.roi_align, aligned=True))
     model.roi_heads.box_roi_pool.sampling_ratio = 0
+    model.roi_heads.box_predictor.cls_score.weight.data *= 0.2  # so that no one class takes all
     if caffe:
         body = model.backbone.body
         for block in body.layer2[0], body.layer3[0], body.layer4[0]:

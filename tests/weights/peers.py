@@ -36,6 +36,8 @@ TO_MMDETECTION = [
     (r"^roi_heads\.box_predictor\.cls_score", "roi_head.bbox_head.fc_cls"),
     (r"^roi_heads\.box_predictor\.bbox_pred", "roi_head.bbox_head.fc_reg"),
 ]
+# So that the scores depend on the image even after four more convolutions, and boxes stay near their anchors.
+GAINS = {"box_head": 1.7, "cls_score": 2, "bbox_pred": 0.3}
 TO_OLD_TORCHVISION = [(r"(_blocks\.\d)\.0\.", r"\1."), (r"^rpn\.head\.conv\.0\.0", "rpn.head.conv")]
 
 
@@ -79,7 +81,8 @@ def enliven(model, seed=0):
         elif tensor.ndim == 1:
             tensor.uniform_(0.5, 0.9, generator=generator)
         else:
-            bound = (3 / tensor[0].numel()) ** 0.5 * (0.3 if name.startswith("rpn.head.bbox_pred") else 1)
+            gain = next((gain for part, gain in GAINS.items() if part in name), 1)
+            bound = gain * (3 / tensor[0].numel()) ** 0.5
             tensor.uniform_(-bound, bound, generator=generator)
     return model.eval()
 

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,7 @@ class Program:
         return self.call
 
 
+@cache
 def torchvision(classes=3, backbone="resnet18"):
     return peers.blank(peers.small_peer(backbone, classes))
 
@@ -195,6 +197,17 @@ def test_the_style_of_a_file_that_does_not_state_it(read, caplog):
     assert style(detectron2(), style="pytorch") == style(detectron2(backbone="resnext50_32x4d")) == (False, 58)
     saved = {"pixel_mean": torch.tensor([124.0, 116, 104]), "pixel_std": torch.tensor([7.0, 8, 9])}
     assert style(detectron2() | saved) == (False, 7)
+    assert style(detectron2(), std=[2, 3, 4]) == (True, 4)
+
+
+def test_anchors_that_detectron2_saved_are_used(read):
+    halves = torch.tensor([[ratio**-0.5, ratio**0.5] for ratio in (0.33, 1, 3)]) / 2
+    cells = {
+        f"proposal_generator.anchor_generator.cell_anchors.{k}": torch.cat([-halves, halves], 1) * 10 * 2**k
+        for k in range(5)
+    }
+    anchors = read(detectron2() | cells).model_settings.anchors
+    assert (anchors.sizes, anchors.ratios) == ([[10], [20], [40], [80], [160]], [0.33, 1, 3])
 
 
 def test_the_epsilon_is_zero_only_for_torchvisions_published_weights(read):
