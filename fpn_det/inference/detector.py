@@ -166,7 +166,7 @@ class Detector:
         """Take one image's answers from the stream."""
         count = len(grid.tops) * len(grid.lefts)
         tiles = (self._views.join(list(islice(answers, len(self._views))), grid.width) for _ in range(count))
-        return stitch(list(track(tiles, "Tiles", count) if count >= MANY_TILES else tiles), grid)
+        return stitch(list(track(tiles, "Tiles", count) if count >= MANY_TILES else tiles), grid, self._views.nms_iou)
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

@@ -6,6 +6,7 @@ two copies of a small object, for a piece and its whole, and for two pieces of a
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ from fpn_det.data.tiles import Grid
 from fpn_det.inference.network import Answer
 from fpn_det.metrics.boxes import Boxes, overlaps
 
+Rows = NDArray[np.int64]
+
 SAME_IOU = 0.5
 EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it
 
 
-def stitch(answers: Sequence[Answer], grid: Grid) -> Answer:
+def stitch(answers: Sequence[Answer], grid: Grid, nms_iou: float) -> Answer:
     """Join an answer for each of the grid's windows. No cap applies to the whole."""
     if len(answers) == 1:
         return answers[0]
@@ -27,19 +30,31 @@ def stitch(answers: Sequence[Answer], grid: Grid) -> Answer:
     boxes, scores, labels = (np.concatenate(column) for column in list(zip(*answers, strict=True))[:3])
     found = _Seen(boxes + windows[:, [0, 1, 0, 1]][tiles], scores, labels, tiles, grid)
 
-    objects = [found.as_one(rows) for rows in found.groups()]
+    objects = sorted((found.as_one(rows) for rows in found.groups()), key=itemgetter(0))
     rows = np.array([row for row, _ in objects], np.int64)
     joined = np.array([box for _, box in objects], np.float32).reshape(-1, 4)
     answer = Answer(joined, scores[rows], labels[rows], _proposals(answers, windows))
-    return answer.only(np.argsort(-answer.scores, kind="stable"))
+    order = np.argsort(-answer.scores, kind="stable")
+    return answer.only(order[~_suppressed(answer, tiles[rows], grid, nms_iou)[order]])
+
+
+def _suppressed(answer: Answer, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
+    """NMS between neighbouring tiles: one's second guess at an object may lie on the other's first."""
+    rivals = []
+    for _, _, ours, theirs in _neighbours(grid, tiles):
+        iou = overlaps(answer.boxes[ours].astype(float), answer.boxes[theirs].astype(float))
+        i, j = np.nonzero((iou > nms_iou) & (answer.labels[ours, None] == answer.labels[theirs]))
+        rivals += [sorted((-answer.scores[row], row) for row in pair) for pair in zip(ours[i], theirs[j], strict=True)]
+    lost = np.zeros(len(tiles), np.bool_)
+    for (_, better), (_, worse) in sorted(rivals):
+        lost[worse] |= not lost[better]
+    return lost
 
 
 class _Seen:
     """Every tile's detections, one to a row, in the image's pixels."""
 
-    def __init__(
-        self, boxes: Boxes, scores: NDArray[np.float32], labels: NDArray[np.int64], tiles: NDArray[np.int64], grid: Grid
-    ) -> None:
+    def __init__(self, boxes: Boxes, scores: NDArray[np.float32], labels: Rows, tiles: Rows, grid: Grid) -> None:
         self.boxes, self.scores, self.labels, self.tiles, self.grid = boxes, scores, labels, tiles, grid
         self.windows = windows = grid.windows
         on_border = windows == [*windows[0, :2], *windows[-1, 2:]]
@@ -50,10 +65,8 @@ class _Seen:
 
     def groups(self) -> list[list[int]]:
         """The rows of each object. A tile has told its own detections apart, so it gives at most one to a group."""
-        starts = np.searchsorted(self.tiles, np.arange(len(self.windows) + 1))
         pairs, outseen = [], np.zeros(len(self.tiles), np.bool_)
-        for first, second in _neighbours(self.grid):
-            ours, theirs = (np.arange(starts[tile], starts[tile + 1]) for tile in (first, second))
+        for first, second, ours, theirs in _neighbours(self.grid, self.tiles):
             pairs += self._agreements(ours, theirs, first, second)
             for rows, other in (ours, second), (theirs, first):
                 outseen[rows] |= self._room(self.boxes[rows], other).min(1) >= self.edge
@@ -79,13 +92,11 @@ class _Seen:
         pieces = self.boxes[rows]
         return rows[self.scores[rows].argmax()], np.concatenate([pieces[:, :2].min(0), pieces[:, 2:].max(0)])
 
-    def _room(self, boxes: Boxes, tiles: NDArray[np.int64] | int) -> Boxes:
+    def _room(self, boxes: Boxes, tiles: Rows | int) -> Boxes:
         """How far each side of a box lies inside the tile's seams: [N, 4]."""
         return (boxes - self.seams[tiles]) * [1, 1, -1, -1]
 
-    def _agreements(
-        self, ours: NDArray[np.int64], theirs: NDArray[np.int64], first: int, second: int
-    ) -> list[tuple[float, int, int]]:
+    def _agreements(self, ours: Rows, theirs: Rows, first: int, second: int) -> list[tuple[float, int, int]]:
         """The pairs of rows that may be one object, each after a weight that puts the surest first."""
         both = self.windows[[first, second]]
         low, high = np.tile(both[:, :2].max(0), 2), np.tile(both[:, 2:].min(0), 2)
@@ -95,19 +106,21 @@ class _Seen:
         return list(zip(weights.tolist(), ours[i].tolist(), theirs[j].tolist(), strict=True))
 
 
-def _neighbours(grid: Grid) -> Iterator[tuple[int, int]]:
-    """Each pair of tiles that overlap."""
+def _neighbours(grid: Grid, tiles: Rows) -> Iterator[tuple[int, int, Rows, Rows]]:
+    """Each pair of tiles that overlap, and the places of each in the sorted `tiles`."""
 
-    def meeting(starts: NDArray[np.int64], length: int) -> list[list[int]]:
+    def meeting(starts: Rows, length: int) -> list[list[int]]:
         return np.argwhere(abs(starts[:, None] - starts) < length).tolist()
 
     columns = len(grid.lefts)
+    places = np.split(np.arange(len(tiles)), np.searchsorted(tiles, np.arange(1, len(grid.tops) * columns)))
     for (row, other_row), (column, other) in product(meeting(grid.tops, grid.height), meeting(grid.lefts, grid.width)):
         if (row, column) < (other_row, other):
-            yield row * columns + column, other_row * columns + other
+            first, second = row * columns + column, other_row * columns + other
+            yield first, second, places[first], places[second]
 
 
-def _proposals(answers: Sequence[Answer], windows: NDArray[np.int64]) -> NDArray[np.float32]:
+def _proposals(answers: Sequence[Answer], windows: Rows) -> NDArray[np.float32]:
     """Every tile's best, then every tile's second best, and so on."""
     corners = windows[:, [0, 1, 0, 1]].astype(np.float32)
     boxes = np.concatenate([answer.proposals + corner for answer, corner in zip(answers, corners, strict=True)])

@@ -70,7 +70,9 @@ class TorchNetwork:
         sizes, (height, width, _) = self.input_settings, view.pixels.shape
         max_side = sizes.max_side * view.side // sizes.inference_side  # or a wide image would have one size only
         shape = resized_shape(height, width, view.side, max_side, sizes.rounding)
-        pixels = torch.from_numpy(np.require(view.pixels, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+        # NumPy's large temporaries are used again. Torch's are aligned, and would leave holes of gigabytes in the heap.
+        dtype = np.float32 if self.device.type == "cpu" else np.uint8
+        pixels = torch.from_numpy(np.require(view.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
         return Input(resize(pixels.to(self.device), shape, sizes.antialias), height, width)
 
     def _windows(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:

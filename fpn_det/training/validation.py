@@ -11,10 +11,11 @@ from torch import nn
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.sampler import Draw
+from fpn_det.data.tiles import in_tiles
 from fpn_det.distributed import gather, on_first, rank, world_size
 from fpn_det.files import atomic_write
-from fpn_det.inference.detector import Detector
 from fpn_det.inference.evaluation import draw_samples, evaluate_split
+from fpn_det.inference.opening import open_detector
 from fpn_det.metrics.scoring import Metrics
 from fpn_det.records import Predictions, Split
 from fpn_det.reports.pictures import to_jpeg
@@ -34,7 +35,8 @@ LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, withi
 class Validation:
     def __init__(self, split: Split, settings: Settings, device: torch.device) -> None:
         self.split, self.settings, self.device = split, settings, device
-        self.cost_in_steps = (IMAGE_COST * len(split) + FIXED_COST) / settings.train.batch_size
+        self.tiles = in_tiles(split, settings.input)  # what the model takes as images
+        self.cost_in_steps = (IMAGE_COST * len(self.tiles) + FIXED_COST) / settings.train.batch_size
 
     def is_due(self, state: RunState, progress: float) -> bool:
         """Whether to evaluate now, before the run's end."""
@@ -57,11 +59,11 @@ class Validation:
 
     def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
         """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the figures are the same."""
-        detector = Detector.from_checkpoint(checkpoint, self.settings.device, self.settings.fast)
+        detector = open_detector(checkpoint, self.settings.device, self.settings.fast)
         evaluation = evaluate_split(detector, self.split, self.settings.eval)
         on_first(lambda: self._draw(evaluation.predictions, picture))
         count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
-        images = [i * len(self.split) // count for i in range(count)]
+        images = [i * len(self.tiles) // count for i in range(count)]
         losses = gather(self._losses(detector.model, images[rank() :: world_size()]))
         return evaluation.metrics, fmean(loss for share in losses for loss in share)
 
@@ -72,6 +74,6 @@ class Validation:
     @torch.no_grad()
     def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:
         sizes = self.settings.input
-        batcher = Batcher(self.split, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
+        batcher = Batcher(self.tiles, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
         batches = (batcher([Draw(0, image)], [[0]])[0] for image in images)
         return [float(sum(model(to_device(batch, self.device)).values())) for batch in batches]
