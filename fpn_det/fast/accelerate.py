@@ -62,3 +62,7 @@ def accelerate(model: Model) -> Model:
             if applies is None or applies(module):
                 module.__class__ = fast
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def is_accelerated(model: nn.Module) -> bool:
+    return any(isinstance(module, FastConv2d) for module in model.modules())

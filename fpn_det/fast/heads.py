@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.fast.cpu import boxes as box_kernels
+from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
-from fpn_det.fast.cpu.upsample import Double
 from fpn_det.fast.layers import conv, forget, linear
 from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
 from fpn_det.models.fpn import FPN
@@ -24,14 +24,11 @@ from fpn_det.structures import Targets
 
 class FastFPN(FPN):
     def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
-        top_down = self.enlarge(coarser, bottom_up.shape[-2:])
+        size = bottom_up.shape[2:]
+        doubles = self.upsample == "nearest" and list(size) == [2 * side for side in coarser.shape[2:]]
+        top_down = coarser if doubles else self.enlarge(coarser, size)
         lateral = cast(nn.Conv2d, self.laterals[level])
         return conv(bottom_up, lateral, getattr(lateral, "norm", None), addend=top_down)
-
-    def enlarge(self, coarser: Tensor, size: Sequence[int]) -> Tensor:
-        if kernels_suit(coarser) and self.upsample == "nearest" and list(size) == [2 * n for n in coarser.shape[2:]]:
-            return Double.apply(coarser)
-        return super().enlarge(coarser, size)
 
 
 class SparseRPNHead(RPNHead):
@@ -64,8 +61,10 @@ class SparseRPNHead(RPNHead):
         """Both siblings in one pass over the hidden map."""
         siblings, shapes = (self.objectness, self.deltas), self.objectness.out_channels
         weight, bias = (torch.cat([getattr(layer, name) for layer in siblings]) for name in ("weight", "bias"))
-        both = full_precision(F.conv2d(hidden, weight, bias)).permute(0, 2, 3, 1)
-        return Guesses(both[..., :shapes].flatten(1), both[..., shapes:].reshape(len(hidden), -1, 4))
+        spare = -len(bias) % MULTIPLE
+        weight, bias = F.pad(weight.flatten(1), (0, 0, 0, spare)), F.pad(bias, (0, spare))
+        both = full_precision(linear(hidden.permute(0, 2, 3, 1), weight, bias))
+        return Guesses(both[..., :shapes].flatten(1), both[..., shapes : 5 * shapes].reshape(len(hidden), -1, 4))
 
 
 def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[Tensor, Tensor]:

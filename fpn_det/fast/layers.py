@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from fpn_det.fast.cpu.convolution import Convolve, Pointwise, choose, prepare
+from fpn_det.fast.cpu.convolution import Pointwise, choose, prepare
+from fpn_det.fast.cpu.convolve import Convolve
+from fpn_det.fast.cpu.matmul import matmul
+from fpn_det.fast.cpu.pool import has_room
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
 
@@ -22,7 +25,7 @@ _derived: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, Tensor]], dict[Hash
 def conv(
     x: Tensor, layer: nn.Conv2d, norm: nn.Module | None = None, addend: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """relu(norm(layer(x)) + addend)"""
+    """relu(norm(layer(x)) + addend). An addend of half the height and width is doubled, by repeating its pixels."""
     if norm is not None and type(norm) is not FrozenBatchNorm2d:
         return _finish(norm(conv(x, layer)), addend, relu)
     scale, bias = _affine(layer, norm)
@@ -38,7 +41,10 @@ def conv(
         forget(layer)
         filters = derive()
     else:
-        filters = _remember(layer, [layer.weight] if scale is None else [layer.weight, scale], algorithm, derive)
+        worth_keeping = algorithm is None or has_room()
+        filters = _remember(
+            layer, [layer.weight] if scale is None else [layer.weight, scale], algorithm, derive, worth_keeping
+        )
     if algorithm is not None:
         return Convolve.apply(x, layer.weight, bias, addend, scale, relu, algorithm, filters)
     return _finish(F.conv2d(x, filters, bias, layer.stride, layer.padding, layer.dilation, layer.groups), addend, relu)
@@ -52,6 +58,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -
     rows, weight = x.reshape(-1, inputs, 1, 1), weight[..., None, None]
     y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
     return y.view(*x.shape[:-1], outputs)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, for two matrices or two batches of them, without gradients."""
+    if kernels_suit(left) and all(
+        1 in part.stride()[-2:] and part.shape[-2] % MULTIPLE == part.shape[-1] % MULTIPLE == 0
+        for part in (left, right)
+    ):
+        return matmul(left, right)
+    return left @ right
 
 
 def forget(layer: nn.Module) -> None:
@@ -78,11 +94,14 @@ def _uncached(parameter: Tensor) -> Tensor:
 
 
 def _finish(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:
-    y = y if addend is None else y.add_(addend)
+    if addend is not None:
+        y = y.add_(addend if addend.shape == y.shape else F.interpolate(addend, y.shape[2:]))
     return y.relu_() if relu else y
 
 
-def _remember(owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T]) -> T:
+def _remember(
+    owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T], keep: bool = True
+) -> T:
     """`derive()`, computed again only once a source has been written to, moved or replaced."""
     if torch.compiler.is_compiling() or any(source.is_meta or source.is_inference() for source in sources):
         return derive()
@@ -93,6 +112,8 @@ def _remember(owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive
     ):
         # The stamp holds the old memory, so that no other tensor can come to have its address.
         stamps, values = _derived[owner] = [(source._version, source.detach()) for source in sources], {}
+    if key not in values and not keep:
+        return derive()
     if key not in values:
         with torch.inference_mode(False), torch.no_grad():  # what is kept may serve in training later
             values[key] = derive()

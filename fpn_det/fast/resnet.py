@@ -7,37 +7,44 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from fpn_det.fast.cpu.convolve import keep
+from fpn_det.fast.cpu.layout import empty_planes
+from fpn_det.fast.cpu.support import kernels_suit
 from fpn_det.fast.layers import conv
 from fpn_det.models.backbone import Backbone
 from fpn_det.structures import Images
 
 STEM = {"conv1": nn.Conv2d, "act1": nn.ReLU, "maxpool": nn.MaxPool2d}
 STAGES = ["layer1", "layer2", "layer3", "layer4"]
-BAND_PIXELS, FEWEST_ROWS = 320_000, 24
+BAND_PIXELS, FEWEST_ROWS = 160_000, 24
 MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
 
 
 class FastResNet(Backbone):
     def forward(self, images: Images) -> list[Tensor]:
-        x = self.normalise(images)
-        in_bands = x.is_cpu and type(self.body.bn1) is FrozenBatchNorm2d
-        maps = [self._stem_in_bands(x) if in_bands else self._stem(x)]
+        in_bands = kernels_suit(self.mean) and type(self.body.bn1) is FrozenBatchNorm2d
+        maps = [self._stem_in_bands(images) if in_bands else self._stem(images)]
         for stage in STAGES[: len(self.stages)]:
-            maps.append(self.body[stage](maps[-1]))
+            maps.append(keep(self.body[stage](maps[-1])))
         return maps[1:]
 
-    def _stem(self, x: Tensor) -> Tensor:
+    def _stem(self, images: Images) -> Tensor:
         # ReLU and the maximum commute, and the pooled map is a quarter of the size.
-        return self.body.maxpool(conv(x, self.body.conv1, self.body.bn1)).relu_()
+        return self.body.maxpool(conv(self.normalise(images), self.body.conv1, self.body.bn1)).relu_()
 
-    def _stem_in_bands(self, x: Tensor) -> Tensor:
+    def _stem_in_bands(self, images: Images) -> Tensor:
         """The map before pooling is the largest of all. A band of it stays in the cache, and needs no fresh pages."""
-        rows, bands = max(BAND_PIXELS // (len(x) * x.shape[3] * 4), FEWEST_ROWS), []
-        for top in range(0, -(-x.shape[2] // 4), rows):
-            above = min(top, MARGIN)
-            pooled = self._stem(x[:, :, 4 * (top - above) : 4 * (top + rows + MARGIN)])
-            bands.append(pooled[:, :, above : above + rows])
-        return torch.cat(bands, 2) if len(bands) > 1 else bands[0]
+        count, height, width, _ = images.pixels.shape
+        rows = max(BAND_PIXELS // (count * width * 4), FEWEST_ROWS)
+        if height <= 4 * rows:
+            return self._stem(images)
+        whole = empty_planes(self.mean, count, self.body.conv1.out_channels, -(-height // 4), -(-width // 4))
+        for top in range(0, whole.shape[2], rows):
+            first = max(top - MARGIN, 0)
+            pixels = images.pixels[:, 4 * first : 4 * (top + rows + MARGIN)]
+            band = self._stem(Images(pixels, images.sizes - torch.tensor([4 * first, 0])))
+            whole[:, :, top : top + rows] = band[:, :, top - first :][:, :, :rows]
+        return whole
 
 
 class FastBasicBlock(BasicBlock):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from fpn_det.fast import resnet
 from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.cpu import convolve, pool, support
 from fpn_det.ops.nms import NMS
 from fpn_det.structures import to_device
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
@@ -47,7 +48,26 @@ def test_the_stem_in_bands_is_the_whole_stem(rows, monkeypatch):
     close(fast.backbone(images)[0], plain.backbone(images)[0])
 
 
-def test_prepared_weights_follow_every_change_of_the_real_ones():
+@pytest.mark.skipif(not support.ENABLED, reason="the CPU kernels do not run on this platform")
+def test_a_large_pass_keeps_a_third_less_for_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(pool, "ROOM", 0)
+    model, batch = accelerate(lively_model(small_settings("resnet50"))), random_batch(((64, 96),), (3,))
+    saved, kept, results = [], [], []
+    for large in 2**30, 0:
+        monkeypatch.setattr(convolve, "LARGE_OUTPUT", large)
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            results.append(losses_and_gradients(model, batch))
+        weights = {weight.data_ptr() for weight in model.parameters()}
+        kept.append(
+            sum({x.data_ptr(): x.numel() for x in saved if x.ndim == 4 and x.data_ptr() not in weights}.values())
+        )
+    assert_close(*results, rtol=0, atol=0)
+    assert kept[1] < 0.7 * kept[0]
+
+
+def test_prepared_weights_follow_every_change_of_the_real_ones(monkeypatch):
+    monkeypatch.setattr(pool, "ROOM", 2**40)
     plain, fast = plain_and_fast()
     batch = random_batch()
 

@@ -1,5 +1,7 @@
 """Each kernel against the library call that it replaces, over odd shapes."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,12 +10,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import support, winograd
-from fpn_det.fast.cpu.convolution import Convolve, Direct, Pointwise, prepare
+from fpn_det.fast.cpu import compiler, convolve, pool, support, winograd
+from fpn_det.fast.cpu.convolution import Direct, Pointwise, prepare
+from fpn_det.fast.cpu.convolve import Convolve
 from fpn_det.fast.cpu.ending import Ending
 from fpn_det.fast.cpu.jit import Kernel
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.winograd import Winograd
+from fpn_det.fast.layers import product
 from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
@@ -62,6 +66,14 @@ def test_matmul(seed, dtype, batch, lengths, flags):
     assert_same([result], [expected.relu() if relu else expected])
 
 
+@given(seeds, st.lists(st.sampled_from([1, 15, 16, 48]), min_size=3, max_size=3), st.booleans(), st.integers(1, 2))
+def test_the_product_of_any_two_matrices(seed, lengths, turned, step):
+    torch.manual_seed(seed)
+    m, k, n = lengths
+    left, right = torch.randn(m, k * step)[:, ::step], torch.randn(n, k).T if turned else torch.randn(k, n)
+    assert_same([product(left, right)], [left @ right])
+
+
 @needs_kernels
 def test_matmul_refuses_what_it_would_read_out_of_bounds():
     with pytest.raises(ValueError, match="cannot multiply"):
@@ -85,6 +97,29 @@ def test_convolution_in_all_three_directions(algorithm, seed, dtype, batch, heig
     result = Convolve.apply(x, weight, bias, addend, scale, relu, algorithm, prepare(algorithm, weight))
     mask, leaves = torch.rand(expected[:, :1].shape) < density, [x, weight, bias, addend]
     assert_same(with_gradients([result], leaves, mask), with_gradients([expected], leaves, mask))
+
+
+@needs_kernels
+@given(seeds, sides, sides, st.lists(st.tuples(*[st.booleans()] * 2, st.integers(0, 3)), min_size=2, max_size=6))
+def test_outputs_that_are_computed_again_give_the_same_gradients(seed, height, width, layers):
+    """In any graph, and in a second backward pass. The first addend is doubled."""
+    torch.manual_seed(seed)
+    shapes = [(2, 16, 2 * height, 2 * width), (2, 16, height, width), (len(layers), 16, 16, 3, 3), (16,)]
+    x, coarse, weights, bias = leaves = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
+    scale = torch.rand(16, dtype=torch.float64) / 4
+    ours, theirs = [coarse, x], [F.interpolate(coarse, scale_factor=2), x]
+    with mock.patch.object(convolve, "LARGE_OUTPUT", 0), mock.patch.object(pool, "ROOM", 0):
+        for weight, (relu, adds, kind) in zip(weights, layers, strict=True):
+            algorithm, weight = (Pointwise(), weight[..., :1, :1]) if kind else (Winograd(2), weight)
+            y = F.conv2d(theirs[-1], weight * scale.view(-1, 1, 1, 1), bias, padding="same") + adds * theirs[-2]
+            theirs.append(y.relu() if relu else y)
+            addend, filters = ours[-2] if adds else None, prepare(algorithm, weight)
+            y = Convolve.apply(ours[-1], weight, bias, addend, scale, relu, algorithm, filters)
+            ours.append(convolve.keep(y) if kind == 3 else y)
+    expected = torch.autograd.grad(theirs[-1].sin().sum(), leaves, materialize_grads=True)
+    for _ in range(2):
+        gradients = torch.autograd.grad(ours[-1].sin().sum(), leaves, retain_graph=True, materialize_grads=True)
+        assert_same([ours[-1], *gradients], [theirs[-1], *expected])
 
 
 @needs_kernels
@@ -157,13 +192,32 @@ def test_nms_with_ties(seed, count, groups, cap, iou):
     assert torch.equal(valid, real) and torch.equal(kept[valid], expected[real])
 
 
+def square(task, thread, values, factor):
+    values[task] = task * task * factor
+
+
+def squares():
+    Kernel(square)(4, (values := torch.zeros(8))[::2], 0.5)
+    return values[::2].tolist()
+
+
 @needs_kernels
 def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert squares() == [0, 0.5, 2, 4.5]
 
-    def square(task, thread, values):
-        values[task] = task * task
 
-    Kernel(square)(5, values := torch.zeros(5))
-    assert values.tolist() == [0, 1, 4, 9, 16]
+@needs_kernels
+def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with mock.patch.object(compiler, "compile_worker", wraps=compiler.compile_worker) as compiling:
+        assert squares() == squares() and compiling.call_count == 1
+        for file in tmp_path.glob("fpn_det/kernels/*/*"):
+            file.write_bytes(file.read_bytes()[:-100])
+        assert squares() == squares() == [0, 0.5, 2, 4.5] and compiling.call_count == 2
+
+
+def test_a_kernel_refuses_memory_that_is_not_the_cpus():
+    with pytest.raises(TypeError, match="on meta"):
+        Kernel(square)(1, torch.zeros(1, device="meta"), 1.0)

@@ -15,6 +15,7 @@ def test_live_tensors_never_share_memory_and_all_of_it_comes_back(requests):
         assert all((tensor == value).all() for value, tensor in live.values())
     live.clear()
     whole = memory.empty(FLOAT, pool.REGION // pool.GRAIN * pool.GRAIN // 4)
+    assert memory.used == whole.nbytes
     assert len(memory.regions) == 1 and whole.is_contiguous()
 
 

@@ -1,6 +1,5 @@
 """Matching and NMS that skip the pairs of boxes which cannot matter."""
 
-import numba
 import torch
 from torch import Tensor
 
@@ -34,17 +33,14 @@ def survivors(boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, iou:
     return survives
 
 
-@numba.njit(inline="always", error_model="numpy")
 def _box(boxes: Numbers, image: int, index: int) -> Box:
     return boxes[image, index, 0], boxes[image, index, 1], boxes[image, index, 2], boxes[image, index, 3]
 
 
-@numba.njit(inline="always", error_model="numpy")
 def _touch(a: Box, b: Box) -> bool:
     return (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
 
 
-@numba.njit(inline="always", error_model="numpy")
 def _iou(a: Box, b: Box) -> float:
     """Of boxes that touch. The operations of `pairwise_iou` in their order, so that ties fall alike."""
     shared = (min(a[2], b[2]) - max(a[0], b[0])) * (min(a[3], b[3]) - max(a[1], b[1]))

@@ -25,18 +25,18 @@ class Ending(NamedTuple):
 
     def filled(self, out: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
         """With neutral values for what is absent, which spares the kernels their branches."""
-        ones, zeros = neutral_rows(out.shape[-1], out.dtype)
         return (
-            ones if self.scale is None else self.scale,
-            zeros if self.bias is None else self.bias,
-            zeros.expand(out.shape) if self.addend is None else self.addend.view(out.shape),
+            constant(1, out.shape[-1:], out.dtype) if self.scale is None else self.scale,
+            constant(0, out.shape[-1:], out.dtype) if self.bias is None else self.bias,
+            constant(0, out.shape, out.dtype) if self.addend is None else self.addend.view(out.shape),
             self.relu,
         )
 
 
-@functools.lru_cache(maxsize=64)
-def neutral_rows(length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return torch.ones(length, dtype=dtype, device="cpu"), torch.zeros(length, dtype=dtype, device="cpu")
+@functools.lru_cache(maxsize=1024)
+def constant(value: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """One dense row, repeated."""
+    return torch.full(shape[-1:], value, dtype=dtype, device="cpu").expand(shape)
 
 
 def finish(result: Value, ending: Parts, place: tuple[Value, ...]) -> Value:
@@ -50,9 +50,9 @@ def pass_back(dy: Tensor, y: Tensor | None, scale: Tensor | None, dsum: Tensor |
     `dsum`, if given, receives the gradient of the addend.
     """
     dresult = empty(dy, *dy.shape)
-    scale = neutral_rows(dy.shape[1], dy.dtype)[0] if scale is None else scale
-    gate = neutral_rows(dy.shape[1], dy.dtype)[0].expand(dy.shape) if y is None else y
-    _gate(-(-len(dy) // TASK_ROWS), dy, gate, scale, dresult if dsum is None else dsum, dresult)
+    scale = constant(1, dy.shape[1:], dy.dtype) if scale is None else scale
+    gate = constant(1, dy.shape, dy.dtype) if y is None else y
+    _gate(-(-dy.shape[0] // TASK_ROWS), dy, gate, scale, dresult if dsum is None else dsum, dresult)
     return dresult
 
 

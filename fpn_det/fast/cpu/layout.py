@@ -10,5 +10,9 @@ def pixels(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
+def rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
 def empty_planes(like: Tensor, *shape: int) -> Tensor:
     return empty(like, *shape, channels_last=True)

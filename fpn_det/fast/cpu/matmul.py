@@ -5,15 +5,13 @@ This is the usual blocked scheme: a block of the right operand is packed to stay
 result stays in registers.
 """
 
-import functools
 import math
-import threading
 
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu.ending import Ending, Parts, finish, neutral_rows
-from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.ending import Ending, Parts, constant, finish
+from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, unrolled
 
@@ -40,20 +38,14 @@ def matmul(left: Tensor, right: Tensor, ending: Ending | None = None, out: Tenso
     ):
         raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} in vectors")
 
-    threads = torch.get_num_threads()
-    blocks = c.shape[0] * -(-shape[-1] // WIDTH)
+    threads, dtype = torch.get_num_threads(), left.dtype
+    blocks, panel = c.shape[0] * -(-shape[-1] // WIDTH), VECTORS * VECTOR_BYTES // dtype.itemsize
     parts = _count_parts(shape[-2], blocks, threads)
-    scratch, zeros = _scratch(threading.get_ident(), threads, left.dtype), neutral_rows(shape[-1], left.dtype)[1]
-    _multiply(blocks * parts, a, b, c, *(ending or Ending()).filled(c), zeros, *scratch, a_turned, b_turned, parts)
-    return out
-
-
-@functools.lru_cache(maxsize=16)
-def _scratch(caller: int, threads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each thread's packed block and turned band, for one calling thread."""
-    like, panel = torch.empty(0, dtype=dtype), VECTORS * VECTOR_BYTES // dtype.itemsize
     # The band is padded, or its rows would share sets of the cache.
-    return like.new_empty(threads * WIDTH // panel, DEPTH, panel), like.new_empty(threads, BAND, DEPTH + MULTIPLE)
+    space = scratch(dtype, threads * WIDTH // panel, DEPTH, panel), scratch(dtype, threads, BAND, DEPTH + MULTIPLE)
+    zeros = constant(0, shape[-1:], dtype)
+    _multiply(blocks * parts, a, b, c, *(ending or Ending()).filled(c), zeros, *space, a_turned, b_turned, parts)
+    return out
 
 
 def _count_parts(rows: int, blocks: int, threads: int) -> int:

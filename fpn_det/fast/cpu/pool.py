@@ -1,7 +1,7 @@
 """Memory for the kernels' large tensors, kept from one step to the next.
 
 The C allocator either hands large blocks back to the system, which then faults them in again page by page, or, told to
-keep them, leaves a third of its heap in holes. A step frees nearly all that it takes, so first fit packs it well.
+keep them, leaves a third of its heap in holes. A step frees nearly all that it takes, so best fit packs it well.
 """
 
 import bisect
@@ -18,16 +18,20 @@ from torch import Tensor
 SMALLEST = 2**18  # bytes; the C allocator does well below this
 REGION = 2**30  # asked of the system at once; only the pages that are used take memory
 GRAIN = 4096 + 256  # not whole pages, or all tensors would start in the same sets of the cache
+ROOM = 2**27  # bytes in use, below which it is better to keep a result than to make it again
 DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 Block = tuple[int, int, int]  # region, start, end
+Owner = weakref.ref[np.ndarray]
 
 
 class Pool:
     def __init__(self) -> None:
         self.regions: list[mmap.mmap] = []
         self.free: list[Block] = []  # in order, and no two touch
-        self.returned: deque[Block] = deque()  # a tensor can die at any moment, also while the lock is held
+        self.lent: dict[int, tuple[Owner, Block]] = {}  # by the id of the reference
+        self.returned: deque[Owner] = deque()  # a tensor can die at any moment, also while the lock is held
+        self.used = 0
         self.lock = threading.Lock()
 
     def empty(self, like: Tensor, *shape: int, channels_last: bool = False) -> Tensor:
@@ -39,15 +43,22 @@ class Pool:
         block = self._take(-(-size // GRAIN) * GRAIN)
         stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
         array: np.ndarray = np.ndarray(stored, DTYPES[like.dtype], self.regions[block[0]], block[1])
-        weakref.finalize(array, self.returned.append, block)
+        owner = weakref.ref(array, self.returned.append)
+        self.lent[id(owner)] = owner, block
         return torch.from_numpy(array.transpose(0, 3, 1, 2) if channels_last else array)
+
+    def has_room(self) -> bool:
+        """Whether so little was in use, when memory was last taken, that some more is of no concern."""
+        return self.used < ROOM
 
     def _take(self, size: int) -> Block:
         with self.lock:
             while self.returned:
-                self._release(*self.returned.popleft())
-            fits = next((i for i, (_, start, end) in enumerate(self.free) if end - start >= size), len(self.free))
-            if fits == len(self.free):
+                self._release(*self.lent.pop(id(self.returned.popleft()))[1])
+            self.used += size
+            holes = [(end - start, i) for i, (_, start, end) in enumerate(self.free) if end - start >= size]
+            fits = min(holes)[1] if holes else len(self.free)
+            if not holes:
                 self.regions.append(mmap.mmap(-1, max(size, REGION), access=mmap.ACCESS_COPY))
                 self.free.append((len(self.regions) - 1, 0, len(self.regions[-1])))
             region, start, end = self.free[fits]
@@ -55,6 +66,7 @@ class Pool:
             return region, start, start + size
 
     def _release(self, region: int, start: int, end: int) -> None:
+        self.used -= end - start
         first = last = bisect.bisect(self.free, (region, start, end))
         if last < len(self.free) and self.free[last][:2] == (region, end):
             end, last = self.free[last][2], last + 1
@@ -63,4 +75,5 @@ class Pool:
         self.free[first:last] = [(region, start, end)]
 
 
-empty = Pool().empty
+_pool = Pool()
+empty, has_room = _pool.empty, _pool.has_room

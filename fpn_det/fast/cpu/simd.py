@@ -7,17 +7,15 @@ Python loops and lists therefore vanish, and what remains is straight-line vecto
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
 
-FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")  # type: ignore[attr-defined]
-VECTOR_BYTES = 64 if "+avx512f" in FEATURES else 32
+from fpn_det.fast.cpu import host
+
+WORD = ir.IntType(64)
+VECTOR_BYTES = 64 if host.has("avx512f") else 32
 MULTIPLE = 16  # what the length of an axis must divide by, to be read in vectors of any width
 FUSED = ("contract",)  # lets a product and a sum become one instruction, and permits nothing else
 
@@ -94,6 +92,8 @@ class Value:
     @contextmanager
     def times(self) -> Iterator["Value"]:
         """`for ... in range(self)`, at run time."""
+        from numba.core import cgutils  # slow to import, and needed only when compiling
+
         with cgutils.for_range(self.builder, self.raw) as loop:
             yield Value(self.builder, loop.index)
 
@@ -110,7 +110,8 @@ class Register:
     """A vector that changes inside a run-time loop or branch. It starts at zero."""
 
     def __init__(self, like: "Array") -> None:
-        self.builder, self.slot = like.builder, cgutils.alloca_once(like.builder, like.vector)
+        with like.builder.goto_entry_block():
+            self.builder, self.slot = like.builder, like.builder.alloca(like.vector)
         self.set(Value(self.builder, like.vector(0.0)))
 
     def get(self) -> Value:
@@ -127,13 +128,11 @@ Index = tuple[Value | int, ...]
 class Array:
     """Indexing reads or writes one vector along the last axis, which must be dense. Bounds are not checked."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, raw: Any) -> None:
-        self.builder, array = builder, context.make_array(kind)(context, builder, raw)
-        self.shape = [Value(builder, length) for length in cgutils.unpack_tuple(builder, array.shape)]
-        self.strides = [Value(builder, stride) for stride in cgutils.unpack_tuple(builder, array.strides)]
-        self.data, self.item_bytes = array.data, kind.dtype.bitwidth // 8
+    def __init__(self, builder: ir.IRBuilder, data: Any, item: ir.Type, shape: list[Any], strides: list[Any]) -> None:
+        self.builder, self.data, self.item_bytes = builder, data, 4 if item == ir.FloatType() else 8
+        self.shape, self.strides = ([Value(builder, raw) for raw in part] for part in (shape, strides))
         self.lanes = VECTOR_BYTES // self.item_bytes
-        self.vector = ir.VectorType(context.get_data_type(kind.dtype), self.lanes)
+        self.vector = ir.VectorType(item, self.lanes)
 
     def __getitem__(self, index: Index) -> Value:
         return Value(self.builder, self.builder.load(self._address(index, self.vector), align=self.item_bytes))
@@ -148,30 +147,18 @@ class Array:
         """Start fetching into the cache. Any index is harmless."""
         address, word = self._address(index, ir.IntType(8)), ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        function = self.builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         self.builder.call(function, [address, word(0), word(2), word(1)])
 
     def _address(self, index: Index, kind: ir.Type) -> Any:
-        offset = Value(self.builder, cgutils.intp_t(self.item_bytes)) * index[-1]
+        offset = Value(self.builder, WORD(self.item_bytes)) * index[-1]
         for stride, position in zip(self.strides[:-1], index[:-1], strict=True):
             offset = offset + stride * position
-        start = self.builder.bitcast(self.data, cgutils.voidptr_t)
+        start = self.builder.bitcast(self.data, ir.IntType(8).as_pointer())
         return self.builder.bitcast(self.builder.gep(start, [offset.raw]), kind.as_pointer())
 
 
 def unrolled(function: Callable[..., Value | None]) -> Callable[..., bool]:
-    """Make `function` callable from a kernel. It may return a condition."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
-        def stand_in(kind: Any, raw: Any) -> Any:
-            if hasattr(kind, "types"):  # a tuple
-                return tuple(map(stand_in, kind.types, cgutils.unpack_tuple(builder, raw)))
-            return Array(context, builder, kind, raw) if isinstance(kind, types.Array) else Value(builder, raw)
-
-        condition = function(*stand_in(signature.args[0], packed[0]))
-        return cgutils.false_bit if condition is None else condition.raw
-
-    def typing(_: Any, *kinds: Any) -> Any:
-        return types.boolean(types.StarArgTuple.from_types(kinds)), emit
-
-    return intrinsic(typing)
+    """Mark a function for kernels to call. It may return a condition."""
+    vars(function)["is_unrolled"] = True
+    return cast(Callable[..., bool], function)

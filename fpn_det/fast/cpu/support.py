@@ -6,11 +6,11 @@ import sys
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu.jit import openmp_entry
-from fpn_det.fast.cpu.simd import FEATURES
+from fpn_det.fast.cpu import host
+from fpn_det.fast.cpu.jit import IN_PARALLEL
 
 # Only where they were measured. Elsewhere the library's kernels may well be the faster ones.
-ENABLED = sys.platform == "linux" and platform.machine() == "x86_64" and "+avx2" in FEATURES and bool(openmp_entry())
+ENABLED = sys.platform == "linux" and platform.machine() == "x86_64" and host.has("avx2") and bool(IN_PARALLEL)
 
 
 def kernels_suit(tensor: Tensor) -> bool:

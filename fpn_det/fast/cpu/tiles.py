@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.ending import Ending, Parts, finish
-from fpn_det.fast.cpu.jit import Kernel, Numbers
+from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
 
@@ -44,7 +44,7 @@ def nonzero_tiles(side: int, image: Tensor) -> Tensor:
     tiles = list_tiles(*image.shape[:3], side)
     nonzero = torch.zeros(len(tiles), dtype=torch.bool)
     _find_nonzero(len(tiles), image, tiles, side, nonzero)
-    return tiles[nonzero]
+    return tiles if nonzero.all() else tiles[nonzero]
 
 
 def to_points(side: int, kind: int, image: Tensor, tiles: Tensor, points: Tensor | None = None) -> Tensor:
@@ -54,7 +54,7 @@ def to_points(side: int, kind: int, image: Tensor, tiles: Tensor, points: Tensor
         # An odd number of cache lines between points, or they would all compete for one set of the cache.
         shape, pitch = ((side + 2) ** 2, count, channels), (count * channels // MULTIPLE | 1) * MULTIPLE
         points = empty(image, shape[0], pitch).as_strided(shape, (pitch, channels, 1))
-    _gather(-(-count // TASK_TILES), image, tiles, points, _scratch(points), TRANSFORMS.index((side, kind)))
+    _gather(-(-count // TASK_TILES), image, tiles, points, _halves(points), TRANSFORMS.index((side, kind)))
     return points
 
 
@@ -64,13 +64,13 @@ def to_pixels(side: int, kind: int, points: Tensor, tiles: Tensor, image: Tensor
     # Input tiles overlap.
     group, span = (count, channels_per_thread(channels)) if kind == INPUT else (TASK_TILES, channels)
     tasks, transform = -(-count // group) * -(-channels // span), TRANSFORMS.index((side, kind))
-    _scatter(tasks, points, tiles, image, *(ending or Ending()).filled(image), _scratch(points), transform, group, span)
+    _scatter(tasks, points, tiles, image, *(ending or Ending()).filled(image), _halves(points), transform, group, span)
 
 
-def _scratch(points: Tensor) -> Tensor:
+def _halves(points: Tensor) -> Tensor:
     """A half-transformed tile for each thread."""
     side = max(TILE_SIDES) + 2
-    return points.new_empty(torch.get_num_threads(), side, side, points.shape[2] + MULTIPLE)
+    return scratch(points.dtype, torch.get_num_threads(), side, side, points.shape[2] + MULTIPLE)
 
 
 @Kernel
@@ -86,9 +86,9 @@ def _find_nonzero(tile: int, thread: int, image: Numbers, tiles: Numbers, side: 
 
 @Kernel
 def _gather(
-    task: int, thread: int, image: Numbers, tiles: Numbers, points: Numbers, scratch: Numbers, transform: int
+    task: int, thread: int, image: Numbers, tiles: Numbers, points: Numbers, halves: Numbers, transform: int
 ) -> None:
-    work = scratch, thread, 0, image.shape[3] * image.itemsize // VECTOR_BYTES
+    work = halves, thread, 0, image.shape[3] * image.itemsize // VECTOR_BYTES
     for t in range(task * TASK_TILES, min((task + 1) * TASK_TILES, len(tiles))):
         _tile_to_points(transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t)
 
@@ -104,7 +104,7 @@ def _scatter(
     bias: Numbers,
     addend: Numbers,
     relu: bool,
-    scratch: Numbers,
+    halves: Numbers,
     transform: int,
     group: int,
     span: int,
@@ -112,7 +112,7 @@ def _scatter(
     """One task is `span` channels of `group` tiles."""
     spans = -(-image.shape[3] // span)
     first, channel = task // spans * group, task % spans * span
-    work = scratch, thread, channel, min(span, image.shape[3] - channel) * image.itemsize // VECTOR_BYTES
+    work = halves, thread, channel, min(span, image.shape[3] - channel) * image.itemsize // VECTOR_BYTES
     for t in range(first, min(first + group, len(tiles))):
         _points_to_tile(
             transform, work, image, (tiles[t, 0], tiles[t, 1], tiles[t, 2]), points, t, (scale, bias, addend, relu)
@@ -189,12 +189,12 @@ def _sandwich(
         rows = ([value * float(w) for value, w in zip(values, row, strict=True) if w] for row in matrix)
         return [functools.reduce(operator.add, terms) for terms in rows]
 
-    (scratch, thread, first, vectors), (outputs, inputs) = work, matrix.shape
+    (halves, thread, first, vectors), (outputs, inputs) = work, matrix.shape
     with vectors.constant(inputs).times() as i, vectors.times() as vector:
-        c = first + vector * scratch.lanes
+        c = first + vector * halves.lanes
         for column, value in enumerate(product([read(i, column, c) for column in range(inputs)])):
-            scratch[thread, column, i, c] = value
+            halves[thread, column, i, c] = value
     with vectors.constant(outputs).times() as j, vectors.times() as vector:
-        c = first + vector * scratch.lanes
-        for row, value in enumerate(product([scratch[thread, j, row, c] for row in range(inputs)])):
+        c = first + vector * halves.lanes
+        for row, value in enumerate(product([halves[thread, j, row, c] for row in range(inputs)])):
             write(row, j, c, value)

@@ -10,7 +10,7 @@ pass runs the same steps transposed, and only on the tiles whose gradient is not
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -31,28 +31,27 @@ class Winograd:
 
     def prepare(self, weight: Tensor) -> Tensor:
         """-> [points, out, in]"""
-        return to_points(self.side, FILTER, weight, list_tiles(len(weight), 1, 1, 1))
+        return to_points(self.side, FILTER, weight, list_tiles(weight.shape[0], 1, 1, 1))
 
     def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
-        for tiles in _chunks(list_tiles(*x.shape[:3], self.side), filters):
+        for tiles in self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:])):
             products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
             to_pixels(self.side, OUTPUT, products, tiles, y, ending)
 
-    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor) -> None:
-        filters, dfilters = self.prepare(weight), None
-        if dx is not None:
-            dx.zero_()
-        for tiles in _chunks(nonzero_tiles(self.side, dy), filters):
+    def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
+        dfilters, inputs = None, (x if dx is None else dx.zero_()).shape[3]
+        for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
                 to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Ending(addend=dx))
-            dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), Ending(addend=dfilters), dfilters)
-        if dfilters is None:
+            if dweight is not None:
+                so_far = Ending(addend=dfilters)
+                dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), so_far, dfilters)
+        if dweight is not None and dfilters is not None:
+            to_pixels(self.side, FILTER, dfilters, list_tiles(dweight.shape[0], 1, 1, 1), dweight)
+        elif dweight is not None:
             dweight.zero_()
-        else:
-            to_pixels(self.side, FILTER, dfilters, list_tiles(len(dweight), 1, 1, 1), dweight)
 
-
-def _chunks(tiles: Tensor, filters: Tensor) -> Sequence[Tensor]:
-    size = max(CHUNK_ELEMENTS // (len(filters) * max(filters.shape[1:])), CHUNK_TILES)
-    return tiles.chunk(-(-len(tiles) // size)) if len(tiles) else []
+    def _chunks(self, tiles: Tensor, channels: int) -> Sequence[Tensor]:
+        count = -(-tiles.shape[0] // max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES))
+        return tiles.chunk(count) if count > 1 else [tiles] * count
