@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fpn_det.distributed import world_size
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch, to_device
-from fpn_det.training.optimizer import MovingAverage, build_optimizer, load_optimizer_state, on_cpu, optimizer_state
+from fpn_det.training.optimizer import MovingAverage, Optimizer, on_cpu
 from fpn_det.training.parallel import parallelize
 from fpn_det.training.schedule import peak_rate
 
@@ -32,7 +32,7 @@ class TrainStep:
         self.model, self.train, self.device = model.train(), train, device
         self.parallel = parallelize(model, device) if world_size() > 1 else None
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizer = build_optimizer(model, train.optim)
+        self.optimizer = Optimizer(model, train.optim)
         self.peak_rate = peak_rate(train.optim, train.batch_size)
         self.average = MovingAverage(model, train.ema_decay)
         self.precision = pick_precision(train.precision, device)
@@ -56,17 +56,8 @@ class TrainStep:
         return {name: share * loss.detach() for name, loss in losses.items()}
 
     def _update(self, rate: float) -> Tensor:
-        self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
-        if self.train.optim.clip_norm:
-            nn.utils.clip_grads_with_norm_(self.weights, self.train.optim.clip_norm, norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["factor"]
-        self.scaler.step(self.optimizer)
+        norm = self.optimizer.step(rate, self.train.optim.clip_norm, self.scaler)
         self.scaler.update()
-        self.optimizer.zero_grad()
-        # Fused kernels do not mark what they change, and the fast path would go on using its packed copies.
-        torch.autograd.graph.increment_version(self.weights)
         self.average.update()
         # An overflow is how the loss scaler finds its scale: it has skipped that update, and all is well.
         return norm.nan_to_num(0, 0) if self.scaler.is_enabled() else norm
@@ -78,7 +69,7 @@ class TrainStep:
         """What `inference_weights` leaves out."""
         return {
             "weights": on_cpu(self.average.current),
-            "optimizer": optimizer_state(self.optimizer, self.model),
+            "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
 
@@ -87,6 +78,6 @@ class TrainStep:
         for name, average in self.average.averages.items():
             average.copy_(inference_weights[name])
         self.average.updates = step
-        load_optimizer_state(self.optimizer, self.model, state["optimizer"])
+        self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

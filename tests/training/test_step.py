@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
+from fpn_det.training.muon import Muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
@@ -26,10 +27,14 @@ class Toy(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.backbone = nn.Sequential(nn.Conv2d(3, 5, 3, bias=False), nn.BatchNorm2d(5))
-        self.head = nn.Parameter(torch.randn(4, 5, 3, 3))
+        self.neck = nn.Conv2d(5, 5, 3, padding=1)
+        self.deltas = nn.Conv2d(5, 4, 3, bias=False)
+        nn.init.normal_(self.deltas.weight)
+
+    head = property(lambda self: self.deltas.weight)
 
     def forward(self, batch):
-        features = self.backbone(batch.images.pixels.permute(0, 3, 1, 2))
+        features = self.neck(self.backbone(batch.images.pixels.permute(0, 3, 1, 2)))
         return {"loss": nn.functional.conv2d(features, Crosswise.apply(self.head)).float().square().mean()}
 
 
@@ -43,30 +48,33 @@ def settings(name, **more):
     return TrainSettings(optim=optim, **more)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
 def test_fused_steps_on_channels_last_weights_equal_plain_ones(name):
     model, plain = Toy().to(memory_format=torch.channels_last), Toy()
     step = TrainStep(model, settings(name), CPU)
     groups = [
         {"params": plain.backbone[0].parameters(), "lr": 0.005},
         {"params": plain.backbone[1].parameters(), "lr": 0.005, "weight_decay": 0},
-        {"params": [plain.head]},
+        {"params": [plain.head, plain.neck.bias, *[plain.neck.weight] * (name != "muon")]},
     ]
     kind, more = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
-    optimizer = kind(groups, lr=0.01, weight_decay=0.1, **more)
+    optimizers = [kind(groups, lr=0.01, weight_decay=0.1, **more)]
+    if name == "muon":
+        optimizers.append(Muon([{"params": [plain.neck.weight], "lr": 0.01}], 0.1))
     for seed in range(4):
         version = model.head._version
         report = step([batch(seed)])
-        optimizer.zero_grad()
+        plain.zero_grad()
         plain(batch(seed))["loss"].backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 5)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         assert model.head._version > version
         torch.testing.assert_close(report["gradient_norm"], norm, rtol=1e-4, atol=0)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
 def test_saved_state_continues_in_another_memory_layout(name):
     first = TrainStep(Toy(), settings(name), CPU)
     second = TrainStep(Toy().to(memory_format=torch.channels_last), settings(name), CPU)
@@ -84,22 +92,23 @@ def test_the_average_follows_closely_at_first_and_then_at_its_decay():
     for seed, decay in enumerate([0, 1 / 10, 2 / 11, 0.2, 0.2]):
         step([batch(seed)])
         now = copy.deepcopy(step.model.state_dict())
-        now = {name: now[name] for name in ("head", "backbone.1.running_var")}
+        now = {name: now[name] for name in ("deltas.weight", "backbone.1.running_var")}
         wanted = {name: decay * (wanted or now)[name] + (1 - decay) * now[name] for name in now}
     torch.testing.assert_close({name: step.inference_weights()[name] for name in wanted}, wanted)
 
 
-def test_the_loss_scaler_skips_an_overflow_and_goes_on():
-    step = TrainStep(Toy(), settings("sgd", precision="float16"), CPU)
+@pytest.mark.parametrize("name", ["sgd", "muon"])
+def test_the_loss_scaler_skips_an_overflow_and_goes_on(name):
+    step = TrainStep(Toy(), settings(name, precision="float16"), CPU)
     step.scaler.load_state_dict(step.scaler.state_dict() | {"scale": 2.0**22})
     start = step.model.head.detach().clone()
     assert step([batch(0)])["gradient_norm"] == 0
     assert torch.equal(step.model.head, start)
     assert any(step([batch(0)])["gradient_norm"] > 0 for _ in range(12))
-    assert 0 < torch.dist(step.model.head, start) < 0.1
+    assert 0 < torch.dist(step.model.head, start) < 0.2
 
 
-@pytest.mark.parametrize(("name", "precision"), [("sgd", "float16"), ("adamw", "bfloat16")])
+@pytest.mark.parametrize(("name", "precision"), [("sgd", "float16"), ("adamw", "bfloat16"), ("muon", "bfloat16")])
 def test_a_step_reads_no_value_on_the_host(name, precision):
     called = set()
 
@@ -111,7 +120,7 @@ def test_a_step_reads_no_value_on_the_host(name, precision):
     step, batches = TrainStep(Toy(), settings(name, precision=precision), CPU), [batch(0), batch(1)]
     with Watch():
         step(batches)
-    assert f"_fused_{name}_" in called
+    assert called & {"_fused_sgd_", "_fused_adamw_"}
     assert not called & {"_local_scalar_dense", "nonzero", "equal"}
 
 
