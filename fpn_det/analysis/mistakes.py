@@ -20,6 +20,7 @@ from fpn_det.metrics.truth import is_required
 
 LOOSE_IOU = 0.1  # below it, a box has nothing to do with an object
 NEAR_IOU = 0.25  # from here, a further box of the object's class is a duplicate; below, it may be on a neighbour
+CONFIDENT = 0.8  # a false alarm of this score, or of a typical correct one's, may be a missing label
 NONE = -1
 
 
@@ -125,7 +126,7 @@ def find_mistakes(matches: Matches, thresholds: Sequence[float]) -> Mistakes:
         surest = claims.take(np.unique(claims.truth, return_index=True)[1])
         outcomes[surest.found], objects[surest.found], unfound[surest.truth] = outcome, surest.truth, False
 
-    sure = found.scores[alarms] >= _typical_scores(matches, hits)[found.labels[alarms]]
+    sure = found.scores[alarms] >= np.minimum(_typical_scores(matches, hits), CONFIDENT)[found.labels[alarms]]
     missed = np.flatnonzero(unfound)
     return Mistakes(
         matches,

@@ -2,6 +2,7 @@
 
 import base64
 import shlex
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ from fpn_det.reports.scores import figure
 
 def render(template: str, **values: Any) -> str:
     """`template` is a path within the package. It extends reports/base.html."""
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,
@@ -26,4 +32,4 @@ def render(template: str, **values: Any) -> str:
         "shell": shlex.join,
         "base64": lambda content: base64.b64encode(content).decode(),
     }
-    return pages.get_template(template).render(values)
+    return pages

@@ -141,6 +141,16 @@ def test_without_images_the_page_says_what_it_lacks():
     assert "evaluate a checkpoint" in page
 
 
+def test_images_without_objects_and_scores_of_any_size_still_get_a_page(scene):
+    Path("results.json").write_text(json.dumps([row | {"score": (row["score"] - 0.7) * 1e300} for row in scene]))
+    assert evaluate()[1]["overall"]["correct"] > 0
+    annotations = Path("set/annotations/instances_val.json")
+    annotations.write_text(json.dumps(json.loads(annotations.read_text()) | {"annotations": []}))
+    _, report = evaluate("eval.compare=results.json", "eval.target_precision=0.5")
+    assert (report["interval"]["overall"], report["overall"]["recall"]) == (None, None)
+    assert report["overall"]["background"] == report["overall"]["detections"] > 0
+
+
 def test_a_comparison_is_paired(scene, show, capsys):
     _, same = evaluate("eval.compare=results.json")
     assert same["comparison"]["gain"]["overall"] == {"value": 0, "low": 0, "high": 0}

@@ -14,6 +14,7 @@ import fpn_det
 from fpn_det.data.dataset import open_dataset
 from fpn_det.errors import UserError
 from fpn_det.inference.evaluation import evaluate_split
+from fpn_det.records import Classes
 from fpn_det.reports.scores import PRECISIONS, RECALLS
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
@@ -110,6 +111,19 @@ def test_proposal_recall_is_reported_on_request(evaluate, capsys):
     recall = evaluate("eval.proposals=true")["proposals"]
     assert 0 < recall["AR100"] <= recall["AR1000"] <= 1
     assert f"{recall['AR1000']:.3f}" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_model_of_proposals_alone_is_scored_on_all_objects_with_its_recall(evaluate, tiny_checkpoint, val):
+    checkpoint = read_checkpoint(tiny_checkpoint)
+    weights = {name: weight for name, weight in checkpoint.model.items() if not name.startswith("roi_head.")}
+    model = replace(checkpoint.model_settings, proposals_only=True)
+    replace(
+        checkpoint, path=Path("rpn.pt"), model=weights, model_settings=model, classes=Classes(("object",), (1,))
+    ).write()
+    metrics = evaluate("data.one_class=true", "eval.report=true", source="rpn.pt")
+    assert metrics["per_class"]["object"]["objects"] == len(val.objects)
+    assert metrics["proposals"] == evaluate("eval.proposals=true")["proposals"]
+    assert metrics["AP"] > 0
 
 
 def test_weights_that_do_not_fit_are_an_error(evaluate, tiny_checkpoint):

@@ -80,8 +80,9 @@ def test_levels_follow_the_size_in_the_network(lose, shapes_root):
     assert json.loads(Path("out/report.json").read_text())["lost"]["no_proposal"]["P4"] == 1
 
 
-def test_several_passes_are_not_traced_and_the_page_says_so(lose):
-    assert lose("input.test_flip=true", "model.roi.score_threshold=1").keys() == {"unseen"}
+@pytest.mark.parametrize("key", ["input.test_flip=true", "input.tile=200"])
+def test_several_passes_are_not_traced_and_the_page_says_so(lose, key):
+    assert lose(key, "model.roi.score_threshold=1").keys() == {"unseen"}
     assert "without tiles, flips or extra sizes" in Path("out/report.html").read_text(encoding="utf-8")
 
 
