@@ -130,6 +130,9 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
         )
     show(f"Boxes within {PIXELS} px and scores within {SCORE}, on {', '.join(expected)} images:")
     show(f"  onnxruntime  {agreement}")
+    if exported.input_settings.antialias:
+        log.warning("OpenVINO ignores input.antialias, so run the file on onnxruntime, or set that key to false.")
+        return ("onnxruntime",)
     try:
         agreement = compare(expected, answers(eager, "openvino"))
         show(f"  openvino     {agreement}")

@@ -10,6 +10,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
+from fpn_det.errors import UserError
 from fpn_det.export.operators import OPSET, TRANSLATIONS, make_traceable, resize_and_pad
 from fpn_det.export.sizes import ResizedSize
 from fpn_det.ops.boxes import clip_boxes
@@ -53,17 +54,25 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
         torch.zeros(1, 7 * COARSEST_STRIDE, 9 * COARSEST_STRIDE, 3),
     )
     rows, columns = (COARSEST_STRIDE * Dim(name, min=1) for name in ("rows", "columns"))
-    program = torch.onnx.export(
-        WholeDetector(checkpoint).eval(),
-        (image, padded, *constants.values()),
-        input_names=["image", "padded", *constants],
-        output_names=[*OUTPUTS, "prepared"],
-        dynamic_shapes=({0: Dim("height"), 1: Dim("width")}, {1: rows, 2: columns}, None, None),
-        custom_translation_table=TRANSLATIONS,
-        opset_version=OPSET,
-        dynamo=True,
-        verbose=False,
-    )
+    whole = WholeDetector(checkpoint).eval()
+    try:
+        program = torch.onnx.export(
+            whole,
+            (image, padded, *constants.values()),
+            input_names=["image", "padded", *constants],
+            output_names=[*OUTPUTS, "prepared"],
+            dynamic_shapes=({0: Dim("height"), 1: Dim("width")}, {1: rows, 2: columns}, None, None),
+            custom_translation_table=TRANSLATIONS,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        reason = " ".join(str(error.__cause__ or error).split())[:200]
+        raise UserError(
+            f"torch cannot export {checkpoint.model_settings.backbone.name} for images of any size ({reason}). "
+            "Use the checkpoint itself, or train with another model.backbone.name, such as resnet50."
+        ) from error
     assert program is not None
     graph = program.model.graph
     _, stand_in, *settable = graph.inputs

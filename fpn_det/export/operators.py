@@ -43,12 +43,14 @@ def _ints(*values: int) -> Any:
 @_operator("(Tensor image, Tensor size, Tensor like, bool antialias) -> Tensor", lambda *a: torch.empty_like(a[2]))
 def resize_and_pad(image: Any, size: Any, like: Any, antialias: bool) -> Any:
     """A uint8 [H, W, 3] image at the [2] `size`, as `ops.resize` makes it: float [1, H', W', 3]."""
-    planes = op.Unsqueeze(op.Cast(op.Transpose(image, perm=[2, 0, 1]), to=TensorProto.FLOAT), _ints(0))
-    sizes = op.Concat(_ints(1, 3), size, axis=0)
-    resized = op.Resize(planes, None, None, sizes, mode="linear", antialias=int(antialias))
+    # Three planes to resize, and whole rows to pad: a last axis of 3 makes OpenVINO go pixel by pixel.
+    planes = op.Cast(op.Transpose(image, perm=[2, 0, 1]), to=TensorProto.FLOAT)
+    resized = op.Resize(planes, None, None, op.Concat(_ints(3), size, axis=0), mode="linear", antialias=int(antialias))
+    rows = op.Flatten(op.Transpose(resized, perm=[1, 2, 0]))
     stride = _ints(COARSEST_STRIDE)
     margins = op.Mod(op.Sub(stride, op.Mod(size, stride)), stride)
-    return op.Transpose(op.Pad(resized, op.Concat(_ints(*[0] * 6), margins, axis=0)), perm=[0, 2, 3, 1])
+    padded = op.Pad(rows, op.Concat(_ints(0, 0), op.Mul(margins, _ints(1, 3)), axis=0))
+    return op.Reshape(padded, op.Concat(_ints(1), op.Add(size, margins), _ints(3), axis=0))
 
 
 @_operator(
@@ -65,23 +67,20 @@ def suppress(boxes: Any, scores: Any, iou: float, cap: int) -> Any:
 
 @_operator(
     "(Tensor[] pyramid, Tensor boxes, Tensor levels, int finest, int size, int sampling_ratio, bool aligned) -> Tensor",
-    lambda pyramid, boxes, levels, finest, size, *_: boxes.new_empty(boxes.shape[0], pyramid[0].shape[1], size, size),
+    lambda pyramid, boxes, levels, finest, size, *_: boxes.new_empty(boxes.shape[0], size, size, pyramid[0].shape[1]),
 )
 def pool(pyramid: Sequence[Any], boxes: Any, levels: Any, finest: int, size: int, ratio: int, aligned: bool) -> Any:
-    """[N, 4] boxes, each from its own level -> [N, C, size, size]."""
+    """[N, 4] boxes, each from its own level -> [N, size, size, C]."""
+    grid = {"output_height": size, "output_width": size, "sampling_ratio": ratio}
     mode = "half_pixel" if aligned else "output_half_pixel"
-    grid = {
-        "output_height": size,
-        "output_width": size,
-        "sampling_ratio": ratio,
-        "coordinate_transformation_mode": mode,
-    }
     bins, places = [], []
     for level, features in enumerate(pyramid, finest):
         index = op.Squeeze(op.NonZero(op.Equal(levels, _ints(level))), _ints(0))
-        bins.append(
-            op.RoiAlign(features, op.Gather(boxes, index), op.Mul(index, _ints(0)), spatial_scale=2.0**-level, **grid)
+        rois, images = op.Gather(boxes, index), op.Mul(index, _ints(0))
+        own = op.RoiAlign(
+            features, rois, images, spatial_scale=2.0**-level, coordinate_transformation_mode=mode, **grid
         )
+        bins.append(op.Transpose(own, perm=[0, 2, 3, 1]))  # free just here, where OpenVINO has the channels last
         places.append(index)
     _, back = op.TopK(op.Concat(*places, axis=0), op.Shape(levels), largest=0)
     return op.Gather(op.Concat(*bins, axis=0), back)
@@ -100,8 +99,7 @@ class OnnxNMS(NMS):
 class OnnxRoIAlign(PyramidRoIAlign):
     def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
         levels = self.levels(pyramid, boxes[0])
-        bins = pool(list(pyramid), boxes[0], levels, self.finest, self.size, self.sampling_ratio, self.aligned)
-        return bins.permute(0, 2, 3, 1)[None]
+        return pool(list(pyramid), boxes[0], levels, self.finest, self.size, self.sampling_ratio, self.aligned)[None]
 
 
 SWAPS = {NMS: OnnxNMS, PyramidRoIAlign: OnnxRoIAlign}

@@ -7,6 +7,7 @@ import nncf
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnxscript import ir, optimizer
 
 from fpn_det.data.tiles import lay_grid
 from fpn_det.inference.sources import read_pixels
@@ -30,6 +31,11 @@ def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterato
 
 def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onnx.ModelProto:
     nncf.set_log_level(logging.ERROR)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # which NNCF imports, and it misses CUDA
+    # NNCF fails on a cast of a constant, and the exporter leaves those of large ones in the graph.
+    folded = ir.from_proto(model)
+    optimizer.fold_constants(folded, should_fold=lambda node: node.op_type == "Cast")
+    model = ir.to_proto(folded)
     inner = _network(model.graph)
     return nncf.quantize(
         model,

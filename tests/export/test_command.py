@@ -1,0 +1,147 @@
+"""What `export` writes, and when it writes nothing."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import fpn_det
+from fpn_det.cli import main
+from fpn_det.export import command
+from fpn_det.inference import exported as runtime
+from fpn_det.inference.exported import read_exported
+from tests.export.conftest import NAMES, THRESHOLDS
+
+
+def export(checkpoint, *overrides):
+    return main(["export", str(checkpoint.path), "output=new.onnx", *overrides])
+
+
+def test_the_file_has_the_fixed_interface_and_standard_operators(exported):
+    model = onnx.load(exported)
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""} and not model.functions
+    [image] = model.graph.input
+    assert image.type.tensor_type.elem_type == onnx.TensorProto.UINT8
+    assert [axis.dim_param or axis.dim_value for axis in image.type.tensor_type.shape.dim] == ["height", "width", 3]
+    assert [output.name for output in model.graph.output] == ["boxes", "scores", "labels"]
+    assert [path.name for path in exported.parent.glob("*model*")] == ["model.onnx"]
+
+
+def test_metadata_keeps_names_as_they_are_and_no_path(exported, checkpoint, folder):
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(exported).metadata_props}
+    assert (metadata["class_names"], metadata["class_ids"]) == (list(NAMES), [3, 4])
+    assert metadata["thresholds"] == list(THRESHOLDS)
+    saved = read_exported(exported)
+    assert (saved.model_settings, saved.input_settings) == (checkpoint.model_settings, checkpoint.input_settings)
+    assert saved.runtimes == ("openvino", "onnxruntime")
+    for place in folder, Path(fpn_det.__file__).parent, Path(torch.__file__).parent:
+        assert str(place).encode() not in saved.content
+
+
+@pytest.mark.parametrize("weight", ["roi_head.head.deltas.bias", "roi_head.head.classes.bias"])
+def test_a_wrong_graph_is_refused_even_where_nothing_is_detected(checkpoint, traced, weight, capsys):
+    for tensor in traced.graph.initializer:
+        values = onnx.numpy_helper.to_array(tensor).copy()
+        if tensor.name == "score_floor":
+            values[:] = 1
+        elif tensor.name.endswith(weight):
+            values[0] += 0.5
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    assert export(checkpoint, "model.roi.score_threshold=1") == 2
+    assert "does not give the checkpoint's results" in capsys.readouterr().err
+    assert not list(Path().iterdir())
+
+
+def test_where_openvino_differs_the_file_is_for_onnxruntime_alone(checkpoint, traced, monkeypatch):
+    def shifted(content):
+        session = runtime.SESSIONS["onnxruntime"](content)
+        return lambda pixels: [part + shift for part, shift in zip(session(pixels), (1, 0, 0), strict=True)]
+
+    monkeypatch.setitem(runtime.SESSIONS, "openvino", shifted)
+    assert export(checkpoint) == 0
+    assert fpn_det.load("new.onnx").network.runtime == "onnxruntime"
+    with pytest.raises(fpn_det.UserError, match="not on openvino"):
+        fpn_det.load("new.onnx", runtime="openvino")
+
+
+@pytest.fixture
+def unchecked(traced, monkeypatch):
+    monkeypatch.setattr(command, "_check", lambda *_: ("openvino", "onnxruntime"))
+
+
+@pytest.mark.parametrize(("asked", "lowest"), [([], THRESHOLDS), (["predict.threshold=0.1"], (0.1, 0.1))])
+def test_thresholds_are_built_in_on_request(checkpoint, exported, boxes_root, unchecked, asked, lowest, capsys):
+    assert export(checkpoint, "export.thresholds=true", *asked) == 0
+    image, whole = boxes_root / "val" / "7.bmp", fpn_det.load(exported, runtime="onnxruntime")
+    [found], [expected] = fpn_det.load("new.onnx", runtime="onnxruntime")(image), whole(image, lowest)
+    assert 0 < len(found) < len(whole(image)[0])
+    assert np.array_equal(found.boxes, expected.boxes)
+    assert main(["eval", "new.onnx", f"data.root={boxes_root}"]) == 2
+    assert "AP would be too low" in capsys.readouterr().err
+
+
+def test_only_an_earlier_export_is_replaced(checkpoint, unchecked, capsys):
+    assert export(checkpoint) == export(checkpoint) == 0
+    Path("new.onnx").write_text("somebody's own")
+    assert export(checkpoint) == 2
+    assert "not an earlier export" in capsys.readouterr().err
+    assert Path("new.onnx").read_text() == "somebody's own"
+
+
+def test_int8_is_printed_beside_float_and_can_be_scored(checkpoint, boxes_root, unchecked, capsys):
+    assert export(checkpoint, "export.int8=true", f"data.root={boxes_root}", "export.max_ap_loss=0.3") == 0
+    rows = {words[0]: words[1:] for words in map(str.split, capsys.readouterr().out.splitlines()) if words}
+    metrics = fpn_det.evaluate("new.onnx", [f"data.root={boxes_root}", "eval.report=false"])
+    assert float(rows["int8"][0]) == pytest.approx(metrics["AP"], abs=1e-3)
+    assert float(rows["int8"][1]) == pytest.approx(float(rows["float32"][1]), abs=0.1) and metrics["AP50"] > 0.1
+    nodes = onnx.load("new.onnx").graph.node
+    makers = {name: node.op_type for node in nodes for name in node.output}
+    assert {makers.get(node.input[1]) for node in nodes if node.op_type == "Conv"} == {"DequantizeLinear"}
+    assert {node.domain for node in nodes} == {""}
+
+
+def test_int8_that_loses_too_much_is_not_written(checkpoint, boxes_root, unchecked, monkeypatch, capsys):
+    from fpn_det.export import graph, quantisation
+
+    def blind(model, images):
+        return onnx.load_from_string(graph.with_constant(model, "score_floor", 1))
+
+    monkeypatch.setattr(quantisation, "quantise", blind)
+    strict = "export.max_ap_loss=0.01", "export.runtime=onnxruntime"
+    assert export(checkpoint, "export.int8=true", f"data.root={boxes_root}", *strict) == 2
+    assert "export.max_ap_loss" in capsys.readouterr().err
+    assert not Path("new.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["output=best.pt"], "ends in .onnx"),
+        (["input.extra_test_sides=[96]"], "input.extra_test_sides=[]"),
+        (["export.int8=true", "data.root=null"], "data.root=DIR"),
+        (["predict.threshold=0.5"], "export.thresholds=true"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(checkpoint, overrides, message, monkeypatch, capsys):
+    monkeypatch.setattr("fpn_det.export.graph.trace", None)
+    assert main(["export", str(checkpoint.path), *overrides]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_weights_that_are_not_finite_are_refused(checkpoint, capsys):
+    weights = checkpoint.model | {"rpn.head.conv.bias": checkpoint.model["rpn.head.conv.bias"] * torch.nan}
+    (broken := replace(checkpoint, path=Path("broken.pt"), model=weights)).write()
+    assert export(broken) == 2
+    assert "rpn.head.conv.bias" in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named(checkpoint, exported, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert export(checkpoint) == main(["predict", str(exported), "."]) == 2
+    assert capsys.readouterr().err.count("fpn-det[export]") == 2

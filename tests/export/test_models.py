@@ -1,0 +1,65 @@
+"""Every kind of model that the schema builds can be exported, and passes the check on both runtimes."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fpn_det import api
+from fpn_det.config.settings import Overrides, compose
+from fpn_det.export.sizes import ResizedSize
+from fpn_det.inference.exported import read_exported
+from fpn_det.ops.resize import resized_shape
+from fpn_det.records import Classes
+from fpn_det.schema import Settings
+from fpn_det.schema.model import InputSettings
+from fpn_det.weights.checkpoint import Checkpoint
+from tests.models.small import CLASSES, lively_model, small_settings
+
+KINDS = {
+    "torchvision v2": "input.rounding=torchvision model.anchors.convention=torchvision model.roi.aligned=false "
+    "model.neck.norm=frozen model.rpn.convs=2 model.roi.convs=2 model.roi.fcs=1 model.roi.norm=batch "
+    "model.roi.unused_classes=3 model.roi.min_side=0.01",
+    "detectron2 c4": "input.rounding=nearest input.antialias=true model.neck.kind=c4 model.roi.head=conv5 "
+    "model.roi.sampling_ratio=0 model.backbone.stride_in_1x1=true",
+    "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
+    "model.roi.sampling_ratio=0",
+    "proposals": "model.proposals_only=true model.neck.kind=finest",
+    "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral",
+    "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_exported(kind):
+    base = Settings(model=small_settings("test_resnet"), input=InputSettings([97], 200))
+    settings = compose(None, Overrides.read(KINDS[kind].split()), base)
+    only = settings.model.proposals_only
+    weights = lively_model(small_settings("test_resnet") if only else settings.model, torch.float32).state_dict()
+    classes = Classes(tuple(map(str, range(CLASSES))), tuple(range(CLASSES)))
+    if only:
+        dropped = "roi_head", *(f"neck.outputs.{level}" for level in (1, 2, 3))
+        weights = {name: weight for name, weight in weights.items() if not name.startswith(dropped)}
+        for name in weights:  # one map has the anchors of five
+            if name.startswith(("rpn.head.objectness", "rpn.head.deltas")):
+                weights[name] = torch.cat([weights[name] * (1 + copy / 10) for copy in range(5)])
+        classes = Classes(("object",), (1,))
+    Checkpoint(Path("model.pt"), weights, settings.model, settings.input, classes).write()
+    runtimes = read_exported(api.export("model.pt")).runtimes
+    assert runtimes == (("onnxruntime",) if settings.input.antialias else ("openvino", "onnxruntime"))
+
+
+@pytest.fixture(scope="module")
+def torchvision_size():
+    return ResizedSize(InputSettings([800], 1333, rounding="torchvision"))
+
+
+@given(st.integers(1, 600), st.integers(1, 9), st.integers(1, 9))
+@example(97, 1, 1)
+def test_torchvisions_float64_rounding_is_met_without_float64(torchvision_size, unit, rows, columns):
+    height, width = unit * rows, unit * columns  # simple ratios, since only a whole result can fall short
+    size = torchvision_size(torch.empty(height, width, 0))
+    assert tuple(size.tolist()) == resized_shape(height, width, 800, 1333, "torchvision")
