@@ -22,13 +22,23 @@ def test_both_sides_find_the_same_boxes(tmp_path):
     assert_close(torch.from_numpy(found.scores), expected["scores"], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("task", ["step", "loader", "evaluate", "score"])
+@pytest.mark.parametrize("task", ["step", "loader", "evaluate", "report", "folder", "score"])
 def test_both_sides_can_take_two_turns(task, tmp_path):
     work = race._prepare(replace(TINY, task=task), tmp_path, "cpu")
     for side in race.SIDES:
         turn = getattr(importlib.import_module(f"fpn_det.benchmark.{side}"), task)(work)
         turn(), turn()
-    assert (tmp_path / "scores/metrics.json").exists() == (task in ("evaluate", "score"))
+    assert (tmp_path / "scores/metrics.json").exists() == (task in ("evaluate", "report", "score"))
+    assert (tmp_path / "scores/report.html").exists() == (task == "report")
+    assert (tmp_path / "found1/predictions.json").exists() == (task == "folder")
+
+
+@pytest.mark.long
+def test_both_exported_files_find_the_same_boxes(tmp_path):
+    work = race._prepare(replace(TINY, task="onnx"), tmp_path, "cpu")
+    [found, _], [expected, _] = ours.onnx(work)(), theirs.onnx(work)()
+    assert len(found) > 10
+    assert found.scores == pytest.approx(expected[2], abs=1e-4)
 
 
 def test_a_race_times_each_side_in_its_own_process():

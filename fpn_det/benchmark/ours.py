@@ -15,8 +15,10 @@ from fpn_det.data.images import read_image
 from fpn_det.data.loader import TrainingData
 from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.inference.detector import Detector
+from fpn_det.inference.opening import open_detector
 from fpn_det.structures import Batch, to_device
 from fpn_det.training.step import TrainStep
+from fpn_det.weights.checkpoint import read_checkpoint
 
 
 def step(work: Workload) -> Turn:
@@ -45,13 +47,37 @@ def loader(work: Workload) -> Turn:
     return turn
 
 
-def evaluate(work: Workload) -> Turn:
+def evaluate(work: Workload, with_report: bool = False) -> Turn:
     overrides = [f"data.root={work.folder}", f"output={work.folder / 'scores'}", f"device={work.device}"]
-    return lambda: fpn_det.evaluate(work.folder / "ours.pt", overrides)
+    return lambda: fpn_det.evaluate(work.folder / "ours.pt", [*overrides, f"eval.report={with_report}"])
+
+
+def report(work: Workload) -> Turn:
+    return evaluate(work, with_report=True)
+
+
+def folder(work: Workload) -> Turn:
+    """The whole `predict` command but for its imports: loading, reading the files, and writing the results."""
+    outputs, overrides = (work.folder / f"found{n}" for n in itertools.count()), [f"device={work.device}"]
+    model, source = work.folder / "ours.pt", work.folder / "train"
+    return lambda: fpn_det.predict(model, source, [*overrides, "predict.pictures=false", f"output={next(outputs)}"])
+
+
+def onnx(work: Workload) -> Turn:
+    """The graph that `export` writes, as `load` runs it. The command's checks are left out of the set-up."""
+    from fpn_det.export.command import describe
+    from fpn_det.export.graph import trace
+    from fpn_det.export.quantisation import quantise
+
+    checkpoint, images = read_checkpoint(work.folder / "ours.pt"), [read_image(path) for path in work.images("train")]
+    model = trace(checkpoint)
+    model = quantise(model, images) if work.row.precisions[0] == "int8" else model
+    detector = open_detector(describe(checkpoint, work.settings, work.folder / "ours.onnx", model.SerializeToString()))
+    return lambda: detector(images)
 
 
 def score(work: Workload) -> Turn:
-    overrides = [f"data.root={work.annotations('val')}", f"output={work.folder / 'scores'}"]
+    overrides = [f"data.root={work.annotations('val')}", f"output={work.folder / 'scores'}", "eval.report=false"]
     return lambda: fpn_det.evaluate(work.folder / "results.json", overrides)
 
 

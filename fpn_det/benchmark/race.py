@@ -91,7 +91,7 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
     settings = compose(PRESETS[row.model], Overrides.read(overrides))
     settings.model = with_peer_conventions(with_detection_cap(settings.model, detection_cap(row.objects)))
     work = Workload(row, settings, folder, device)
-    if row.task in ("evaluate", "score"):
+    if row.task in ("evaluate", "report", "score"):
         work.write_split("val", row.count)
     else:
         work.write_split("train", row.count)

@@ -15,6 +15,7 @@ class Row:
     objects: int = 7  # in each image; about COCO's mean
     images: int = 0  # in one turn, where that is more than a batch
     overrides: tuple[str, ...] = ()
+    precisions: tuple[str, str] = ("f32", "f32")  # of our exported file and of theirs
 
     @property
     def count(self) -> int:
@@ -23,6 +24,10 @@ class Row:
     @property
     def name(self) -> str:
         network = "" if self.task == "score" else f" {self.model} {self.size[0]}x{self.size[1]} batch={self.batch}"
+        if self.task == "onnx":
+            return f"{self.task}{network} ours={self.precisions[0]} theirs={self.precisions[1]}"
+        if self.task == "folder":
+            return f"{self.task}{network} images={self.images} theirs=bare"
         return f"{self.task}{network} objects={self.objects}" + (f" images={self.images}" if self.images else "")
 
 
@@ -50,6 +55,11 @@ BREADTH = [
     Row("loader", "laptop", (320, 426), batch=4, objects=500, images=40),
     Row("evaluate", "resnet50", (480, 640), images=4),
     Row("evaluate", "laptop", (320, 426), images=40),
+    Row("report", "laptop", (320, 426), images=40),
+    Row("folder", "laptop", (120, 160), images=1000),
+    Row("onnx", "resnet50", (800, 1216)),
+    Row("onnx", "resnet50", (800, 1216), precisions=("int8", "f32")),
+    Row("onnx", "resnet50", (800, 1216), precisions=("int8", "bf16")),
     Row("score", "resnet50", (480, 640), images=5000),
     Row("start", "resnet50", (800, 1216)),
     Row("start", "laptop", (320, 426)),

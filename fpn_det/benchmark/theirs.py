@@ -19,6 +19,7 @@ from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
 from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
+import fpn_det
 from fpn_det.benchmark.peer import build_peer
 from fpn_det.benchmark.workload import Turn, Workload, run_python
 
@@ -48,6 +49,31 @@ def loader(work: Workload) -> Turn:
 
 def evaluate(work: Workload) -> Turn:
     return lambda: _evaluate(work, _load(work))
+
+
+report = evaluate  # it has none to write
+
+
+def folder(work: Workload) -> Turn:
+    """The one row that is not torchvision's: our own model, already loaded, on images that are already decoded."""
+    from fpn_det.data.images import read_image
+    from fpn_det.fast.memory import keep_freed_memory
+
+    keep_freed_memory()
+    detector = fpn_det.load(work.folder / "ours.pt", work.device)
+    images = [read_image(path) for path in work.images("train")]
+    return lambda: detector(images)
+
+
+def onnx(work: Workload) -> Turn:
+    """Exported as torchvision's manual says, for one image size, and run on OpenVINO."""
+    from fpn_det.inference.exported import import_extra
+
+    images, file = [np.array(Image.open(path)) for path in work.images("train")], work.folder / "theirs.onnx"
+    torch.onnx.export(_load(work).cpu().eval(), ([TO_FLOAT(images[0])],), file, opset_version=11, dynamo=False)
+    precision = {"INFERENCE_PRECISION_HINT": work.row.precisions[1]}
+    compiled = import_extra("openvino").Core().compile_model(file, "CPU", precision)
+    return lambda: [compiled(np.divide(image.transpose(2, 0, 1), 255, dtype=np.float32, order="C")) for image in images]
 
 
 def score(work: Workload) -> Turn:
