@@ -20,7 +20,7 @@ OBJECTNESS = "rpn.head.objectness.weight"  # every Faster R-CNN has it, and each
 CLASSIFIER = "roi_head.head.classes.weight"
 OTHER_HEADS = re.compile(r"roi_heads?\.(mask|keypoint)_")
 # By the blocks in each stage, and the outputs and the inputs a group of the first block's second convolution.
-BACKBONES = {
+BACKBONES: dict[tuple[int, ...], str] = {
     (2, 2, 2, 2, 64, 64): "resnet18",
     (3, 4, 6, 3, 64, 64): "resnet50",
     (3, 4, 23, 3, 64, 64): "resnet101",
@@ -90,8 +90,9 @@ def find_model(content: Any, path: Path) -> Foreign:
             "Save the weights alone: torch.save(model.state_dict(), FILE)."
         )
     wrapper = content if isinstance(content, dict) else {}
-    for entry in wrapper.get("model"), wrapper.get("state_dict"), wrapper, *wrapper.values():
-        keys = [key for key in entry if isinstance(key, str)] if isinstance(entry, dict) else []
+    entries = [wrapper.get("model"), wrapper.get("state_dict"), wrapper, *wrapper.values()]
+    for entry in (entry for entry in entries if isinstance(entry, dict)):
+        keys = [key for key in entry if isinstance(key, str)]
         for layout in LAYOUTS:
             mark = layout.key(OBJECTNESS)
             prefixes = [key.removesuffix(mark) for key in keys if key.endswith(mark)]
