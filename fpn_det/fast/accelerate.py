@@ -7,7 +7,7 @@ import torch
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from fpn_det.fast import heads, resnet
+from fpn_det.fast import heads, norm, resnet
 from fpn_det.fast.layers import conv, linear
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.fpn import FPN
@@ -40,6 +40,7 @@ SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
     nn.Conv2d: (FastConv2d, lambda layer: layer.padding_mode == "zeros"),
     ConvNorm: (FastConvNorm, None),
     nn.Linear: (FastLinear, None),
+    nn.GroupNorm: (norm.FastGroupNorm, norm.has_narrow_groups),
     BasicBlock: (resnet.FastBasicBlock, resnet.is_plain_block),
     Bottleneck: (resnet.FastBottleneck, resnet.is_plain_block),
     Backbone: (resnet.FastResNet, resnet.has_plain_stem),

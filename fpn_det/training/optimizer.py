@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.layers import product
 from fpn_det.schema.training import OptimSettings
-from fpn_det.training.muon import Muon, is_new_hidden_layer
+from fpn_det.training.muon import Muon, suits_muon
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NORMS = (BatchNorm, nn.GroupNorm, nn.LayerNorm)
@@ -26,20 +26,20 @@ class Optimizer:
         norms = {weight for module in model.modules() if isinstance(module, NORMS) for weight in module.parameters()}
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.views: dict[str, Tensor] = {}
-        kinds, hidden = defaultdict(list), []
+        kinds = defaultdict(list)
         for name, weight in self.weights.items():
-            if optim.name == "muon" and is_new_hidden_layer(name, weight):
-                self.views[name] = weight.detach()
-                hidden.append(self.views[name])
-            else:
-                self.views[name] = weight.detach().as_strided([weight.numel()], [1])
-                factor = optim.backbone_lr_factor if name.startswith("backbone.") else 1.0
-                decay = optim.weight_decay if optim.decay_norms or weight not in norms else 0.0
-                kinds[factor, decay].append(self.views[name])
-        groups = [{"params": views, "factor": f, "weight_decay": decay} for (f, decay), views in kinds.items()]
-        self.parts = [_fused(groups, optim)]
-        if hidden:
-            self.parts.append(Muon(hidden, optim.weight_decay, product if is_accelerated(model) else torch.matmul))
+            for_muon = optim.name == "muon" and suits_muon(name, weight)
+            self.views[name] = weight.detach() if for_muon else weight.detach().as_strided([weight.numel()], [1])
+            factor = optim.backbone_lr_factor if name.startswith("backbone.") else 1.0
+            decay = optim.weight_decay if optim.decay_norms or weight not in norms else 0.0
+            kinds[for_muon, factor, decay].append(self.views[name])
+        groups: dict[bool, list[Any]] = {False: [], True: []}
+        for (for_muon, factor, decay), views in kinds.items():
+            groups[for_muon].append({"params": views, "factor": factor, "weight_decay": decay})
+        self.parts = [_fused(groups[False], optim)]
+        if groups[True]:
+            multiply = product if is_accelerated(model) else torch.matmul
+            self.parts.append(Muon(groups[True], optim.weight_decay, multiply))
         self.states = {view: part.state for part in self.parts for g in part.param_groups for view in g["params"]}
 
     def step(self, rate: float, clip_norm: float | None, scaler: torch.amp.GradScaler) -> Tensor:
@@ -56,7 +56,7 @@ class Optimizer:
         overflowed = scaler.is_enabled() and len(self.parts) > 1 and not norm.isfinite()
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = rate * group.get("factor", 1.0)
+                group["lr"] = rate * group["factor"]
             if not overflowed:
                 scaler.step(part)
             part.zero_grad()

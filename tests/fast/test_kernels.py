@@ -139,6 +139,16 @@ def test_winograd_in_chunks_is_the_same_on_any_number_of_threads(monkeypatch):
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
+@given(seeds, st.integers(1, 3), st.integers(1, 9), st.integers(1, 4), st.integers(2, 21), sides)
+def test_group_norm(seed, batch, groups, members, height, width):
+    torch.manual_seed(seed)
+    layer = torch.nn.GroupNorm(groups, groups * members).double()
+    x = (torch.randn(batch, height, width + 3, groups * members, dtype=torch.float64) + 1).permute(0, 3, 1, 2)
+    leaves = [x.requires_grad_(), *map(torch.nn.init.normal_, layer.parameters())]
+    expected = with_gradients([layer(x)], leaves)
+    assert_same(with_gradients([accelerate(layer)(x)], leaves), expected)
+
+
 def random_pyramid(seed, width, size, levels):
     """With 16 channels it meets the CPU kernel, with 3 the table that every device can use."""
     torch.manual_seed(seed)

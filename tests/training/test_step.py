@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
-from fpn_det.training.muon import Muon
+from fpn_det.training.muon import Muon, suits_muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
@@ -53,14 +53,14 @@ def test_fused_steps_on_channels_last_weights_equal_plain_ones(name):
     model, plain = Toy().to(memory_format=torch.channels_last), Toy()
     step = TrainStep(model, settings(name), CPU)
     groups = [
-        {"params": plain.backbone[0].parameters(), "lr": 0.005},
-        {"params": plain.backbone[1].parameters(), "lr": 0.005, "weight_decay": 0},
-        {"params": [plain.head, plain.neck.bias, *[plain.neck.weight] * (name != "muon")]},
+        {"params": [plain.backbone[0].weight], "lr": 0.005},
+        {"params": [*plain.backbone[1].parameters()], "lr": 0.005, "weight_decay": 0},
+        {"params": [plain.head, plain.neck.bias], "lr": 0.01},
+        {"params": [plain.neck.weight], "lr": 0.01},
     ]
     kind, more = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
-    optimizers = [kind(groups, lr=0.01, weight_decay=0.1, **more)]
-    if name == "muon":
-        optimizers.append(Muon([{"params": [plain.neck.weight], "lr": 0.01}], 0.1))
+    by_muon = {weight for path, weight in plain.named_parameters() if name == "muon" and suits_muon(path, weight)}
+    optimizers = [Muon([g], 0.1) if g["params"][0] in by_muon else kind([g], weight_decay=0.1, **more) for g in groups]
     for seed in range(4):
         version = model.head._version
         report = step([batch(seed)])
