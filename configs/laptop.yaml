@@ -1,11 +1,14 @@
 # A small model that learns a few hundred images in minutes on a CPU.
 defaults:
   - model: small
-  - optim: adamw
+  - optim: muon
   - augment: flip
+model:
+  neck: {norm: group}
+  rpn: {box_weight: 4}
+  roi: {class_agnostic: true, box_loss: giou, box_weight: 12}
 input: {short_sides: [256, 288, 320], max_side: 533}
 train:
   epochs: 24
   batch_size: 2
-  optim: {lr: 0.0005, lr_batch_size: 2, backbone_lr_factor: 0.3}
   schedule: {warmup_steps: 50}

@@ -1,5 +1,6 @@
 """torchvision's Faster R-CNN as the twin of one of ours: the same architecture, weights and numbers of boxes."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,25 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
+from fpn_det.models.layers import normalisation
 from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings, ModelSettings
 from fpn_det.weights.adoption import with_values
 from fpn_det.weights.conventions import TORCHVISION_KEYS
 from fpn_det.weights.layouts import FIRST_FC, STATISTICS, TORCHVISION
 
+# What the presets may choose, and torchvision cannot.
+PLAIN_HEADS = {
+    "model.rpn.box_weight": 1,
+    "model.roi.box_weight": 1,
+    "model.roi.box_loss": "l1",
+    "model.roi.class_agnostic": False,
+}
+
 
 def with_peer_conventions(settings: ModelSettings) -> ModelSettings:
     """Our settings, changed in what torchvision has no argument for."""
-    return with_values(Settings(model=settings), TORCHVISION_KEYS, Path("torchvision")).model
+    return with_values(Settings(model=settings), TORCHVISION_KEYS | PLAIN_HEADS, Path("torchvision")).model
 
 
 def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) -> Any:
@@ -32,8 +42,9 @@ def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) 
         parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
     channels = [body.fc.in_features >> halvings for halvings in (3, 2, 1, 0)]
     stages = {f"layer{stage + 1}": str(stage) for stage in range(4)}
+    norm = partial(normalisation, settings.neck.norm) if settings.neck.norm else None
     return detection.FasterRCNN(
-        BackboneWithFPN(body, stages, channels, width),
+        BackboneWithFPN(body, stages, channels, width, norm_layer=norm),
         min_size=tuple(sizes.short_sides),
         max_size=sizes.max_side,
         rpn_anchor_generator=AnchorGenerator(settings.anchors.sizes, [settings.anchors.ratios] * 5),

@@ -13,10 +13,11 @@ from fpn_det.schema.model import RoISettings
 class BoxPredictor(nn.Module):
     """A score for each class and for background, and a box for each class, from one vector for each RoI."""
 
-    def __init__(self, width: int, num_classes: int, unused_classes: int = 0) -> None:
+    def __init__(self, width: int, num_classes: int, settings: RoISettings) -> None:
         super().__init__()
-        self.classes = nn.Linear(width, num_classes + unused_classes + 1)
-        self.deltas = nn.Linear(width, num_classes * 4)
+        self.num_classes = num_classes
+        self.classes = nn.Linear(width, num_classes + settings.unused_classes + 1)
+        self.deltas = nn.Linear(width, 4 if settings.class_agnostic else 4 * num_classes)
         for layer, spread in (self.classes, 0.01), (self.deltas, 0.001):
             nn.init.normal_(layer.weight, std=spread)
             nn.init.zeros_(layer.bias)
@@ -24,7 +25,8 @@ class BoxPredictor(nn.Module):
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         """[B, N, size, size, C] -> [B, N, K + 1] logits and [B, N, K, 4] deltas."""
         vectors = self.describe(pooled.flatten(0, 1).permute(0, 3, 1, 2)).unflatten(0, pooled.shape[:2])
-        return full_precision(self.classes(vectors)), full_precision(self.deltas(vectors)).unflatten(2, (-1, 4))
+        deltas = full_precision(self.deltas(vectors)).unflatten(2, (-1, 4))
+        return full_precision(self.classes(vectors)), deltas.expand(-1, -1, self.num_classes, -1)
 
     def describe(self, rois: Tensor) -> Tensor:
         """[R, C, size, size] -> [R, width]"""
@@ -36,7 +38,7 @@ class BoxHead(BoxPredictor):
 
     def __init__(self, channels: int, num_classes: int, settings: RoISettings) -> None:
         hidden = settings.hidden
-        super().__init__(hidden, num_classes, settings.unused_classes)
+        super().__init__(hidden, num_classes, settings)
         self.convs = nn.ModuleList(convolution(channels, channels, 3, settings.norm) for _ in range(settings.convs))
         self.fc1 = nn.Linear(settings.pool_size**2 * channels, hidden)
         self.fc2 = nn.Linear(hidden, hidden) if settings.fcs == 2 else None
@@ -57,8 +59,8 @@ class BoxHead(BoxPredictor):
 class Conv5Head(BoxPredictor):
     """The C4 baseline's head: the backbone's last stage on each RoI, and then an average (He et al., 2016)."""
 
-    def __init__(self, last_stage: Callable[[Tensor], Tensor], width: int, num_classes: int) -> None:
-        super().__init__(width, num_classes)
+    def __init__(self, last_stage: Callable[[Tensor], Tensor], width: int, num_classes: int, settings: RoISettings):
+        super().__init__(width, num_classes, settings)
         self.last_stage = last_stage
 
     def describe(self, rois: Tensor) -> Tensor:

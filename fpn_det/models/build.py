@@ -72,7 +72,7 @@ def build_roi_head(settings: ModelSettings, backbone: Backbone, width: int, num_
         return ProposalsOnly(pool, nn.Identity(), roi)
     head: BoxPredictor
     if roi.head == "conv5":
-        head = Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes)
+        head = Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes, roi)
     else:
         head = BoxHead(width, num_classes, roi)
     return RoIHead(pool, head, roi)

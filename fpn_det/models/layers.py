@@ -23,6 +23,10 @@ def convolution(inputs: int, outputs: int, kernel: int, norm: Norm | None = None
     """A layer that keeps the map's size."""
     if norm is None:
         return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
-    if norm == "group":
-        return ConvNorm(inputs, outputs, kernel, nn.GroupNorm(math.gcd(GROUPS, outputs), outputs))
-    return ConvNorm(inputs, outputs, kernel, (nn.BatchNorm2d if norm == "batch" else FrozenBatchNorm2d)(outputs))
+    return ConvNorm(inputs, outputs, kernel, normalisation(norm, outputs))
+
+
+def normalisation(kind: Norm, channels: int) -> nn.Module:
+    if kind == "group":
+        return nn.GroupNorm(math.gcd(GROUPS, channels), channels)
+    return nn.BatchNorm2d(channels) if kind == "batch" else FrozenBatchNorm2d(channels)

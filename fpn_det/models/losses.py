@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fpn_det.ops.boxes import box_area
 from fpn_det.ops.sampling import Sample
+
+EPSILON = 1e-7  # padding has no area
 
 
 def objectness_loss(logits: Tensor, sample: Sample) -> Tensor:
@@ -26,6 +29,16 @@ def box_loss(deltas: Tensor, wanted: Tensor, sample: Sample, beta: float) -> Ten
     wanted = torch.where(sample.positive[..., None], wanted, 0)
     terms = F.smooth_l1_loss(deltas, wanted, beta=beta, reduction="none").sum(-1)
     return _average(terms, sample.positive, sample)
+
+
+def giou_loss(boxes: Tensor, objects: Tensor, sample: Sample) -> Tensor:
+    """[B, S, 4] predicted and true boxes (Rezatofighi et al., 2019). Only positives count."""
+    low, high = torch.minimum(boxes, objects), torch.maximum(boxes, objects)
+    shared = (low[..., 2:] - high[..., :2]).clamp(min=0)
+    hull = high[..., 2:] - low[..., :2]
+    shared, hull = (sides[..., 0] * sides[..., 1] for sides in (shared, hull))
+    union = box_area(boxes) + box_area(objects) - shared
+    return _average(2 - shared / (union + EPSILON) - union / (hull + EPSILON), sample.positive, sample)
 
 
 def _average(terms: Tensor, counted: Tensor, sample: Sample) -> Tensor:

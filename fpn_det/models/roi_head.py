@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fpn_det.models.losses import box_loss, class_loss
+from fpn_det.models.losses import box_loss, class_loss, giou_loss
 from fpn_det.ops.boxes import clip_boxes, is_larger, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
@@ -39,11 +39,12 @@ class RoIHead(nn.Module):
         logits, deltas = self.head(self.pool(pyramid, rois))
         own_class = torch.where(sample.positive, labels, 0)
         deltas = take(deltas.flatten(0, 1), own_class.view(-1, 1)).view_as(rois)
-        wanted = self.coder.encode(take(targets.boxes, sample.target), rois)
-        return {
-            "roi_class": class_loss(logits, labels, sample),
-            "roi_box": settings.box_weight * box_loss(deltas, wanted, sample, settings.smooth_l1_beta),
-        }
+        objects = take(targets.boxes, sample.target)
+        if settings.box_loss == "giou":
+            box = giou_loss(self.coder.decode(deltas, rois), objects, sample)
+        else:
+            box = box_loss(deltas, self.coder.encode(objects, rois), sample, settings.smooth_l1_beta)
+        return {"roi_class": class_loss(logits, labels, sample), "roi_box": settings.box_weight * box}
 
     def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> tuple[Tensor, Tensor]:
         """Every proposal is a candidate for every class: [B, N, K, 4] boxes and [B, N, K] scores."""

@@ -100,7 +100,7 @@ class RPN(nn.Module):
         wanted = self.coder.encode(take(batch.targets.boxes, sample.target), take(anchors, sample.chosen))
         losses = {
             "rpn_class": objectness_loss(sampled.logits, sample),
-            "rpn_box": box_loss(sampled.deltas, wanted, sample, settings.smooth_l1_beta),
+            "rpn_box": settings.box_weight * box_loss(sampled.deltas, wanted, sample, settings.smooth_l1_beta),
         }
         caps = settings.train_candidates, settings.train_proposals
         return self._select(guesses, anchors, counts, batch.images, *caps), losses

@@ -117,6 +117,8 @@ class RPNSettings(Section):
     """A proposal's sides must exceed this."""
     smooth_l1_beta: NonNegative = 0.0
     """Where the box loss turns from quadratic to linear; 0 is plain L1."""
+    box_weight: NonNegative = 1.0
+    """The weight of the box loss."""
 
     def __post_init__(self) -> None:
         if self.negative_iou > self.positive_iou:
@@ -143,6 +145,8 @@ class RoISettings(Section):
     """Fully connected layers."""
     hidden: Count = 1024
     """Their width."""
+    class_agnostic: bool = False
+    """One box for all classes, so that a rare class learns it from the others."""
     unused_classes: Natural = 0
     """Further outputs that take part in the softmax and are never reported, as in torchvision's COCO weights."""
     positive_iou: Fraction = 0.5
@@ -151,8 +155,10 @@ class RoISettings(Section):
     """RoIs per image in the loss."""
     positive_fraction: Fraction = 0.25
     """The most of those that may be objects."""
+    box_loss: Literal["l1", "giou"] = "l1"
+    """L1 on the deltas, or the generalised IoU of the boxes, which suits a `box_weight` of about 10."""
     smooth_l1_beta: NonNegative = 0.0
-    """Where the box loss turns from quadratic to linear; 0 is plain L1."""
+    """Where the L1 loss turns from quadratic to linear; 0 is plain L1."""
     box_weight: NonNegative = 1.0
     """The weight of the box loss."""
     score_threshold: Fraction = 0.05

@@ -12,12 +12,12 @@ Decay = Annotated[float, Ge(0), Lt(1)]
 
 @dataclass
 class OptimSettings(Section):
-    name: Literal["sgd", "adamw"] = "sgd"
-    """The optimiser. The groups `optim=sgd` and `optim=adamw` also set a rate and a weight decay that suit it."""
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
+    """`muon` is AdamW, with Muon for most hidden layers. The group `optim=` also sets a rate."""
     lr: Positive = 0.02
     """The peak learning rate for a batch of `lr_batch_size` images."""
     lr_batch_size: Count = 16
-    """For another `train.batch_size` the rate is scaled: in proportion for SGD, by the square root for AdamW."""
+    """For another `train.batch_size` the rate is scaled: in proportion for SGD, else by the square root."""
     backbone_lr_factor: NonNegative = 1.0
     """The backbone learns at this multiple of the rate."""
     momentum: Decay = 0.9

@@ -1,10 +1,11 @@
 """Muon (Jordan et al., 2024): momentum whose singular values are all set to about one.
 
-It moves a layer along its weak directions as fast as along its strong ones, which is what layers that start at random
-lack. torch's own takes no convolutions and computes in bfloat16, which most CPUs only emulate.
+A layer then moves along its weak directions as fast as along its strong ones. torch's own takes no convolutions, and
+works on whole matrices in bfloat16, which most CPUs only emulate. This one works on blocks of rows.
 """
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,58 +14,73 @@ from torch import Tensor
 MOMENTUM = 0.92
 ITERATIONS = 5
 POLYNOMIAL = 3.4445, -4.7750, 2.0315  # of s, s³ and s⁵
-ADAMW_RMS = 0.2  # updates are scaled to this, so that one learning rate serves both (Liu et al., 2025)
+RMS = 0.3  # of an update: near AdamW's, so that one learning rate serves both
+BLOCK_ROWS = 64  # the cost for each weight grows with this
 OUTPUT_LAYERS = "objectness", "deltas", "classes"
+LARGE_LAYER = 10**6  # in a backbone these few hold most of the weights, and learn as soon with the cheaper AdamW
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def is_new_hidden_layer(name: str, weight: Tensor) -> bool:
-    return weight.ndim > 1 and not name.startswith("backbone.") and name.split(".")[-2] not in OUTPUT_LAYERS
+def suits_muon(name: str, weight: Tensor) -> bool:
+    if weight.ndim < 2 or weight.shape[1] == 1 or not name.endswith(".weight"):  # also depthwise filters and tables
+        return False
+    return weight.numel() < LARGE_LAYER if name.startswith("backbone.") else name.split(".")[-2] not in OUTPUT_LAYERS
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, weights: Iterable[Tensor], weight_decay: float, product: Product = torch.matmul) -> None:
+    def __init__(self, weights: Iterable[Any], weight_decay: float, product: Product = torch.matmul) -> None:
         super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
         self.product = product
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if not (state := self.state[weight]):
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                ahead = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
-                # Channels last, so that on the fast path no filter is copied.
-                filters, rows = weight.movedim(1, -1), ahead.movedim(1, -1).flatten(1)
-                update = orthogonalise(rows, self.product).reshape(filters.shape)
-                filters.mul_(1 - group["lr"] * group["weight_decay"])
-                filters.add_(update, alpha=-group["lr"] * ADAMW_RMS * max(rows.shape) ** 0.5)
+        """Overwrites the gradients."""
+        layers = [(weight, group) for group in self.param_groups for weight in group["params"]]
+        layers = [(weight, group) for weight, group in layers if weight.grad is not None]
+        blocks = [_in_blocks(self._look_ahead(weight)) for weight, _ in layers]
+        for (weight, group), rows, whitener in zip(layers, blocks, whiteners(blocks, self.product), strict=True):
+            size = group["lr"] * RMS * max(rows.shape[1:]) ** 0.5
+            filters = weight.movedim(1, -1).mul_(1 - group["lr"] * group["weight_decay"])
+            filters.sub_(self.product(whitener, rows).view(filters.shape), alpha=size)
+
+    def _look_ahead(self, weight: Tensor) -> Tensor:
+        """Nesterov's momentum."""
+        assert weight.grad is not None
+        if not (state := self.state[weight]):
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        return weight.grad.lerp_(state["momentum_buffer"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
 
 
-def orthogonalise(x: Tensor, product: Product = torch.matmul) -> Tensor:
-    """U S Vᵀ -> about U Vᵀ, by Newton-Schulz iterations."""
-    if len(x) > x.shape[1]:
-        return orthogonalise(x.T.contiguous(), product).T
-    x = x / (x.norm() + 1e-12)
-    if x.is_cpu:
-        return _iterate(x, ITERATIONS, product)
-    # A GPU may round products to fewer bits. One iteration at a time stands that, and several do not.
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
-    for _ in range(ITERATIONS):
-        x = _iterate(x, 1, product)
-    return x
+def _in_blocks(filters: Tensor) -> Tensor:
+    """[outputs, inputs, ...] -> [blocks, rows, columns]. Channels go last, so that the fast path copies nothing."""
+    rows = max(count for count in range(1, BLOCK_ROWS + 1) if len(filters) % count == 0)
+    return filters.movedim(1, -1).reshape(len(filters) // rows, rows, -1)
 
 
-def _iterate(x: Tensor, count: int, product: Product) -> Tensor:
-    """Each iteration multiplies x by a polynomial in x xᵀ. That matrix is small, so they are all made on it."""
+def whiteners(blocks: Sequence[Tensor], product: Product = torch.matmul) -> list[Tensor]:
+    """For each batch of matrices U S Vᵀ, the square matrices whose product with them is about U Vᵀ."""
+    alike: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    for index, x in enumerate(blocks):
+        # A GPU may round a float32 product to 10 bits, and then the iterations diverge.
+        x = x if x.is_cpu else x.double()
+        alike[x.shape[1]][index] = product(x, x.mT)
+    found = {}
+    for grams in alike.values():  # as one batch, because they are small
+        roots = _inverse_root(torch.cat(list(grams.values())), product)
+        found.update(zip(grams, roots.split([len(gram) for gram in grams.values()]), strict=True))
+    return [found[index].to(x.dtype) for index, x in enumerate(blocks)]
+
+
+def _inverse_root(gram: Tensor, product: Product) -> Tensor:
+    """Newton-Schulz. Each iteration multiplies x by a polynomial in x xᵀ, so all can be made on that alone."""
     a, b, c = POLYNOMIAL
-    gram, total = product(x, x.T), None
-    for left in reversed(range(count)):
+    squared_norm = gram.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-24
+    gram, total = gram / squared_norm, torch.eye(gram.shape[1], device=gram.device) * squared_norm.rsqrt()
+    for left in reversed(range(ITERATIONS)):
         factor = product(gram, gram).mul_(c).add_(gram, alpha=b)
-        factor.diagonal().add_(a)
-        total = factor if total is None else product(factor, total)
+        factor.diagonal(0, 1, 2).add_(a)
+        total = product(factor, total)
         if left:
             gram = product(product(factor, gram), factor)
-    assert total is not None
-    return product(total, x)
+    return total

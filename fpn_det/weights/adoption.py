@@ -26,7 +26,7 @@ ARCHITECTURE = [
     *ANCHOR_KEYS,
     *(f"model.rpn.{name}" for name in ("convs", "shared")),
     *(f"model.roi.{name}" for name in ("pool_size", "sampling_ratio", "aligned", "canonical_side")),
-    *(f"model.roi.{name}" for name in ("head", "convs", "norm", "fcs", "hidden")),
+    *(f"model.roi.{name}" for name in ("head", "convs", "norm", "fcs", "hidden", "class_agnostic")),
     *(f"input.{name}" for name in ("rounding", "antialias")),
 ]
 
@@ -69,7 +69,7 @@ def adopt_weights(fresh: Weights, settings: Settings, classes: Classes, source: 
         )
     if differences:
         log.warning(f"The weights of init={source.path} will have to adapt to what was asked for: {differences}.")
-    return fresh | {name: source.model[name] for name in wanted} | _class_layers(fresh, classes, source)
+    return fresh | {name: source.model[name] for name in wanted} | _class_layers(fresh, settings, classes, source)
 
 
 def _architecture(source: Checkpoint) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _differences(settings: Settings, source: Checkpoint) -> list[str]:
     return [f"{key} was {json.dumps(theirs[key])} and is now {json.dumps(ours[key])}" for key in changed]
 
 
-def _class_layers(fresh: Weights, classes: Classes, source: Checkpoint) -> Weights:
+def _class_layers(fresh: Weights, settings: Settings, classes: Classes, source: Checkpoint) -> Weights:
     """Background and the classes of the same name keep their rows."""
     old_rows = {name: row for row, name in enumerate(source.classes.names)}
     new = [row for row, name in enumerate(classes.names) if name in old_rows]
@@ -95,7 +95,9 @@ def _class_layers(fresh: Weights, classes: Classes, source: Checkpoint) -> Weigh
     for name, weight in layers.items():
         if ".classes." in name:
             weight[[*new, -1]] = source.model[name][[*old, -1]]
-        else:
+        elif source.model_settings.roi.class_agnostic:
+            weight.unflatten(0, (-1, 4))[:] = source.model[name]
+        elif not settings.model.roi.class_agnostic:
             weight.unflatten(0, (-1, 4))[new] = source.model[name].unflatten(0, (-1, 4))[old]
     if layers and len(new) < len(classes):
         kept = ", ".join(classes.names[row] for row in new[:10]) + ", ..." * (len(new) > 10)

@@ -7,11 +7,14 @@ import pytest
 import timm
 import torch
 from torch.testing import assert_close
+from torchvision.ops import generalized_box_iou_loss
 
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import build_model, build_neck
+from fpn_det.models.losses import giou_loss
+from fpn_det.ops.sampling import Sample
 from fpn_det.schema.model import ModelSettings, NeckSettings
 from tests.models.small import CLASSES, lively_model, losses_and_gradients, random_batch, small_settings
 
@@ -20,7 +23,7 @@ close = partial(assert_close, rtol=1e-8, atol=1e-10)
 VARIANTS = [
     {"neck.kind": "c4", "roi.head": "conv5"},
     {"neck.kind": "c4"},
-    {"neck.kind": "c5"},
+    {"neck.kind": "c5", "roi.class_agnostic": True, "roi.box_loss": "giou"},
     {"neck.kind": "no_top_down", "neck.norm": "frozen", "rpn.shared": False},
     {"neck.kind": "no_lateral", "neck.upsample": "bilinear", "neck.p6": "conv"},
     {"neck.kind": "finest", "neck.norm": "group", "rpn.convs": 3},
@@ -87,6 +90,16 @@ def test_the_conv5_head_is_the_backbones_own_last_stage_with_its_weights(tmp_pat
     [c4] = model.pyramid(images)
     expected = classifier.eval().forward_features(model.backbone.normalise(images)).mean((2, 3))
     assert_close(model.roi_head.head.describe(c4), expected)
+
+
+def test_the_giou_loss_and_its_gradient_are_torchvisions_and_padding_adds_nothing():
+    torch.manual_seed(0)
+    boxes, objects = (torch.rand(2, 2, 50, 2, 2, dtype=torch.float64) * 40).cumsum(3).flatten(3)
+    positive, valid = torch.rand(2, 50) < 0.5, torch.arange(50).expand(2, -1) < 45
+    boxes, objects, positive = (boxes * valid[..., None]).requires_grad_(), objects * valid[..., None], positive & valid
+    ours = giou_loss(boxes, objects, Sample(None, None, positive, valid))
+    theirs = generalized_box_iou_loss(boxes[positive], objects[positive], "sum") / 90
+    assert_close([ours, *torch.autograd.grad(ours, boxes)], [theirs, *torch.autograd.grad(theirs, boxes)])
 
 
 def test_c4_refuses_a_backbone_that_cannot_be_cut():
