@@ -190,7 +190,7 @@ def test_tiny_objects_are_named_with_the_size_or_tiles_that_keep_them(tmp_path, 
     warning = tiny_objects(train, InputSettings([500]))
     assert "sky.jpg" in warning
     assert cure in warning
-    if keys := re.findall(r"input\.[\w=\[\],]+", warning):
-        larger = compose(None, Overrides.read(keys)).input
-        assert 8 <= resize_objects(train, larger).sides[0] < 9
-        assert tiny_objects(train, larger) is None
+    keys = re.findall(r"input\.[\w=\[\],]+", warning)
+    larger = compose(None, Overrides.read(["input.short_sides=[500]", *keys])).input
+    assert 8 <= resize_objects(train, larger).sides[0] < 9
+    assert tiny_objects(train, larger) is None

@@ -82,9 +82,9 @@ def test_the_cap_applies_to_each_tile_and_a_full_pass_is_named(caplog):
 
 
 def test_an_image_of_20000_px_is_tiled_even_by_a_model_without_tiles(caplog):
-    boxes = [[700, 100, 900, 300], [19_990, 890, 20_000, 900]]
+    boxes = [[700, 100, 900, 300], [19_990, 19_980, 20_000, 20_000]]
     detector = blob_detector()
-    [found] = detector(paint(900, 20_000, boxes))
+    [found] = detector(paint(20_000, 20_000, boxes))
     assert boxes_of(found) == boxes
     assert set(detector.network.seen) == {(800, 800, 800)}
     assert "input.tile" in caplog.text
