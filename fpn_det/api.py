@@ -158,6 +158,9 @@ def _importing() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # ages what was imported, which the next collection would otherwise walk
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

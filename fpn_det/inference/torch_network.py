@@ -54,7 +54,7 @@ class TorchNetwork:
         chosen = pick_device(device)
         model = checkpoint.build().to(chosen)
         if fast:
-            from fpn_det.fast.accelerate import accelerate  # its compiler takes a while to import
+            from fpn_det.fast.accelerate import accelerate  # the plain model needs none of its kernels
 
             model = accelerate(model)
         return cls(model, checkpoint.input_settings, chosen)
