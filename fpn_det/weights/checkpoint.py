@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
@@ -61,7 +62,8 @@ class Checkpoint:
 
     def build(self) -> FasterRCNN:
         """The plain model with these weights, on the CPU and in evaluation mode."""
-        model = build_model(self.model_settings, len(self.classes))
+        with _Undrawn():
+            model = build_model(self.model_settings, len(self.classes))
         expected = model.state_dict()
         if misfits := find_misfits(expected, self.model) + sorted(self.model.keys() - expected.keys()):
             raise UserError(
@@ -92,6 +94,15 @@ class Checkpoint:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind its own failure to end the archive
             raise error.__context__ or error from None
+
+
+class _Undrawn(TorchFunctionMode):
+    """Skip drawing random weights, which takes longer than reading those that replace them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in ("normal_", "uniform_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:
