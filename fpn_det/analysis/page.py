@@ -20,7 +20,7 @@ from fpn_det.reports.scores import PRECISIONS, RECALLS, describe_protocol
 MOST_ROWS, MOST_PLOTTED = 2000, 100  # classes in the table, and in the curves and the matrix
 CURVE_POINTS, CURVE_MARKS = 50, 10
 STRICT = 5  # the place of IoU 0.75
-WEAK_F1 = 0.5
+WEAK_AP50 = 0.4
 NOT_REPEATED = ("output=", "eval.compare=", "eval.store_")
 
 
@@ -78,7 +78,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
             "near": NEAR_IOU,
             "images": FEWEST_IMAGES,
             "plotted": MOST_PLOTTED,
-            "weak": WEAK_F1,
+            "weak": WEAK_AP50,
             "confident": CONFIDENT,
         },
     )
