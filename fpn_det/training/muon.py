@@ -65,7 +65,7 @@ def whiteners(blocks: Sequence[Tensor], product: Product = torch.matmul) -> list
         # A GPU may round a float32 product to 10 bits, and then the iterations diverge.
         x = x if x.is_cpu else x.double()
         alike[x.shape[1]][index] = product(x, x.mT)
-    found = {}
+    found: dict[int, Tensor] = {}
     for grams in alike.values():  # as one batch, because they are small
         roots = _inverse_root(torch.cat(list(grams.values())), product)
         found.update(zip(grams, roots.split([len(gram) for gram in grams.values()]), strict=True))
