@@ -26,8 +26,8 @@ def serve(side: str, work: Workload, pipe: Connection) -> None:
 
 
 def _peak_bytes(work: Workload) -> int | None:
-    """None where it is not measured: off Linux, and for the commands that a side only starts."""
-    if work.row.task in ("start", "epoch"):
+    """None off Linux, for the commands that a side only starts, and where exporting would set the peak."""
+    if work.row.task in ("start", "epoch", "onnx"):
         return None
     if work.device != "cpu":
         return torch.cuda.max_memory_allocated(work.device)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
 
 from fpn_det.data.generated import paint_scene
 from fpn_det.inference.network import Answer, Network, View
@@ -48,7 +51,19 @@ def ask_checkpoint(checkpoint: Checkpoint) -> Answers:
     """The plain model's best guesses however low they score, so that there is always something to compare."""
     model = checkpoint.model_settings
     eager = replace(checkpoint, model_settings=replace(model, roi=replace(model.roi, score_threshold=NO_FLOOR)))
-    return ask(TorchNetwork.from_checkpoint(eager, "cpu", fast=False), checkpoint.input_settings)
+    network = TorchNetwork.from_checkpoint(eager, "cpu", fast=False)
+    with _FirstOfEquals():
+        return ask(network, checkpoint.input_settings)
+
+
+class _FirstOfEquals(TorchFunctionMode):
+    """Of exactly equal values, torch's `topk` may take any, and ONNX's takes the first. Make torch do the same."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.topk or kwargs or len(args) != 2:
+            return func(*args, **kwargs or {})
+        values, count = args
+        return torch.return_types.topk([part[..., :count] for part in values.sort(descending=True, stable=True)])
 
 
 @dataclass(frozen=True)

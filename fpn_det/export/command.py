@@ -11,9 +11,11 @@ from fpn_det.export.int8_cost import open_data, report_cost
 from fpn_det.files import atomic_write
 from fpn_det.inference.exported import Exported, ExportedNetwork, import_extra, read_exported
 from fpn_det.inference.network import Answer
+from fpn_det.models.build import with_detection_cap
 from fpn_det.progress import show
 from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
+from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.schema.export import Runtime
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
@@ -32,7 +34,10 @@ def run_export(source: Path, settings: Settings) -> Path:
 
     if source.suffix.lower() == ".onnx":
         raise UserError(f"{source} is exported already. Give the checkpoint that it came from.")
-    checkpoint = replace(read_checkpoint(source), model_settings=settings.model, input_settings=settings.input)
+    saved, cap = read_checkpoint(source), settings.model.roi.max_detections
+    if cap > saved.model_settings.roi.max_detections:  # which takes more proposals too
+        settings = replace(settings, model=with_detection_cap(settings.model, cap))
+    checkpoint = replace(saved, model_settings=settings.model, input_settings=settings.input)
     _refuse_unsuitable(checkpoint)
     thresholds = _built_in_thresholds(checkpoint, settings)
     output = _choose_output(source, settings)
@@ -68,8 +73,8 @@ def describe(checkpoint: Checkpoint, settings: Settings, path: Path, content: by
     model = replace(settings.model, backbone=replace(settings.model.backbone, weights=None))
     keys = "classes", "rename", "one_class", "val_fraction", "rescale_boxes", "generated"
     data = DataSettings(**{key: getattr(settings.data, key) for key in keys})
-    kept = Settings(seed=settings.seed, data=data, eval=replace(settings.eval, compare=None, store_as=None))
-    kept.eval.proposals = False
+    scoring = EvalSettings(settings.eval.protocol, max_detections=settings.eval.max_detections)
+    kept = Settings(seed=settings.seed, data=data, eval=scoring)
     return Exported(
         path, content, model, settings.input, checkpoint.classes, checkpoint.thresholds, checkpoint.held_out, kept
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from onnx import TensorProto
 from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops.core import aten_expand
 from timm.layers import unfreeze_batch_norm_2d
 from torch import Tensor, nn
 
@@ -84,6 +85,16 @@ def pool(pyramid: Sequence[Any], boxes: Any, levels: Any, finest: int, size: int
         places.append(index)
     _, back = op.TopK(op.Concat(*places, axis=0), op.Shape(levels), largest=0)
     return op.Gather(op.Concat(*bins, axis=0), back)
+
+
+def _expand(values: Any, size: Sequence[Any], implicit: bool = False) -> Any:
+    """New axes are added apart, since OpenVINO drops an Expand that repeats nothing, and those axes with it."""
+    if new := len(size) - len(values.shape):
+        values = op.Unsqueeze(values, _ints(*range(new)))
+    return aten_expand(values, size)
+
+
+TRANSLATIONS[torch.ops.aten.expand.default] = _expand
 
 
 class OnnxNMS(NMS):

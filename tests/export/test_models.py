@@ -11,6 +11,7 @@ from fpn_det import api
 from fpn_det.config.settings import Overrides, compose
 from fpn_det.export.sizes import ResizedSize
 from fpn_det.inference.exported import read_exported
+from fpn_det.models.build import build_model
 from fpn_det.ops.resize import resized_shape
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
@@ -27,7 +28,7 @@ KINDS = {
     "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
     "model.roi.sampling_ratio=0",
     "proposals": "model.proposals_only=true model.neck.kind=finest",
-    "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral",
+    "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral model.neck.upsample=bilinear",
     "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",
 }
 
@@ -37,16 +38,10 @@ KINDS = {
 def test_it_is_exported(kind):
     base = Settings(model=small_settings("test_resnet"), input=InputSettings([97], 200))
     settings = compose(None, Overrides.read(KINDS[kind].split()), base)
-    only = settings.model.proposals_only
-    weights = lively_model(small_settings("test_resnet") if only else settings.model, torch.float32).state_dict()
-    classes = Classes(tuple(map(str, range(CLASSES))), tuple(range(CLASSES)))
-    if only:
-        dropped = "roi_head", *(f"neck.outputs.{level}" for level in (1, 2, 3))
-        weights = {name: weight for name, weight in weights.items() if not name.startswith(dropped)}
-        for name in weights:  # one map has the anchors of five
-            if name.startswith(("rpn.head.objectness", "rpn.head.deltas")):
-                weights[name] = torch.cat([weights[name] * (1 + copy / 10) for copy in range(5)])
-        classes = Classes(("object",), (1,))
+    torch.manual_seed(0)
+    model = build_model(settings.model, 1) if settings.model.proposals_only else lively_model(settings.model).float()
+    count = 1 if settings.model.proposals_only else CLASSES
+    weights, classes = model.state_dict(), Classes(tuple(map(str, range(count))), tuple(range(count)))
     Checkpoint(Path("model.pt"), weights, settings.model, settings.input, classes).write()
     runtimes = read_exported(api.export("model.pt")).runtimes
     assert runtimes == (("onnxruntime",) if settings.input.antialias else ("openvino", "onnxruntime"))
