@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -83,6 +84,6 @@ def with_detection_cap(settings: ModelSettings, cap: int) -> ModelSettings:
     if cap <= COCO_DETECTION_CAP:
         return settings
     caps = "train_candidates", "train_proposals", "test_candidates", "test_proposals"
-    raised = {name: max(getattr(settings.rpn, name), PROPOSALS_PER_DETECTION * cap) for name in caps}
+    raised: dict[str, Any] = {name: max(getattr(settings.rpn, name), PROPOSALS_PER_DETECTION * cap) for name in caps}
     roi = replace(settings.roi, max_detections=max(settings.roi.max_detections, cap))
     return replace(settings, rpn=replace(settings.rpn, **raised), roi=roi)

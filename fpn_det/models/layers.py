@@ -28,5 +28,6 @@ def convolution(inputs: int, outputs: int, kernel: int, norm: Norm | None = None
 
 def normalisation(kind: Norm, channels: int) -> nn.Module:
     if kind == "group":
-        return nn.GroupNorm(math.gcd(GROUPS, channels), channels)
+        # At least two channels each, or a map of one pixel would have no variance.
+        return nn.GroupNorm(max(math.gcd(2 * GROUPS, channels) // 2, 1), channels)
     return nn.BatchNorm2d(channels) if kind == "batch" else FrozenBatchNorm2d(channels)

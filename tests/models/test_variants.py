@@ -1,4 +1,4 @@
-"""The paper's ablations and the larger heads: each is what it says, learns in every weight, and is the same when fast."""
+"""The ablations and the larger heads: each is what it says, learns in every weight, and is the same when fast."""
 
 import copy
 from functools import partial
