@@ -29,7 +29,9 @@ def split(tmp_path):
 
 
 def tiled(workers=0):
-    return replace(settings(workers, batch_size=2, augment=[]), input=InputSettings([96], 96, tile=96, tile_overlap=0.25))
+    return replace(
+        settings(workers, batch_size=2, augment=[]), input=InputSettings([96], 96, tile=96, tile_overlap=0.25)
+    )
 
 
 @given(st.integers(1, 5000), st.integers(32, 900), st.floats(0.001, 0.5))
