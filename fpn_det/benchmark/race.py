@@ -90,6 +90,8 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
     ]
     settings = compose(PRESETS[row.model], Overrides.read(overrides))
     settings.model = with_peer_conventions(with_detection_cap(settings.model, detection_cap(row.objects)))
+    if settings.train.optim.name == "muon":  # both sides need the same maths
+        settings.train.optim.name = "adamw"
     work = Workload(row, settings, folder, device)
     if row.task in ("evaluate", "report", "score"):
         work.write_split("val", row.count)

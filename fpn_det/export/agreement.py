@@ -63,7 +63,8 @@ class _FirstOfEquals(TorchFunctionMode):
         if func is not torch.Tensor.topk or kwargs or len(args) != 2:
             return func(*args, **kwargs or {})
         values, count = args
-        return torch.return_types.topk([part[..., :count] for part in values.sort(descending=True, stable=True)])
+        ordered, order = values.sort(descending=True, stable=True)
+        return torch.return_types.topk((ordered[..., :count], order[..., :count]))
 
 
 @dataclass(frozen=True)

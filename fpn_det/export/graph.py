@@ -18,7 +18,7 @@ from fpn_det.ops.resize import COARSEST_STRIDE
 from fpn_det.structures import Images
 from fpn_det.weights.checkpoint import Checkpoint
 
-OUTPUTS = {"boxes": ["detections", 4], "scores": ["detections"], "labels": ["detections"]}
+OUTPUTS = {"boxes": [4], "scores": [], "labels": []}  # the shape of each, for one detection
 
 
 class WholeDetector(nn.Module):
@@ -82,7 +82,7 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
         value.const_value = ir.tensor(tensor.numpy(), name=value.name)
         graph.register_initializer(value)
     for output, shape in zip(graph.outputs, OUTPUTS.values(), strict=True):
-        output.shape = ir.Shape(shape)
+        output.shape = ir.Shape(["detections", *shape])
     graph.sort()
     return _without_notes(ir.to_proto(program.model))
 

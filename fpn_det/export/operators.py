@@ -13,6 +13,7 @@ from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops.core import aten_expand
 from timm.layers import unfreeze_batch_norm_2d
 from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
 
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.resize import COARSEST_STRIDE
@@ -122,6 +123,6 @@ def make_traceable(model: nn.Module) -> None:
         module.__class__ = SWAPS.get(type(module), type(module))
     # The exporter folds BatchNorm into the convolution before it, but not the frozen form's scale and shift.
     for module in model.modules():
-        if hasattr(module, "running_var"):
-            module.num_features, module.affine = len(module.running_var), True
+        if isinstance(module, FrozenBatchNorm2d):  # timm expects two attributes that only its own freezing sets
+            module.num_features, module.affine = len(module.weight), True
     unfreeze_batch_norm_2d(model).eval()

@@ -24,7 +24,8 @@ def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterato
     chosen = rng.permutation(len(split))[:most].tolist()
     for index in chosen:
         pixels = read_pixels(split[index])
-        windows = lay_grid(*pixels.shape[:2], sizes.tile or max(pixels.shape), sizes.tile_overlap).windows
+        height, width = pixels.shape[:2]
+        windows = lay_grid(height, width, sizes.tile or max(height, width), sizes.tile_overlap).windows
         for x1, y1, x2, y2 in rng.permutation(windows)[: most // len(chosen)]:
             yield pixels[y1:y2, x1:x2].copy()
 

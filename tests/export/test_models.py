@@ -26,7 +26,7 @@ KINDS = {
     "detectron2 c4": "input.rounding=nearest input.antialias=true model.neck.kind=c4 model.roi.head=conv5 "
     "model.roi.sampling_ratio=0 model.backbone.stride_in_1x1=true",
     "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
-    "model.roi.sampling_ratio=0",
+    "model.roi.sampling_ratio=0 model.roi.class_agnostic=true",
     "proposals": "model.proposals_only=true model.neck.kind=finest",
     "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral model.neck.upsample=bilinear",
     "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",
