@@ -17,6 +17,8 @@ from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
 from fpn_det.progress import is_first_process, show_messages
 from fpn_det.schema import Settings
+from fpn_det.schema.export import ExportSettings
+from fpn_det.schema.prediction import PredictSettings
 
 if TYPE_CHECKING:
     from fpn_det.check.report import Report
@@ -219,5 +221,6 @@ def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Set
     if (root := overrides.value("data.root")) and Path(expand_home(root)).resolve() != Path(data.root or "").resolve():
         data.format = None
     scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
-    network, sizes = model.model_settings, model.input_settings
-    return replace(saved, output=None, device=None, data=data, model=network, input=sizes, eval=scoring)
+    scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds
+    saved = replace(saved, output=None, device=None, predict=PredictSettings(), export=ExportSettings())
+    return replace(saved, data=data, model=model.model_settings, input=model.input_settings, eval=scoring)

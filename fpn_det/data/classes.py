@@ -125,8 +125,11 @@ def align_labels(
             what = f"{name!r} is not a class of the model (boxes here: {boxes[index]:,})"
             action = "Left out of scoring. If it is another name for a class, merge the two with data.rename."
             findings.add("warning", "class_not_in_training", draft.source, what, action)
+    labels[unwanted] = -1
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
-    draft.drop_objects(labels[draft.objects.labels] < 0, "of classes that the model does not have")
+    known = ", ".join(map(repr, names[:3])) + ", ..." * (len(names) > 3)
+    reason = f"of classes that the model does not have (it has {known}; data.rename maps the data's names to those)"
+    draft.drop_objects(labels[draft.objects.labels] < 0, reason)
     draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
 
     # Of merged categories, the first with boxes gives the id. A class that the file lacks gets an unused one.

@@ -199,4 +199,12 @@ def _make_output(source: Path, dataset: Dataset, settings: Settings) -> Path:
     output = Path(settings.output) if settings.output else Path("runs", "eval", name)
     with writing(output):
         output.mkdir(parents=True, exist_ok=True)
+        if (old := output / "predictions.json").exists() and not _holds_list(old):
+            raise UserError(f"{old} is not from an earlier `eval`, and may hold your labels. Choose another `output`.")
     return output
+
+
+def _holds_list(path: Path) -> bool:
+    """Results are a list. What `predict` writes under the same name is a data set, which its user corrects."""
+    with path.open("rb") as file:
+        return b"[" in file.read(256).partition(b"{")[0]

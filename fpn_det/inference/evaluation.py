@@ -47,17 +47,19 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     boxes, scores, labels, followed = zip(*(found[index] for index in range(len(split))), strict=True)
     images = np.repeat(np.arange(len(split)), list(map(len, scores)))
     joined = Predictions(images, np.vstack(boxes, dtype=float), np.hstack(scores, dtype=float), np.hstack(labels))
-    predictions = _match_classes(joined, detector.classes, split.classes)
+    predictions = _match_classes(joined, detector.classes, split)
 
     metrics = on_first(lambda: score(split, predictions, settings))
     if with_recall:
         metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": model.rpn.test_proposals}
-    return Evaluation(metrics, predictions, np.concatenate(followed) if trace else None)
+    whole = all(progress is not None for progress in followed)  # a vast image is cut into tiles unasked
+    return Evaluation(metrics, predictions, np.concatenate(followed) if whole else None)
 
 
-def _match_classes(predictions: Predictions, own: Classes, wanted: Classes) -> Predictions:
-    """Relabel by name. A class that the data lacks has no id there, and nothing to be scored against."""
-    places = {name: label for label, name in enumerate(wanted.names)}
+def _match_classes(predictions: Predictions, own: Classes, split: Split) -> Predictions:
+    """Relabel by name. A class that the data lacks, or `data.classes` leaves out, has nothing to be judged by."""
+    judged = {*split.category_labels.values(), *np.unique(split.objects.labels).tolist()}
+    places = {name: label for label, name in enumerate(split.classes.names) if label in judged}
     labels = np.array([places.get(name, -1) for name in own.names])[predictions.labels]
     return select(replace(predictions, labels=labels), labels >= 0)
 

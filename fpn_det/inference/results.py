@@ -34,14 +34,12 @@ class Row(msgspec.Struct, gc=False):
 
 
 def encode_results(predictions: Predictions, split: Split) -> bytes:
-    """Nothing is rounded, so scoring the file gives the same figures. A class that the data lacks is left out."""
-    listed = np.array([str(own) in split.category_labels for own in split.classes.ids], bool)
-    kept = select(predictions, listed[predictions.labels])
+    """Nothing is rounded, so scoring the file gives the same figures."""
     image_ids = _image_ids(split)
-    images = [image_ids[index] for index in kept.images.tolist()]
-    categories = [split.classes.ids[label] for label in kept.labels.tolist()]
-    boxes = zip(*to_xywh(kept.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
-    return msgspec.json.encode(list(map(Row, images, categories, boxes, kept.scores.tolist())))
+    images = [image_ids[index] for index in predictions.images.tolist()]
+    categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
+    boxes = zip(*to_xywh(predictions.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
+    return msgspec.json.encode(list(map(Row, images, categories, boxes, predictions.scores.tolist())))
 
 
 def read_results(path: Path, split: Split) -> Predictions:

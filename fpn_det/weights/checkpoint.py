@@ -67,8 +67,9 @@ class Checkpoint:
         expected = model.state_dict()
         if misfits := find_misfits(expected, self.model) + sorted(self.model.keys() - expected.keys()):
             raise UserError(
-                f"The weights in {self.path} do not fit the model that it describes: {len(misfits)} are missing, "
-                f"unknown or of another shape, such as {misfits[0]}. Use the file as training wrote it."
+                f"The weights in {self.path} do not fit the model: {len(misfits)} are missing, unknown or of another "
+                f"shape, such as {misfits[0]}. Leave out any `model` key that changes the layers, and use the file as "
+                "training wrote it."
             )
         model.load_state_dict(self.model)
         return model.eval()

@@ -89,6 +89,38 @@ def test_a_class_that_the_data_lacks_is_left_out_of_the_predictions(evaluate, ro
     assert figures(evaluate("output=out")) == figures(evaluate(source="out/predictions.json"))
 
 
+def test_classes_that_are_left_out_raise_no_false_alarms(evaluate):
+    def report(*keys):
+        evaluate("output=out", "eval.report=true", *keys)
+        return json.loads(Path("out/report.json").read_text())
+
+    rows = report()["per_class"]
+    name, other, *_ = sorted(rows, key=lambda name: -rows[name]["detections"])
+    assert rows[other]["detections"]
+    for key in "detections", "precision", "recall":
+        assert report(f"data.classes=[{name}]")["overall"][key] == rows[name][key]
+
+
+def test_data_under_other_names_is_told_the_models(evaluate, root):
+    edit_val(root, lambda document: [c.update(name=c["name"].upper()) for c in document["categories"]])
+    with pytest.raises(UserError, match=r"it has 'circle'.*data\.rename"):
+        evaluate()
+
+
+def test_labels_from_predict_are_not_overwritten(evaluate, tiny_checkpoint, root):
+    labels = fpn_det.predict(tiny_checkpoint, root / "train", ["output=drafts"]).output / "predictions.json"
+    before = labels.read_bytes()
+    with pytest.raises(UserError, match="may hold your labels"):
+        evaluate(f"data.root={labels}", "output=drafts")
+    assert labels.read_bytes() == before
+
+
+def test_an_image_that_is_cut_into_tiles_unasked_leaves_the_stages_out(detector, val, monkeypatch):
+    assert len(evaluate_split(detector, val, EvalSettings(), trace=True).progress) == len(val.objects)
+    monkeypatch.setattr("fpn_det.inference.detector.LARGEST_WHOLE", val.sizes.max() - 1)
+    assert evaluate_split(detector, val, EvalSettings(), trace=True).progress is None
+
+
 def test_the_caps_rise_on_crowded_data(evaluate, root):
     def crowd(document):
         document["images"] = document["images"][:1]

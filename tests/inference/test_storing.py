@@ -4,6 +4,7 @@ import json
 import lzma
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,13 @@ def test_predict_gives_exactly_the_promised_precision_and_recall(model, root, go
     assert_promise_kept(report, model, root)
     again = evaluate(model, root)
     assert (again["goal"], again["overall"]) == ("stored with the model", report["overall"])
+
+
+def test_keys_that_were_given_to_training_do_not_overrule_stored_thresholds(model, root):
+    given = {"predict": {"threshold": 0.99}, "eval": {"target_recall": 1}}
+    replace(read_checkpoint(model), run_settings=given).write()
+    assert_promise_kept(evaluate(model, root, "eval.store_thresholds=true", "eval.target_precision=0.45"), model, root)
+    assert evaluate(model, root)["goal"] == "stored with the model"
 
 
 @pytest.mark.long
