@@ -109,7 +109,8 @@ def test_a_sweep_survives_a_failed_run_and_continues_when_run_again(shapes, caps
     argv = ["train", "--multirun", "laptop", f"data.root='{shapes}'", *TINY, "output=sweep"]
     assert main([*argv, "device=cuda:99,cpu"]) == 2
     table = capsys.readouterr().out.splitlines()[-3:]
-    assert [row.split()[:2] for row in table] == [["device", "AP"], ["cuda:99", "failed"], ["cpu", "0.000"]]
+    ap = json.loads(Path("sweep/sweep.json").read_text())[1]["metrics"]["AP"]
+    assert [row.split()[:2] for row in table] == [["device", "AP"], ["cuda:99", "failed"], ["cpu", f"{ap:.3f}"]]
 
     last = Path("sweep/device=cpu/last.pt")
     written = last.stat().st_mtime_ns

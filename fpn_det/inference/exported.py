@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -109,10 +109,6 @@ def read_exported(path: Path) -> Exported:
         read("filtered", bool),
         read("runtimes", tuple[Runtime, ...]),
     )
-
-
-def with_thresholds(exported: Exported, thresholds: tuple[float, ...]) -> bytes:
-    return replace(exported, thresholds=thresholds).dump()
 
 
 def _metadata(model: Any) -> dict[str, str]:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -17,7 +18,7 @@ from PIL import Image
 import fpn_det
 from fpn_det.cli import main
 from fpn_det.export.agreement import NEAR_TIES, count_unmatched
-from fpn_det.inference.exported import read_exported, with_thresholds
+from fpn_det.inference.exported import read_exported
 from tests.export.conftest import NAMES, THRESHOLDS
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deploy.md"
@@ -123,10 +124,10 @@ def test_the_manuals_example_runs(exported, photo, tmp_path):
 
 def test_thresholds_can_be_changed_and_nothing_else_does(exported):
     before = read_exported(exported)
-    Path("changed.onnx").write_bytes(with_thresholds(before, (0.6, 0.7)))
+    Path("changed.onnx").write_bytes(replace(before, thresholds=(0.6, 0.7)).dump())
     after = read_exported(Path("changed.onnx"))
     assert after.thresholds == (0.6, 0.7)
-    assert with_thresholds(after, THRESHOLDS) == before.content
+    assert replace(after, thresholds=THRESHOLDS).dump() == before.content
 
 
 def without(key):
