@@ -38,9 +38,11 @@ def run_export(source: Path, settings: Settings) -> Path:
     if cap > saved.model_settings.roi.max_detections:  # which takes more proposals too
         settings = replace(settings, model=with_detection_cap(settings.model, cap))
     checkpoint = replace(saved, model_settings=settings.model, input_settings=settings.input)
+    if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
+        log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
     _refuse_unsuitable(checkpoint)
     thresholds = _built_in_thresholds(checkpoint, settings)
-    output = _choose_output(source, settings)
+    output = _choose_output(checkpoint, settings)
     splits = open_data(checkpoint, settings) if settings.export.int8 else None
 
     log.info("Tracing %s", source)
@@ -103,16 +105,19 @@ def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[fl
     return checkpoint.thresholds if asked is None else (asked,) * len(checkpoint.classes)
 
 
-def _choose_output(source: Path, settings: Settings) -> Path:
+def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
+    source = checkpoint.path
     name = f"{source.absolute().parent.name}-{source.stem}{'-int8' * settings.export.int8}.onnx"
     output = Path(settings.output or Path("runs", "export", name))
     if output.suffix.lower() != ".onnx":
         raise UserError(f"output={output} must be the name of a file that ends in .onnx, such as {name}.")
     if output.exists():
         try:
-            read_exported(output)
+            earlier = read_exported(output)
         except UserError:
             raise UserError(f"{output} exists, and is not an earlier export. Choose another `output`.") from None
+        if earlier.thresholds not in (None, checkpoint.thresholds) and not earlier.filtered:
+            raise UserError(f"{output} holds thresholds that {source} lacks. Remove it, or choose another `output`.")
     return output
 
 

@@ -88,10 +88,18 @@ def test_thresholds_are_built_in_on_request(checkpoint, exported, boxes_root, un
 
 def test_only_an_earlier_export_is_replaced(checkpoint, unchecked, capsys):
     assert export(checkpoint) == export(checkpoint) == 0
+    Path("new.onnx").write_bytes(replace(read_exported(Path("new.onnx")), thresholds=(0.6, 0.7)).dump())
+    assert export(checkpoint) == 2
+    assert read_exported(Path("new.onnx")).thresholds == (0.6, 0.7)
     Path("new.onnx").write_text("somebody's own")
     assert export(checkpoint) == 2
     assert "not an earlier export" in capsys.readouterr().err
     assert Path("new.onnx").read_text() == "somebody's own"
+
+
+def test_thresholds_from_other_settings_are_named(checkpoint, unchecked, caplog, capsys):
+    assert export(checkpoint, "input.test_side=96") == 0
+    assert "chosen under other settings" in caplog.text + capsys.readouterr().err
 
 
 def test_int8_is_printed_beside_float_and_can_be_scored(checkpoint, boxes_root, unchecked, capsys):
