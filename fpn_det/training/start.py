@@ -61,7 +61,7 @@ def settle(settings: Settings, train: Split, val: Split, device: torch.device, s
 
 def initial_weights(model: FasterRCNN, settings: Settings, classes: Classes, first: Checkpoint | None) -> Weights:
     """Those of `init`, or else ImageNet's in the backbone and random ones after it."""
-    if first:
-        return adopt_weights(model.state_dict(), settings, classes, first)
-    load_imagenet_weights(model.backbone, settings.model.backbone)
-    return model.state_dict()
+    # An RPN that was trained alone has no conv5 head to give.
+    if not first or (first.model_settings.proposals_only and len(model.backbone.last_stage)):
+        load_imagenet_weights(model.backbone, settings.model.backbone)
+    return adopt_weights(model.state_dict(), settings, classes, first) if first else model.state_dict()

@@ -1,10 +1,12 @@
 """`init=` and `finetune`: the weights bring their architecture, and classes of the same name keep their rows."""
 
 import socket
+from dataclasses import replace
 from pathlib import Path
 from urllib.error import URLError
 
 import pytest
+import timm
 import torch
 import yaml
 from hypothesis import given
@@ -15,8 +17,10 @@ from fpn_det.config.chosen import chosen_keys
 from fpn_det.config.settings import Overrides
 from fpn_det.data.generated import SHAPES, write_shapes
 from fpn_det.errors import UserError
+from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
+from fpn_det.training.start import initial_weights
 from fpn_det.weights.adoption import ARCHITECTURE, adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 from tests.weights import peers
@@ -111,3 +115,30 @@ def test_rows_follow_their_names(old, new, unused):
     source = Checkpoint(Path(), head(old, unused, lambda name: float(ord(name))), settings.model, settings.input, old)
     expected = head(new, 0, lambda name: float(ord(name)) * (name in (*old.names, "~")))
     torch.testing.assert_close(adopt_weights(head(new, 0, lambda _: 0.0), settings, new, source), expected)
+
+
+def test_a_shared_box_layer_is_kept_whatever_the_classes():
+    settings, old, new = Settings(), Classes(("a",), (1,)), Classes(("b", "c"), (1, 2))
+    settings.model.roi.class_agnostic = True
+    trained = {"roi_head.head.deltas.bias": torch.arange(4.0)}
+    source = Checkpoint(Path(), trained, settings.model, settings.input, old)
+    torch.testing.assert_close(
+        adopt_weights({name: torch.zeros(4) for name in trained}, settings, new, source), trained
+    )
+
+
+def test_a_conv5_head_after_an_rpn_alone_starts_from_imagenet(tmp_path):
+    imagenet, settings, classes = timm.create_model("test_resnet").state_dict(), Settings(), Classes(("a",), (1,))
+    torch.save(imagenet, file := tmp_path / "imagenet.pth")
+    model = settings.model
+    model.backbone.name, model.backbone.weights, model.neck.kind, model.roi.head = (
+        "test_resnet",
+        str(file),
+        "c4",
+        "conv5",
+    )
+    alone = replace(model, proposals_only=True)
+    source = Checkpoint(Path(), build_model(alone, 1).state_dict(), alone, settings.input, classes)
+    weights = initial_weights(build_model(model, 1), settings, classes, source)
+    assert torch.equal(weights["backbone.last_stage.layer4.0.conv1.weight"], imagenet["layer4.0.conv1.weight"])
+    assert torch.equal(weights["backbone.body.conv1.0.weight"], source.model["backbone.body.conv1.0.weight"])
