@@ -11,7 +11,7 @@ from fpn_det.export.int8_cost import open_data, report_cost
 from fpn_det.files import atomic_write
 from fpn_det.inference.exported import Exported, ExportedNetwork, import_extra, read_exported
 from fpn_det.inference.network import Answer
-from fpn_det.models.build import with_detection_cap
+from fpn_det.inference.opening import settled_checkpoint
 from fpn_det.progress import show
 from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
@@ -34,10 +34,9 @@ def run_export(source: Path, settings: Settings) -> Path:
 
     if source.suffix.lower() == ".onnx":
         raise UserError(f"{source} is exported already. Give the checkpoint that it came from.")
-    saved, cap = read_checkpoint(source), settings.model.roi.max_detections
-    if cap > saved.model_settings.roi.max_detections:  # which takes more proposals too
-        settings = replace(settings, model=with_detection_cap(settings.model, cap))
-    checkpoint = replace(saved, model_settings=settings.model, input_settings=settings.input)
+    saved = read_checkpoint(source)
+    checkpoint = settled_checkpoint(saved, settings)
+    settings = replace(settings, model=checkpoint.model_settings)
     if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
         log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
     _refuse_unsuitable(checkpoint)

@@ -49,6 +49,11 @@ class _Job:
 
     def publish(self, evaluation: Evaluation) -> None:
         show(format_scores(evaluation.metrics))
+        earlier = [self.output / name for name in ("report.html", "report.json", "metrics.json")]
+        if all(path.exists() for path in earlier) and not any(path.samefile(self.source) for path in earlier):
+            with writing(self.output):  # that evaluation's report would not describe these figures
+                for path in earlier[:2]:
+                    path.unlink()
         self.write("metrics.json", json.dumps(evaluation.metrics, indent=2).encode())
         self.write("predictions.json", encode_results(evaluation.predictions, self.split))
 

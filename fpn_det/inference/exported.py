@@ -72,8 +72,8 @@ def import_extra(name: str) -> Any:
         return import_module(name)
     except ImportError as error:
         raise UserError(
-            f"ONNX files need the `export` extra ({error}). Install it: pip install 'fpn-det[export]', "
-            "or in a clone: pip install -e '.[export]'"
+            f"ONNX files need the `export` extra ({error}). "
+            "With Python 3.11 or newer, run this in the project's folder: pip install '.[export]'"
         ) from error
 
 

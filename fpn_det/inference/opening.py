@@ -43,17 +43,24 @@ def open_detector(
     return Detector(network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds)
 
 
-def settled_detector(saved: "Checkpoint | Exported", settings: Settings, detection_cap: int | None = None) -> Detector:
+def settled_detector(saved: "Checkpoint | Exported", settings: Settings, detection_cap: int = 0) -> Detector:
     """The model as a command's settings change it, with room for `detection_cap` detections in one pass."""
-    model = settings.model
     if isinstance(saved, Exported):
-        _refuse_changes(saved, settings, detection_cap or 0)
-    elif detection_cap:
-        from fpn_det.models.build import with_detection_cap
+        _refuse_changes(saved, settings, detection_cap)
+        saved = replace(saved, input_settings=settings.input)
+    else:
+        saved = settled_checkpoint(saved, settings, detection_cap)
+    return open_detector(saved, settings.device, settings.fast, settings.export.runtime)
 
-        model = with_detection_cap(model, detection_cap)
-    changed = replace(saved, model_settings=model, input_settings=settings.input)
-    return open_detector(changed, settings.device, settings.fast, settings.export.runtime)
+
+def settled_checkpoint(saved: "Checkpoint", settings: Settings, detection_cap: int = 0) -> "Checkpoint":
+    from fpn_det.models.build import with_detection_cap
+
+    if (asked := settings.model.roi.max_detections) > saved.model_settings.roi.max_detections:
+        detection_cap = max(detection_cap, asked)  # more detections take more proposals too
+    return replace(
+        saved, model_settings=with_detection_cap(settings.model, detection_cap), input_settings=settings.input
+    )
 
 
 def _refuse_changes(saved: Exported, settings: Settings, detection_cap: int) -> None:

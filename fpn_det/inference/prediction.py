@@ -65,8 +65,7 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
             log.warning(f"{saved.path} gives no score below {roi.score_threshold}, whatever predict.threshold is.")
         else:
             settings = replace(settings, model=replace(settings.model, roi=replace(roi, score_threshold=asked)))
-    raised = roi.max_detections > saved.model_settings.roi.max_detections  # which takes more proposals too
-    detector = settled_detector(saved, settings, roi.max_detections if raised else None)
+    detector = settled_detector(saved, settings)
     output = Path(settings.output) if settings.output else _new_folder(sources)
     return predict_files(detector, sources, settings.predict, output)
 

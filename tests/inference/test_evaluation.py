@@ -45,6 +45,13 @@ def evaluate(tiny_checkpoint, root):
     )
 
 
+def test_no_older_report_stays_beside_new_figures(evaluate, tmp_path):
+    evaluate(f"output={tmp_path / 'scores'}", "eval.report=true")
+    assert len(list((tmp_path / "scores").glob("report.*"))) == 2
+    evaluate(f"output={tmp_path / 'scores'}")
+    assert not list((tmp_path / "scores").glob("report.*"))
+
+
 def test_the_command_writes_its_files_apart_from_the_run(evaluate, tiny_checkpoint, capsys):
     metrics = evaluate()
     [output] = Path("runs/eval").iterdir()
