@@ -6,6 +6,7 @@ defaults:
 data: {generated: true}
 model:
   backbone: {name: resnet10t, pretrained: false}
+  neck: {channels: 64}
 input: {short_sides: [192], max_side: 320}
 train:
   max_minutes: 2

@@ -152,4 +152,4 @@ def test_weights_that_are_not_finite_are_refused(checkpoint, capsys):
 def test_a_missing_extra_is_named(checkpoint, exported, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert export(checkpoint) == main(["predict", str(exported), "."]) == 2
-    assert capsys.readouterr().err.count("fpn-det[export]") == 2
+    assert capsys.readouterr().err.count(".[export]") == 2

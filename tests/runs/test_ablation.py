@@ -34,4 +34,4 @@ def test_the_table_has_the_mean_the_spread_and_the_papers_figure():
 @pytest.mark.parametrize("row", PAPER)
 def test_a_model_group_makes_a_row_small_and_leaves_it_that_row(row):
     model = compose(f"paper/{row}", Overrides.read(["model=small"])).model
-    assert (model.neck.kind, model.neck.channels, model.roi.head) == (row, 64, "conv5" if row == "c4" else "fc")
+    assert (model.neck.kind, model.neck.channels, model.roi.head) == (row, 128, "conv5" if row == "c4" else "fc")
