@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -146,8 +147,14 @@ def _open_onnxruntime(content: bytes) -> Session:
     return lambda pixels: session.run(None, {"image": pixels})
 
 
+@cache
+def _openvino_core() -> Any:
+    """One for the process. Each swaps in a signal stack, and with two freed out of order the next signal crashes."""
+    return import_extra("openvino").Core()
+
+
 def _open_openvino(content: bytes) -> Session:
-    core = import_extra("openvino").Core()
+    core = _openvino_core()
     # Its default is 16 bits where the processor has them, and those cannot tell pixel 1000 from pixel 1002.
     compiled = core.compile_model(core.read_model(content), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return lambda pixels: compiled(pixels).to_tuple()

@@ -58,7 +58,7 @@ def test_options_of_a_group_differ(group):
 
 def test_a_chosen_option_drops_the_presets_option_and_keeps_its_other_keys():
     laptop, changed = make("laptop"), make("laptop", "model=resnet101")
-    assert changed.model.neck == make("default", "model=resnet101").model.neck != laptop.model.neck
+    assert changed.model.anchors == make("default", "model=resnet101").model.anchors != laptop.model.anchors
     assert changed.input == laptop.input
 
 

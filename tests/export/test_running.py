@@ -109,6 +109,17 @@ def test_predict_uses_the_stored_thresholds_without_torch_or_telemetry(exported,
     )
 
 
+def test_a_signal_is_handled_after_detectors_were_freed_in_any_order(exported, tmp_path):
+    program = f"""if True:
+        import signal, fpn_det
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        first, second = fpn_det.load({str(exported)!r}), fpn_det.load({str(exported)!r})
+        del first, second
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert run_python(program, tmp_path / "home").split() == ["handled"]
+
+
 def test_the_manuals_example_runs(exported, photo, tmp_path):
     [example] = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
     assert len([line for line in example.splitlines() if line]) <= 10
