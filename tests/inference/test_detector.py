@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 import weakref
@@ -88,8 +89,9 @@ def test_a_notebook_shows_a_picture_and_no_result_holds_its_image(monkeypatch):
     [found], alive = blob_detector()(image), weakref.ref(image)
     assert tuple(found.draw(image)[799, 800]) == colour(0)
     del image
+    gc.collect()
     shown = from_jpeg(found._repr_jpeg_())
-    assert (alive(), shown.shape) == (None, (600, 800, 3))
+    assert (alive() is None, shown.shape) == (True, (600, 800, 3))
     assert shown[400, 400].tolist() == pytest.approx(colour(0), abs=30)
 
 

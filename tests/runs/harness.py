@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pkgutil
+import signal
 import sys
 import threading
 import time
@@ -114,6 +115,7 @@ class Command:
 
 def _child(overrides, transcript, fault, environment):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     os.environ.update(environment)
     torch.set_num_threads(1)
     with Path(transcript).open("w") as file, ExitStack() as stack:

@@ -149,8 +149,9 @@ def test_a_run_moves_between_the_fast_and_the_plain_path(train, stopped, unbroke
     train(stopped, "fast=false", stop_at=1)  # the two lay their weights out differently
     train(stopped)
     moments, wanted = (tensors(folder / "last.pt")["optimizer"] for folder in (stopped, unbroken))
-    ours, theirs = (state["neck.outputs.0.weight"]["exp_avg_sq"] for state in (moments, wanted))
-    assert torch.dist(ours, theirs) < 0.02 * theirs.norm()
+    for layer, moment in ("neck.outputs.0", "momentum_buffer"), ("rpn.head.deltas", "exp_avg_sq"):
+        ours, theirs = (state[f"{layer}.weight"][moment] for state in (moments, wanted))
+        assert torch.dist(ours, theirs) < 0.02 * theirs.norm()
 
 
 def test_a_new_length_redraws_the_schedule(train, unbroken, tmp_path, messages):
