@@ -84,7 +84,7 @@ def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
     with _importing():
         from fpn_det.export.command import run_export
 
-    return run_export(saved.path, settings)
+    return run_export(saved, settings)
 
 
 def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:

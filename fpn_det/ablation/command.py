@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fpn_det.ablation.table import COLUMNS, PAPER, Results, markdown, terminal_tables
-from fpn_det.config.settings import Overrides, compose, data_name
+from fpn_det.config.settings import Overrides, compose, data_name, key_of
 from fpn_det.config.sweep import expand
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 def run_ablations(config: str | Path | None, overrides: Sequence[str], train: Callable[..., Any]) -> Path:
     """Train the presets in paper/, or `config` with each of their necks. Finished runs are not trained again."""
     show_messages()
-    seeds = [variant.overrides for variant in expand([text for text in overrides if _key(text) == "seed"])]
-    common = [*MEASURING, *(text for text in overrides if _key(text) != "seed")]
+    seeds = [variant.overrides for variant in expand([text for text in overrides if key_of(text) == "seed"])]
+    common = [*MEASURING, *(text for text in overrides if key_of(text) != "seed")]
     given = Overrides.read(common)
     if given.value("model.neck.kind") or given.value("resume"):
         raise UserError("ablate sets model.neck.kind for each row, and continues by itself. Leave out that key")
@@ -65,7 +65,3 @@ def _write(results: Results, output: Path) -> None:
         with atomic_write(output / name) as file:
             file.write(content)
     log.info("Wrote %s to %s", ", ".join(contents), output)
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].strip().lstrip("+")

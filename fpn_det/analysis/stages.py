@@ -12,12 +12,13 @@ from fpn_det.analysis.mistakes import NONE, Mistakes, Outcome
 from fpn_det.metrics.pairs import Rows
 from fpn_det.metrics.proposals import AREAS
 from fpn_det.schema import Settings
+from fpn_det.schema.model import LARGEST_SIDE
 
 # Of each object: its stage, its side and pooling level in the network, the score of the best box that fits it, and
 # the cap that would have kept it.
 PROGRESS = np.dtype([("stage", np.int8), ("side", np.float32), ("level", np.int8), ("score", float), ("cap", np.int32)])
 SIZES = "small", "medium", "large"
-ENLARGEMENT, LARGEST_SIDE = 1.5, 8192
+ENLARGEMENT = 1.5
 
 
 class Stage(IntEnum):
@@ -76,7 +77,7 @@ def find_losses(
     sizes = np.searchsorted([AREAS["s"][1], AREAS["m"][1]], truth.areas[wanted])
     groups = {name: wanted[sizes == size] for size, name in enumerate(SIZES)}
     if progress is not None:
-        groups |= {f"P{k}": wanted[progress["level"][wanted] == k] for k in settings.model.neck.levels[:4]}
+        groups |= {f"P{k}": wanted[progress["level"][wanted] == k] for k in settings.model.neck.pooled_levels}
     possible = [Stage.UNSEEN] if progress is None else list(Stage)[: Stage.UNSEEN]
     rows = []
     for stage in (*possible, Stage.THRESHOLD):

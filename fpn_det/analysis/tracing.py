@@ -67,7 +67,7 @@ def follow(record: Record, trace: Trace, settings: ModelSettings) -> np.ndarray:
         return progress
     boxes = record.objects.boxes * np.tile([trace.size[1] / record.width, trace.size[0] / record.height], 2)
     progress["side"] = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
-    levels = settings.neck.levels[:4]
+    levels = settings.neck.pooled_levels
     progress["level"] = assign_levels(torch.from_numpy(boxes), settings.roi.canonical_side, levels[-1], levels[0])
 
     contest = trace.detections

@@ -54,12 +54,11 @@ def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
         "model.rpn.test_proposals": (model.rpn.test_proposals, raised.rpn.test_proposals),
         "model.rpn.train_proposals": (model.rpn.train_proposals, raised.rpn.train_proposals),
     }
-    levels = model.neck.levels
-    pooled = min(levels[-1], POOLED_LEVELS[-1]), levels[0]
+    pooled = model.neck.pooled_levels
     return Fit(
         objects,
-        best_anchor_iou(objects.boxes, objects.shapes, model.anchors, levels),
-        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side, *pooled).numpy(),
+        best_anchor_iou(objects.boxes, objects.shapes, model.anchors, model.neck.levels),
+        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side, pooled[-1], pooled[0]).numpy(),
         count_objects(in_tiles(train, settings.input)),
         caps,
     )

@@ -32,6 +32,11 @@ PATH_KEYS += [f"data.{split}.{name}" for split in SPLITS for name in ("annotatio
 log = logging.getLogger(__name__)
 
 
+def key_of(override: str) -> str:
+    """Without Hydra's mark for a new key: every key of the schema is known here."""
+    return override.partition("=")[0].strip().lstrip("+")
+
+
 @dataclass
 class Overrides:
     choices: dict[str, Path] = field(default_factory=dict)
@@ -43,8 +48,7 @@ class Overrides:
             raise UserError(f"overrides must be a list of texts: write [{texts!r}]")
         overrides = cls()
         for text in texts:
-            key, equals, value = text.partition("=")
-            key = key.strip().lstrip("+")  # Hydra's mark for a new key; every key of the schema is known here
+            key, (_, equals, value) = key_of(text), text.partition("=")
             if not (key and equals):
                 raise UserError(f"`{text}` is not key=value. Put no spaces around `=`, and quote values that hold any")
             if key in GROUPS and not value.startswith(("{", "[")):

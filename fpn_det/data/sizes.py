@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from fpn_det.ops.resize import COARSEST_STRIDE, resized_shape
 from fpn_det.records import Split
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.model import LARGEST_SIDE, InputSettings
 
 TINY_SIDE = 8  # two cells of P2, the finest level
-LARGEST_SIDE = 8192  # that the settings admit
 MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles are the way
 
 

@@ -17,7 +17,7 @@ from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.schema.export import Runtime
-from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from fpn_det.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -27,14 +27,13 @@ log = logging.getLogger(__name__)
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-def run_export(source: Path, settings: Settings) -> Path:
+def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
     for name in "onnx", "onnxscript", "onnxruntime", "openvino", *["nncf"] * settings.export.int8:
         import_extra(name)
     from fpn_det.export.graph import trace, with_constant
 
-    if source.suffix.lower() == ".onnx":
-        raise UserError(f"{source} is exported already. Give the checkpoint that it came from.")
-    saved = read_checkpoint(source)
+    if isinstance(saved, Exported):
+        raise UserError(f"{saved.path} is exported already. Give the checkpoint that it came from.")
     checkpoint = settled_checkpoint(saved, settings)
     settings = replace(settings, model=checkpoint.model_settings)
     if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
@@ -44,7 +43,7 @@ def run_export(source: Path, settings: Settings) -> Path:
     output = _choose_output(checkpoint, settings)
     splits = open_data(checkpoint, settings) if settings.export.int8 else None
 
-    log.info("Tracing %s", source)
+    log.info("Tracing %s", saved.path)
     model = trace(checkpoint)
     exported = describe(checkpoint, settings, output, model.SerializeToString())
     log.info("Checking the graph against the checkpoint")

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from fpn_det.data.tiles import Grid
 from fpn_det.inference.network import Answer
 from fpn_det.metrics.boxes import Boxes, overlaps
-
-Rows = NDArray[np.int64]
+from fpn_det.metrics.pairs import Rows
 
 SAME_IOU = 0.5
 EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it

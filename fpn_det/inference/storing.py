@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.exported import Exported
 from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.evaluation import EvalSettings
-from fpn_det.weights.checkpoint import RUN_LOCK, Checkpoint
+from fpn_det.weights.checkpoint import Checkpoint, run_lock
 
 log = logging.getLogger(__name__)
 
@@ -92,15 +90,7 @@ class Store:
                 f"The thresholds would hold only with {' '.join(self.changes)}, which {source} lacks. {cure}"
             )
         path = source.resolve()
-        with writing(path):
-            lock = FileLock(path.with_name(RUN_LOCK))
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise UserError(f"A run is writing to {path.parent}, and may replace {path.name}. {cure}") from None
-        try:
+        with run_lock(path.parent, f"A run is writing to {path.parent}, and may replace {path.name}. {cure}"):
             if stamp(path) != self.read_at:
                 raise UserError(f"{source} was replaced while it was evaluated, and is left as it is. Evaluate again.")
             yield path
-        finally:
-            lock.release()

@@ -7,7 +7,9 @@ from annotated_types import Ge, Gt, Le, Len, MinLen
 
 from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
 
-Side = Annotated[int, Ge(32), Le(8192)]
+LARGEST_SIDE = 8192
+
+Side = Annotated[int, Ge(32), Le(LARGEST_SIDE)]
 Norm = Literal["frozen", "batch", "group"]
 
 PYRAMID_LEVELS = (2, 3, 4, 5, 6)  # the k of each Pk, whose stride is 2 ** k
@@ -71,6 +73,11 @@ class NeckSettings(Section):
     @property
     def levels(self) -> tuple[int, ...]:
         return {"finest": (2,), "c4": (4,), "c5": (5,)}.get(self.kind, PYRAMID_LEVELS)
+
+    @property
+    def pooled_levels(self) -> tuple[int, ...]:
+        """P6 serves the RPN only."""
+        return self.levels[:4]
 
 
 @dataclass

@@ -2,19 +2,17 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
 from fpn_det.schema import Settings
-from fpn_det.weights.checkpoint import RUN_LOCK, Checkpoint, DamagedCheckpoint, read_checkpoint
+from fpn_det.weights.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, run_lock
 
 log = logging.getLogger(__name__)
 
@@ -32,22 +30,9 @@ class RunFolder:
     def picture(self, step: int) -> Path:
         return self.pictures / f"step_{step:07}.jpg"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock however its holder dies, so there is never a stale one."""
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / RUN_LOCK)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise UserError(
-                    f"Another run is writing to {self.path}. Wait for it, stop it, or choose another `output`."
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        refusal = f"Another run is writing to {self.path}. Wait for it, stop it, or choose another `output`."
+        return run_lock(self.path, refusal)
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """The newest that is whole. None means that a new run may start here."""

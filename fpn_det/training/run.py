@@ -19,6 +19,8 @@ from fpn_det.data.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
 from fpn_det.distributed import gather, on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
+from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.models.build import build_model
 from fpn_det.progress import show
 from fpn_det.reports.scores import format_headline, format_scores
@@ -152,9 +154,6 @@ def _build_step(
         model.load_state_dict(on_first(lambda: initial_weights(model, settings, dataset.classes, first)))
     model.to(device)
     if settings.fast:
-        from fpn_det.fast.accelerate import accelerate  # its kernels are slow to import
-        from fpn_det.fast.memory import keep_freed_memory
-
         keep_freed_memory()
         model = accelerate(model)
     step = TrainStep(model, settings.train, device)

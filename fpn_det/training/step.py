@@ -31,8 +31,8 @@ class TrainStep:
     def __init__(self, model: nn.Module, train: TrainSettings, device: torch.device) -> None:
         self.model, self.train, self.device = model.train(), train, device
         self.parallel = parallelize(model, device) if world_size() > 1 else None
-        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = Optimizer(model, train.optim)
+        self.weights = list(self.optimizer.weights.values())
         self.peak_rate = peak_rate(train.optim, train.batch_size)
         self.average = MovingAverage(model, train.ema_decay)
         self.precision = pick_precision(train.precision, device)

@@ -2,18 +2,21 @@
 
 import pickle
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import torch
+from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fpn_det.errors import UserError
-from fpn_det.files import atomic_write
+from fpn_det.files import atomic_write, writing
 from fpn_det.models.build import build_model
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.records import Classes
@@ -104,6 +107,22 @@ class _Undrawn(TorchFunctionMode):
         if getattr(func, "__name__", None) in ("normal_", "uniform_", "kaiming_uniform_"):
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs or {})
+
+
+@contextmanager
+def run_lock(folder: Path, refusal: str) -> Iterator[None]:
+    """The system releases the lock however its holder dies, so there is never a stale one."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / RUN_LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[str]:
