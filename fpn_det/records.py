@@ -4,7 +4,7 @@ Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Cl
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,36 @@ class Classes:
 
 
 @dataclass(frozen=True)
+class Rles:
+    """A column of masks, each the `counts` of a compressed COCO RLE at its image's size, or b"" where there is none."""
+
+    text: bytes  # of all the rows; a selection of rows shares it
+    spans: NDArray[np.int64]  # [N, 2] where each row's begins and ends
+
+    @staticmethod
+    def of(rles: Iterable[bytes]) -> "Rles":
+        rles = list(rles)
+        edges = np.cumsum([0, *map(len, rles)])
+        return Rles(b"".join(rles), np.column_stack([edges[:-1], edges[1:]]))
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Rles":
+        return Rles(self.text, self.spans[rows])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.text[start:end] for start, end in self.spans.tolist())
+
+    @property
+    def given(self) -> NDArray[np.bool_]:
+        return self.spans[:, 0] < self.spans[:, 1]
+
+    def tobytes(self) -> bytes:
+        return b" ".join(self)
+
+
+@dataclass(frozen=True)
 class Objects:
     """Annotated objects, one to a row, as the file gives them: not clipped, crowds included."""
 
@@ -40,12 +70,13 @@ class Objects:
     areas: NDArray[np.float64]  # what COCO's size ranges are judged by
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
+    masks: Rles | None = None  # only if they were asked for, and the split has any
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
-        return Objects(**{name: column[rows] for name, column in vars(self).items()})
+        return Objects(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass(frozen=True)
@@ -61,9 +92,15 @@ class Record:
 
     def teachable(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """The boxes and labels to train on: clipped to the image, without crowds or boxes of no area."""
-        boxes = self.objects.boxes.clip(0, [self.width, self.height] * 2).astype(np.float32)
-        keep = (boxes[:, 2:] > boxes[:, :2]).all(1) & ~self.objects.crowd
+        boxes, keep = self._clipped()
         return boxes[keep], self.objects.labels[keep]
+
+    def teachable_masks(self) -> Rles | None:
+        return None if self.objects.masks is None else self.objects.masks[self._clipped()[1]]
+
+    def _clipped(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        boxes = self.objects.boxes.clip(0, [self.width, self.height] * 2).astype(np.float32)
+        return boxes, (boxes[:, 2:] > boxes[:, :2]).all(1) & ~self.objects.crowd
 
 
 @dataclass(frozen=True)
@@ -117,3 +154,4 @@ class Predictions:
     boxes: NDArray[np.float64]  # [N, 4]
     scores: NDArray[np.float64]
     labels: NDArray[np.int64]  # indices into the split's classes
+    masks: Rles | None = None

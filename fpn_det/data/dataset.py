@@ -48,7 +48,7 @@ class Dataset:
         digest = hashlib.sha256(ascii((self.classes.names, self.image_digest)).encode())
         for split in self.splits.values():
             for column in (split.starts, split.ignore_exif, *vars(split.objects).values()):
-                digest.update(column.tobytes())
+                digest.update(b"" if column is None else column.tobytes())
         return digest.hexdigest()[:24]
 
 

@@ -22,7 +22,7 @@ class Pairs(NamedTuple):
 
 
 def select(predictions: Predictions, rows: Rows | NDArray[np.bool_]) -> Predictions:
-    return Predictions(**{name: column[rows] for name, column in vars(predictions).items()})
+    return Predictions(**{name: column[rows] for name, column in vars(predictions).items() if column is not None})
 
 
 def overlapping(
