@@ -16,10 +16,18 @@ class Images(NamedTuple):
     sizes: Tensor  # [B, 2] int64: height and width without the padding
 
 
+class Masks(NamedTuple):
+    """Each object's bitmap, cut to a window that holds all of it, so that a small object takes little memory."""
+
+    pixels: Tensor  # [B, P] uint8 of 0 and 1: an image's windows, row by row and one after another, and then padding
+    windows: Tensor  # [B, G, 4] int64, inside the image; empty for padding, and for an object without a mask
+
+
 class Targets(NamedTuple):
     boxes: Tensor  # [B, G, 4] with G >= 1, even when no image has an object
     labels: Tensor  # [B, G] int64
     valid: Tensor  # [B, G] bool
+    masks: Masks | None = None
 
 
 class Batch(NamedTuple):
@@ -29,8 +37,8 @@ class Batch(NamedTuple):
 
 
 class Proposals(NamedTuple):
-    boxes: Tensor  # [B, N, 4], best first
-    scores: Tensor  # [B, N] objectness logits
+    boxes: Tensor  # [B, N, 4]; an RPN gives them best first
+    scores: Tensor  # [B, N] logits
     valid: Tensor  # [B, N] bool
 
 
@@ -39,6 +47,7 @@ class Detections(NamedTuple):
     scores: Tensor  # [B, N]
     labels: Tensor  # [B, N] int64
     valid: Tensor  # [B, N] bool
+    masks: Tensor | None = None  # [B, N, side, side] probabilities, each spanning its box
 
 
 Structure = TypeVar("Structure", bound=tuple[Any, ...])
@@ -47,5 +56,6 @@ Structure = TypeVar("Structure", bound=tuple[Any, ...])
 def to_device(structure: Structure, device: torch.device) -> Structure:
     """Move every tensor of one of the above. Copies to a GPU do not make the host wait."""
     queued = device.type == "cuda"
-    parts = (p.to(device, non_blocking=queued) if isinstance(p, Tensor) else to_device(p, device) for p in structure)
-    return type(structure)(*parts)
+    return type(structure)(
+        *(p.to(device, non_blocking=queued) if isinstance(p, Tensor) else p and to_device(p, device) for p in structure)
+    )

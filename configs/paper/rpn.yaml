@@ -2,5 +2,5 @@
 defaults:
   - paper/fpn
 data: {one_class: true}
-model: {proposals_only: true}
+model: {kind: rpn}
 train: {max_steps: 40000}

@@ -115,21 +115,21 @@ def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Ad
             [f"model.rpn.test_proposals={_enough(lost)}"],
         )
     if stage == Stage.CLASSIFIER:
-        floor = model.roi.score_threshold
+        floor = model.detect.score_threshold
         return Advice(
             f"A proposal fitted these, but the box head gave their class {floor:g} or less, or moved the box away. The "
             "cure is in training: more steps, or more examples of these classes. A lower floor adds only a little AP.",
-            [f"model.roi.score_threshold={floor / 5:g}"] if floor else [],
+            [f"model.detect.score_threshold={floor / 5:g}"] if floor else [],
         )
     if stage == Stage.NMS:
         return Advice(
             "A box fitted these, but gave way to a surer one that overlaps it: a neighbour's, or a looser one. "
             f"{passing}. Milder NMS keeps more of them, and more duplicates.",
-            [f"model.roi.nms_iou={min(model.roi.nms_iou + 0.1, 1):g}"] if model.roi.nms_iou < 1 else [],
+            [f"model.detect.nms_iou={min(model.detect.nms_iou + 0.1, 1):g}"] if model.detect.nms_iou < 1 else [],
         )
     return Advice(
-        f"These were detected, but not among their image's best {model.roi.max_detections:,}. {passing}.",
-        [f"model.roi.max_detections={_enough(lost)}"],
+        f"These were detected, but not among their image's best {model.detect.max_detections:,}. {passing}.",
+        [f"model.detect.max_detections={_enough(lost)}"],
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from fpn_det.analysis.stages import PROGRESS, Stage
 from fpn_det.metrics.matches import MATCH_IOU
 from fpn_det.metrics.pairs import Pairs, overlapping
-from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.models.detector import PyramidDetector
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import assign_levels
 from fpn_det.records import Record
@@ -35,7 +35,7 @@ class Contest(NamedTuple):
         if not len(self.scores):
             return self.groups
         everything = torch.ones_like(self.scores, dtype=torch.bool)
-        kept, valid = self.nms.forward(self.boxes[None], self.scores[None], self.groups, everything[None], cap)
+        kept, valid = self.nms.forward(self.boxes[None], self.scores[None], self.groups[None], everything[None], cap)
         return kept[valid]
 
 
@@ -45,16 +45,18 @@ class Trace(NamedTuple):
     detections: Contest
 
 
-def traced(model: FasterRCNN, images: Images) -> tuple[Proposals, Detections, list[Trace]]:
+def traced(model: PyramidDetector, images: Images) -> tuple[Proposals, Detections, list[Trace]]:
     """`propose_and_detect`, and for each image what went into the two stages' NMS."""
     stages: list[list[Contest]] = []
 
     def note(nms: Any, arguments: Any) -> None:
         boxes, scores, groups, valid, cap = arguments
-        stages.append([Contest(nms, b[v], s[v], groups[v], cap) for b, s, v in zip(boxes, scores, valid, strict=True)])
+        stages.append(
+            [Contest(nms, b[v], s[v], g[v], cap) for b, s, g, v in zip(boxes, scores, groups, valid, strict=True)]
+        )
 
     with ExitStack() as hooks:
-        for stage in model.rpn, model.roi_head:
+        for stage in model.rpn, model.select:
             hooks.enter_context(stage.nms.register_forward_pre_hook(note))
         proposals, detections = model.propose_and_detect(images)
     return proposals, detections, list(map(Trace, images.sizes.tolist(), *stages))

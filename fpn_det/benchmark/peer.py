@@ -59,8 +59,8 @@ def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) 
         box_head=TwoMLPHead(width * roi.pool_size**2, roi.hidden),
         box_predictor=FastRCNNPredictor(roi.hidden, num_classes + 1),
         box_batch_size_per_image=roi.samples,
-        box_score_thresh=roi.score_threshold,
-        box_detections_per_img=roi.max_detections,
+        box_score_thresh=settings.detect.score_threshold,
+        box_detections_per_img=settings.detect.max_detections,
     )
 
 

@@ -42,7 +42,7 @@ class Fit:
             "anchor_coverage": int(self.covered.mean() * 1000) / 1000,  # rounded down, so that 100% means all
             "levels": {f"P{level}": float((self.levels == level).mean()) for level in POOLED_LEVELS},
             "most_objects": int(self.per_image.max()),
-            "max_detections": self.caps["model.roi.max_detections"][1],
+            "max_detections": self.caps["model.detect.max_detections"][1],
         }
 
 
@@ -50,7 +50,7 @@ def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
     objects, model = resize_objects(train, settings.input), settings.model
     raised = with_detection_cap(model, detection_cap)
     caps = {
-        "model.roi.max_detections": (model.roi.max_detections, raised.roi.max_detections),
+        "model.detect.max_detections": (model.detect.max_detections, raised.detect.max_detections),
         "model.rpn.test_proposals": (model.rpn.test_proposals, raised.rpn.test_proposals),
         "model.rpn.train_proposals": (model.rpn.train_proposals, raised.rpn.train_proposals),
     }

@@ -50,7 +50,7 @@ def ask(network: Network, sizes: InputSettings) -> Answers:
 def ask_checkpoint(checkpoint: Checkpoint) -> Answers:
     """The plain model's best guesses however low they score, so that there is always something to compare."""
     model = checkpoint.model_settings
-    eager = replace(checkpoint, model_settings=replace(model, roi=replace(model.roi, score_threshold=NO_FLOOR)))
+    eager = replace(checkpoint, model_settings=replace(model, detect=replace(model.detect, score_threshold=NO_FLOOR)))
     network = TorchNetwork.from_checkpoint(eager, "cpu", fast=False)
     with _FirstOfEquals():
         return ask(network, checkpoint.input_settings)

@@ -124,7 +124,7 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
     from fpn_det.export.graph import with_constant
 
     eager = replace(exported, content=with_constant(model, "score_floor", NO_FLOOR))
-    expected, floor = ask_checkpoint(checkpoint), exported.model_settings.roi.score_threshold
+    expected, floor = ask_checkpoint(checkpoint), exported.model_settings.detect.score_threshold
 
     def answers(file: Exported, runtime: Runtime) -> dict[str, Answer]:
         return ask(ExportedNetwork(file, runtime=runtime), file.input_settings)

@@ -34,9 +34,9 @@ class WholeDetector(nn.Module):
         The network is thus traced at plain multiples of 32, not at formulas of the image's sides.
         """
         size, own = self.resized_size(image), torch.tensor(image.shape[:2])
-        head = self.model.roi_head
+        head = self.model.select
         head.settings = replace(head.settings, score_threshold=score_floor)  # type: ignore[arg-type]
-        boxes, scores, labels, valid = (part[0] for part in self.model.detect(Images(padded, size[None])))
+        boxes, scores, labels, valid = (part[0] for part in self.model.detect(Images(padded, size[None]))[:4])
         boxes = clip_boxes(boxes[None] * own.flip(0).repeat(2) / size.flip(0).repeat(2), own[None])[0]
         kept = (valid & (scores >= thresholds[labels])).nonzero()[:, 0]
         found = (part.index_select(0, kept) for part in (boxes, scores, labels))
@@ -46,7 +46,7 @@ class WholeDetector(nn.Module):
 def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
     """The graph has two constants that `with_constant` can change: `score_floor`, and `thresholds` for each class."""
     constants = {
-        "score_floor": torch.tensor([checkpoint.model_settings.roi.score_threshold]),
+        "score_floor": torch.tensor([checkpoint.model_settings.detect.score_threshold]),
         "thresholds": torch.zeros(len(checkpoint.classes)),
     }
     image, padded = (

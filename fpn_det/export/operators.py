@@ -103,7 +103,7 @@ class OnnxNMS(NMS):
         boxes = torch.where(valid[..., None], boxes, 0)
         # Each group moves to a cell of its own. In a grid, not a line: small coordinates keep float32's digits.
         row = (groups / GROUPS_IN_A_ROW).floor()
-        cells = torch.stack([groups - GROUPS_IN_A_ROW * row, row] * 2, 1)
+        cells = torch.stack([groups - GROUPS_IN_A_ROW * row, row] * 2, 2)
         index = suppress(boxes + cells * boxes.max(), torch.where(valid, scores, LOWEST_SCORE), self.iou, cap)[None]
         return index.clamp(min=0), index >= 0
 

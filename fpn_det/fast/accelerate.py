@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
-from fpn_det.fast import heads, norm, resnet
+from fpn_det.fast import heads, norm, resnet, retina
 from fpn_det.fast.layers import conv, linear
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.fpn import FPN
 from fpn_det.models.layers import ConvNorm
+from fpn_det.models.losses import FocalLoss
+from fpn_det.models.mask_head import MaskHead
+from fpn_det.models.resnet import BasicBlock, Bottleneck
+from fpn_det.models.retinanet import RetinaHead
 from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
@@ -41,11 +44,14 @@ SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
     ConvNorm: (FastConvNorm, None),
     nn.Linear: (FastLinear, None),
     nn.GroupNorm: (norm.FastGroupNorm, norm.has_narrow_groups),
-    BasicBlock: (resnet.FastBasicBlock, resnet.is_plain_block),
-    Bottleneck: (resnet.FastBottleneck, resnet.is_plain_block),
+    BasicBlock: (resnet.FastBasicBlock, None),
+    Bottleneck: (resnet.FastBottleneck, None),
     Backbone: (resnet.FastResNet, resnet.has_plain_stem),
     FPN: (heads.FastFPN, None),
     RPNHead: (heads.SparseRPNHead, None),
+    RetinaHead: (retina.FastRetinaHead, None),
+    FocalLoss: (retina.FastFocalLoss, None),
+    MaskHead: (heads.FastMaskHead, None),
     PyramidRoIAlign: (heads.FastRoIAlign, lambda pool: pool.sampling_ratio > 0),
     Matcher: (heads.FastMatcher, None),
     NMS: (heads.FastNMS, None),

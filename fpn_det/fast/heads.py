@@ -11,15 +11,19 @@ from torch import Tensor, nn
 from fpn_det.fast.cpu import boxes as box_kernels
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
-from fpn_det.fast.layers import conv, forget, linear
+from fpn_det.fast.layers import conv, conv_relu, forget, linear
 from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
+from fpn_det.models.dense import Guesses
 from fpn_det.models.fpn import FPN
-from fpn_det.models.rpn import Guesses, RPNHead
+from fpn_det.models.mask_head import MaskHead
+from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.boxes import full_precision, take
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Targets
+
+MASKS_AT_ONCE = 32  # at inference, so that memory does not grow with the detections
 
 
 class FastFPN(FPN):
@@ -123,3 +127,21 @@ class FastNMS(NMS):
         if not kernels_suit(boxes):
             return super().survivors(boxes, groups, order, counts, cap)
         return box_kernels.survivors(boxes, groups, order, counts, self.iou, cap)
+
+
+class FastMaskHead(MaskHead):
+    def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
+        if not len(pooled):  # the kernels need a row; this gives every weight its gradient of zero
+            return sum(weight.sum() for weight in self.parameters()) * pooled.sum(3).repeat(1, 2, 2)
+        if not self.training and len(pooled) > MASKS_AT_ONCE:
+            return torch.cat(list(map(self.forward, pooled.split(MASKS_AT_ONCE), labels.split(MASKS_AT_ONCE))))
+        hidden = pooled.permute(0, 3, 1, 2)
+        for layer in self.convs:
+            hidden = conv_relu(hidden, layer)
+        # The transposed convolution makes four pixels of each, so it is a linear layer four times as wide.
+        weight, bias = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2), cast(Tensor, self.enlarge.bias).repeat(4)
+        fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)
+        # Only each RoI's own class is computed.
+        weight, bias = self.masks.weight.flatten(1)[labels], cast(Tensor, self.masks.bias)[labels]
+        logits = weight[:, None] @ fours.view(len(pooled), -1, weight.shape[1]).mT + bias[:, None, None]
+        return full_precision(F.pixel_shuffle(logits.view(*pooled.shape[:3], 4).permute(0, 3, 1, 2), 2)[:, 0])

@@ -1,13 +1,13 @@
 """A convolution or linear layer with what follows it, as one call: frozen BatchNorm, a residual and ReLU."""
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from fpn_det.fast.cpu.convolution import Pointwise, choose, prepare
 from fpn_det.fast.cpu.convolve import Convolve
@@ -15,6 +15,7 @@ from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.pool import has_room
 from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.support import kernels_suit
+from fpn_det.models.layers import FrozenBatchNorm2d
 
 T = TypeVar("T")
 
@@ -50,6 +51,24 @@ def conv(
     return _finish(F.conv2d(x, filters, bias, layer.stride, layer.padding, layer.dilation, layer.groups), addend, relu)
 
 
+def conv_relu(x: Tensor, layer: Any) -> Tensor:
+    """Of a layer from `models.layers.convolution`."""
+    return conv(x, layer, getattr(layer, "norm", None), relu=True)
+
+
+def widened_conv(x: Tensor, layer: nn.Conv2d) -> Tensor:
+    """layer(x), with outputs of zero added where the kernels cannot take the layer's own number."""
+    spare = -layer.out_channels % MULTIPLE
+    wider = copy(layer)
+    wider.out_channels += spare
+    training = torch.is_grad_enabled() and layer.weight.requires_grad
+    if not (spare and kernels_suit(x) and (algorithm := choose(wider, x.shape, training))):
+        return conv(x, layer)
+    weight = F.pad(layer.weight, (0,) * 7 + (spare,))
+    bias = None if layer.bias is None else F.pad(layer.bias, (0, spare))
+    return Convolve.apply(x, weight, bias, None, None, False, algorithm, prepare(algorithm, weight))[:, :-spare]
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """relu(x @ weight.T + bias)"""
     outputs, inputs = weight.shape
@@ -79,12 +98,8 @@ def _affine(layer: nn.Conv2d, norm: Any) -> tuple[Tensor | None, Tensor | None]:
     """Frozen BatchNorm as a scale of each output channel, and the bias that results."""
     if norm is None:
         return None, None if layer.bias is None else _uncached(layer.bias)
-
-    def derive() -> tuple[Tensor, Tensor]:
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        return scale, norm.bias - norm.running_mean * scale
-
-    scale, shift = _remember(norm, [norm.weight, norm.bias, norm.running_mean, norm.running_var], None, derive)
+    sources = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+    scale, shift = _remember(norm, sources, None, norm.scale_and_shift)
     return scale, shift if layer.bias is None else shift + layer.bias * scale
 
 

@@ -1,26 +1,27 @@
-"""timm's plain ResNets, with each convolution, its BatchNorm, the residual and ReLU as one call."""
+"""Plain ResNets, with each convolution, its BatchNorm, the residual and ReLU as one call."""
 
 from typing import Any
 
 import torch
-from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from fpn_det.fast.cpu.convolve import keep
 from fpn_det.fast.cpu.layout import empty_planes
 from fpn_det.fast.cpu.support import kernels_suit
 from fpn_det.fast.layers import conv
 from fpn_det.models.backbone import Backbone
+from fpn_det.models.layers import FrozenBatchNorm2d
+from fpn_det.models.resnet import STAGES, BasicBlock, Bottleneck
 from fpn_det.structures import Images
 
 STEM = {"conv1": nn.Conv2d, "act1": nn.ReLU, "maxpool": nn.MaxPool2d}
-STAGES = ["layer1", "layer2", "layer3", "layer4"]
 BAND_PIXELS, FEWEST_ROWS = 160_000, 24
 MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
 
 
 class FastResNet(Backbone):
+    body: Any
+
     def forward(self, images: Images) -> list[Tensor]:
         in_bands = kernels_suit(self.mean) and type(self.body.bn1) is FrozenBatchNorm2d
         maps = [self._stem_in_bands(images) if in_bands else self._stem(images)]
@@ -73,13 +74,4 @@ def has_plain_stem(backbone: Any) -> bool:
     layers = dict(backbone.body.named_children())
     return list(layers) == ["conv1", "bn1", "act1", "maxpool", *STAGES[: len(backbone.stages)]] and all(
         type(layers[name]) is kind for name, kind in STEM.items()
-    )
-
-
-def is_plain_block(block: nn.Module) -> bool:
-    """No attention, anti-aliasing, stochastic depth or other activation, which the fast blocks would skip."""
-    return all(
-        name.startswith(("conv", "bn", "downsample"))
-        or type(part) is (nn.ReLU if name.startswith("act") else nn.Identity)
-        for name, part in block.named_children()
     )

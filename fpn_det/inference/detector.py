@@ -24,7 +24,7 @@ from fpn_det.schema.model import InputSettings, ModelSettings
 
 if TYPE_CHECKING:
     from fpn_det.analysis.tracing import Trace
-    from fpn_det.models.faster_rcnn import FasterRCNN
+    from fpn_det.models.detector import PyramidDetector
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Detector:
         self._said: set[str] = set()
 
     @property
-    def model(self) -> "FasterRCNN":
+    def model(self) -> "PyramidDetector":
         if (model := getattr(self.network, "model", None)) is None:
             raise UserError("An exported file holds no torch model. Load the checkpoint that it was made from.")
         return model
@@ -154,11 +154,11 @@ class Detector:
 
     def _check_room(self, answer: Answer, lowest: NDArray[np.float32]) -> Answer:
         """Where even the weakest detection of a full pass is wanted, the cap has cut off others that are."""
-        cap = self.model_settings.roi.max_detections
+        cap = self.model_settings.detect.max_detections
         if len(answer.scores) == cap and answer.scores[-1] >= lowest[answer.labels[-1]] > 0:
             self._say_once(
                 f"Some images reach the cap of {cap} detections, and may have more objects. "
-                "Raise model.roi.max_detections."
+                "Raise model.detect.max_detections."
             )
         return answer
 

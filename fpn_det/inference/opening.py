@@ -56,7 +56,7 @@ def settled_detector(saved: "Checkpoint | Exported", settings: Settings, detecti
 def settled_checkpoint(saved: "Checkpoint", settings: Settings, detection_cap: int = 0) -> "Checkpoint":
     from fpn_det.models.build import with_detection_cap
 
-    if (asked := settings.model.roi.max_detections) > saved.model_settings.roi.max_detections:
+    if (asked := settings.model.detect.max_detections) > saved.model_settings.detect.max_detections:
         detection_cap = max(detection_cap, asked)  # more detections take more proposals too
     return replace(
         saved, model_settings=with_detection_cap(settings.model, detection_cap), input_settings=settings.input
@@ -71,8 +71,8 @@ def _refuse_changes(saved: Exported, settings: Settings, detection_cap: int) -> 
             f"{saved.path} has its sizes and its model built in, so {fixed} cannot apply. "
             "Use the checkpoint, or export it again with that setting."
         )
-    if detection_cap > max(most := saved.model_settings.roi.max_detections, COCO_DETECTION_CAP):
+    if detection_cap > max(most := saved.model_settings.detect.max_detections, COCO_DETECTION_CAP):
         log.warning(
             f"{saved.path} gives at most {most} detections in one pass, and this data calls for {detection_cap}. "
-            f"To make room, export it again with model.roi.max_detections={detection_cap}."
+            f"To make room, export it again with model.detect.max_detections={detection_cap}."
         )

@@ -56,15 +56,15 @@ class Outcome:
 def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
     if settings.fast:
         keep_freed_memory()
-    asked, roi = settings.predict.threshold, settings.model.roi
+    asked, detect = settings.predict.threshold, settings.model.detect
     changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
     if asked is None and saved.thresholds and changed:
         log.warning("The stored thresholds were chosen under other settings, so precision and recall will differ.")
-    if asked is not None and asked < roi.score_threshold:
+    if asked is not None and asked < detect.score_threshold:
         if isinstance(saved, Exported):
-            log.warning(f"{saved.path} gives no score below {roi.score_threshold}, whatever predict.threshold is.")
+            log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
         else:
-            settings = replace(settings, model=replace(settings.model, roi=replace(roi, score_threshold=asked)))
+            settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
     detector = settled_detector(saved, settings)
     output = Path(settings.output) if settings.output else _new_folder(sources)
     return predict_files(detector, sources, settings.predict, output)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fpn_det.analysis.tracing import traced
 from fpn_det.distributed import pick_device
 from fpn_det.inference.network import Answer, View
-from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.models.detector import PyramidDetector
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ class Input(NamedTuple):
 
 
 class TorchNetwork:
-    def __init__(self, model: FasterRCNN, input_settings: InputSettings, device: torch.device) -> None:
+    def __init__(self, model: PyramidDetector, input_settings: InputSettings, device: torch.device) -> None:
         """Wrap a model that is already on `device`."""
         self.model, self.input_settings, self.device = model.eval(), input_settings, device
         self.tracing = False  # whether answers carry what each stage held
@@ -103,7 +103,9 @@ class TorchNetwork:
         images, untraced = stack_images([item.pixels for item in batch]), [None] * len(batch)
         result = traced(self.model, images) if self.tracing else (*self.model.propose_and_detect(images), untraced)
         outputs, traces = result[:2], result[2]
-        (regions, _, proposed), (boxes, scores, labels, valid) = ([x.cpu().numpy() for x in part] for part in outputs)
+        (regions, _, proposed), (boxes, scores, labels, valid) = (
+            [x.cpu().numpy() for x in part[:4]] for part in outputs
+        )
         for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
             proposals = item.restore(regions[i, proposed[i]])
             yield Answer(item.restore(boxes[i, keep]), scores[i, keep], labels[i, keep], proposals, traces[i])

@@ -1,41 +1,32 @@
 """Faster R-CNN with a Feature Pyramid Network."""
 
-import torch
-from torch import Tensor, nn
+from typing import Any
 
-from fpn_det.models.backbone import Backbone
-from fpn_det.models.roi_head import RoIHead
+from torch import Tensor
+
+from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.roi_head import Regions, RoIHead
 from fpn_det.models.rpn import RPN
+from fpn_det.schema.model import BACKBONE_LEVELS
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
-POOLED_LEVELS = slice(0, 4)  # P2 to P5; P6 serves the RPN only
 
+class FasterRCNN(PyramidDetector):
+    def __init__(self, *shared: Any, rpn: RPN, roi_head: RoIHead) -> None:
+        super().__init__(*shared)
+        self.rpn, self.roi_head = rpn, roi_head
 
-class FasterRCNN(nn.Module):
-    def __init__(self, backbone: Backbone, neck: nn.Module, rpn: RPN, roi_head: RoIHead) -> None:
-        super().__init__()
-        self.backbone, self.neck, self.rpn, self.roi_head = backbone, neck, rpn, roi_head
-
-    def pyramid(self, images: Images) -> list[Tensor]:
-        """P2 to P6, or the one map of a single-scale model."""
-        return self.neck(self.backbone(images))
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The four losses, in training and in evaluation mode alike."""
-        pyramid = self.pyramid(batch.images)
+    def losses(self, pyramid: list[Tensor], batch: Batch) -> dict[str, Tensor]:
         proposals, losses = self.rpn(pyramid, batch)
-        return losses | self.roi_head(pyramid[POOLED_LEVELS], proposals, batch)
+        return losses | self.region_losses(self.pooled(pyramid), self.roi_head.sample(proposals, batch), batch)
 
-    @torch.no_grad()
-    def propose(self, images: Images) -> Proposals:
-        return self.rpn.propose(self.pyramid(images), images)
+    def region_losses(self, maps: list[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:
+        return self.roi_head(maps, regions)
 
-    @torch.no_grad()
-    def detect(self, images: Images) -> Detections:
-        return self.propose_and_detect(images)[1]
-
-    @torch.no_grad()
-    def propose_and_detect(self, images: Images) -> tuple[Proposals, Detections]:
-        pyramid = self.pyramid(images)
+    def find(self, pyramid: list[Tensor], images: Images) -> tuple[Proposals, Detections]:
         proposals = self.rpn.propose(pyramid, images)
-        return proposals, self.roi_head.detect(pyramid[POOLED_LEVELS], proposals, images)
+        return proposals, self.select(self.roi_head.candidates(self.pooled(pyramid), proposals, images))
+
+    def pooled(self, pyramid: list[Tensor]) -> list[Tensor]:
+        """The maps up to P5. Coarser ones serve the RPN only."""
+        return pyramid[: BACKBONE_LEVELS[-1] + 1 - self.first_level]

@@ -11,7 +11,7 @@ from fpn_det.schema.model import Norm
 
 
 class FPN(nn.Module):
-    """Turn a backbone's maps C2..C5, finest first, into P2..P5 of one width, and P6 on request.
+    """Turn a backbone's maps C2..C5, finest first, into P2..P5 of one width, and P6 and P7 on request.
 
     The last three arguments are the paper's ablations (section 5.1.1).
     """
@@ -21,26 +21,25 @@ class FPN(nn.Module):
         in_channels_list: Sequence[int],
         out_channels: int = 256,
         upsample: Literal["nearest", "bilinear"] = "nearest",
-        p6: Literal["subsample", "conv"] | None = None,
+        p6: Literal["subsample", "conv", "c5"] | None = None,
         norm: Norm | None = None,
         *,
+        p7: bool = False,
         top_down: bool = True,
         lateral: bool = True,
         finest_only: bool = False,
     ) -> None:
         super().__init__()
-        if upsample not in ("nearest", "bilinear") or p6 not in ("subsample", "conv", None):
-            raise ValueError("upsample is 'nearest' or 'bilinear', and p6 is 'subsample', 'conv' or None")
+        if upsample not in ("nearest", "bilinear") or p6 not in ("subsample", "conv", "c5", None) or (p7 and not p6):
+            raise ValueError("upsample is 'nearest' or 'bilinear'; p6 is 'subsample', 'conv' or 'c5', and p7 needs it")
         self.depth, self.upsample, self.top_down, self.lateral = len(in_channels_list), upsample, top_down, lateral
         connected = in_channels_list if lateral else in_channels_list[-1:]
         self.laterals = nn.ModuleList(convolution(channels, out_channels, 1, norm) for channels in connected)
         levels = 1 if finest_only else self.depth
         self.outputs = nn.ModuleList(convolution(out_channels, out_channels, 3, norm) for _ in range(levels))
-        self.p6: nn.Module | None = None
-        if p6 == "subsample":
-            self.p6 = nn.MaxPool2d(kernel_size=1, stride=2)
-        elif p6 == "conv":
-            self.p6 = nn.Conv2d(out_channels, out_channels, 3, stride=2, padding=1)
+        self.p6_reads_c5 = p6 == "c5"
+        self.p6 = p6 and _halving(p6, in_channels_list[-1] if self.p6_reads_c5 else out_channels, out_channels)
+        self.p7 = _halving(p6, out_channels, out_channels) if p6 and p7 else None
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d):
                 nn.init.kaiming_uniform_(conv.weight, a=1)
@@ -59,7 +58,11 @@ class FPN(nn.Module):
             else:
                 merged.insert(0, self.merge(level, maps[level], merged[0]))
         pyramid = [output(features) for output, features in zip(self.outputs, merged, strict=False)]
-        return pyramid if self.p6 is None else [*pyramid, self.p6(pyramid[-1])]
+        if self.p6 is not None:
+            pyramid.append(self.p6(maps[-1] if self.p6_reads_c5 else pyramid[-1]))
+        if self.p7 is not None:
+            pyramid.append(self.p7(F.relu(pyramid[-1])))
+        return pyramid
 
     def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
         """The building block of the paper's figure 3."""
@@ -67,6 +70,10 @@ class FPN(nn.Module):
 
     def enlarge(self, coarser: Tensor, size: Sequence[int]) -> Tensor:
         return F.interpolate(coarser, tuple(size), mode=self.upsample)
+
+
+def _halving(kind: str, inputs: int, outputs: int) -> nn.Module:
+    return nn.MaxPool2d(1, stride=2) if kind == "subsample" else nn.Conv2d(inputs, outputs, 3, stride=2, padding=1)
 
 
 class LastMap(nn.Module):

@@ -1,13 +1,48 @@
-"""A convolution with an optional normalisation, for the neck and the heads."""
+"""Frozen BatchNorm, and a convolution with an optional normalisation."""
 
 import math
 
+import torch
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from fpn_det.schema.model import Norm
 
 GROUPS = 32  # as in Wu and He, 2018
+
+
+class FrozenBatchNorm2d(nn.Module):
+    """BatchNorm whose statistics, scale and shift stay as they are: a detector's batches are small."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        for name, value in ("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0):
+            self.register_buffer(name, torch.full([channels], value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.scale_and_shift()
+        return x * scale[:, None, None] + shift[:, None, None]
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return scale, self.bias - self.running_mean * scale
+
+
+def frozen(norm: nn.BatchNorm2d) -> nn.Module:
+    if type(norm) is not nn.BatchNorm2d:  # timm's, with an activation inside
+        from timm.layers import freeze_batch_norm_2d
+
+        return freeze_batch_norm_2d(norm).requires_grad_(False)
+    result = FrozenBatchNorm2d(norm.num_features, norm.eps)
+    for name, _ in result.named_buffers():
+        if (value := getattr(norm, name)) is not None:
+            result.register_buffer(name, value.detach())
+    return result
 
 
 class ConvNorm(nn.Conv2d):

@@ -1,45 +1,81 @@
-"""The loss terms. Each is a sum over the sampled boxes of a batch, divided by their number."""
+"""The loss terms."""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpn_det.ops.boxes import box_area
+from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.sampling import Sample
 
 EPSILON = 1e-7  # padding has no area
 
 
+def sample_mean(terms: Tensor, sample: Sample) -> Tensor:
+    """Of [B, S] terms, over the sampled boxes of the whole batch."""
+    return (terms * sample.valid).sum() / sample.valid.sum().clamp(min=1)
+
+
 def objectness_loss(logits: Tensor, sample: Sample) -> Tensor:
     """[B, S] logits of object against background."""
     terms = F.binary_cross_entropy_with_logits(logits, sample.positive.to(logits.dtype), reduction="none")
-    return _average(terms, sample.valid, sample)
+    return sample_mean(terms, sample)
 
 
 def class_loss(logits: Tensor, labels: Tensor, sample: Sample) -> Tensor:
     """[B, S, K + 1] logits and the [B, S] labels of the matched objects. Background is the last class."""
     classes = torch.where(sample.positive, labels, logits.shape[-1] - 1)
     terms = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none")
-    return _average(terms.view_as(classes), sample.valid, sample)
+    return sample_mean(terms.view_as(classes), sample)
 
 
-def box_loss(deltas: Tensor, wanted: Tensor, sample: Sample, beta: float) -> Tensor:
-    """[B, S, 4] predicted and true deltas. Only positives count."""
-    # The deltas of padding are not finite, and would poison the gradient even when masked afterwards.
-    wanted = torch.where(sample.positive[..., None], wanted, 0)
-    terms = F.smooth_l1_loss(deltas, wanted, beta=beta, reduction="none").sum(-1)
-    return _average(terms, sample.positive, sample)
+def mask_loss(logits: Tensor, wanted: Tensor) -> Tensor:
+    """The mean over the pixels of [R, side, side] masks, and 0 when there are none."""
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / max(logits.numel(), 1)
 
 
-def giou_loss(boxes: Tensor, objects: Tensor, sample: Sample) -> Tensor:
-    """[B, S, 4] predicted and true boxes (Rezatofighi et al., 2019). Only positives count."""
-    low, high = torch.minimum(boxes, objects), torch.maximum(boxes, objects)
+class FocalLoss(nn.Module):
+    """-alpha (1 - p) ** gamma log p, where p is the score of the right answer (RetinaNet paper, eq. 5)."""
+
+    def __init__(self, alpha: float, gamma: float) -> None:
+        super().__init__()
+        self.alpha, self.gamma = alpha, gamma
+
+    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum over [..., K] logits. The label of background is -1."""
+        is_class = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+        log_right = F.logsigmoid(torch.where(is_class, logits, -logits))
+        log_wrong = log_right - torch.where(is_class, logits, -logits)
+        terms = -log_right * (self.gamma * log_wrong).exp()
+        return (weights * torch.where(is_class, self.alpha * terms, (1 - self.alpha) * terms).sum(-1)).sum()
+
+
+@dataclass(frozen=True)
+class BoxLoss:
+    """L1 on the deltas, quadratic below `beta`, or the generalised IoU of the boxes."""
+
+    coder: BoxCoder
+    weight: float
+    kind: Literal["l1", "giou"]
+    beta: float
+
+    def __call__(self, deltas: Tensor, references: Tensor, objects: Tensor, positive: Tensor) -> Tensor:
+        """[B, S, 4] deltas from anchors or RoIs to their objects -> [B, S] terms, which are 0 but for positives."""
+        if self.kind == "giou":
+            return self.weight * (positive * (1 - generalised_iou(self.coder.decode(deltas, references), objects)))
+        # The deltas of padding are not finite, and would poison the gradient even when masked afterwards.
+        wanted = torch.where(positive[..., None], self.coder.encode(objects, references), 0)
+        return self.weight * (positive * F.smooth_l1_loss(deltas, wanted, beta=self.beta, reduction="none").sum(-1))
+
+
+def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
+    """IoU, less the share of the pair's hull that neither box covers (Rezatofighi et al., 2019)."""
+    low, high = torch.minimum(first, second), torch.maximum(first, second)
     shared = (low[..., 2:] - high[..., :2]).clamp(min=0)
     hull = high[..., 2:] - low[..., :2]
     shared, hull = (sides[..., 0] * sides[..., 1] for sides in (shared, hull))
-    union = box_area(boxes) + box_area(objects) - shared
-    return _average(2 - shared / (union + EPSILON) - union / (hull + EPSILON), sample.positive, sample)
-
-
-def _average(terms: Tensor, counted: Tensor, sample: Sample) -> Tensor:
-    return (terms * counted).sum() / sample.valid.sum().clamp(min=1)
+    union = box_area(first) + box_area(second) - shared
+    return shared / (union + EPSILON) - (hull - union) / (hull + EPSILON)

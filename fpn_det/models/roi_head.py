@@ -1,19 +1,28 @@
 """The second stage, Fast R-CNN on a pyramid: classify and refine each proposal (FPN paper, section 4.2)."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fpn_det.models.losses import box_loss, class_loss, giou_loss
-from fpn_det.ops.boxes import clip_boxes, is_larger, take
+from fpn_det.models.losses import BoxLoss, class_loss, sample_mean
+from fpn_det.ops.boxes import clip_boxes, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
-from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
-from fpn_det.ops.sampling import sample_matches
+from fpn_det.ops.sampling import Sample, sample_matches
 from fpn_det.schema.model import RoISettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
+
+
+class Regions(NamedTuple):
+    """The RoIs that a step learns from, positives first."""
+
+    boxes: Tensor  # [B, S, 4]
+    objects: Tensor  # [B, S, 4] the box that each was matched to
+    labels: Tensor  # [B, S] and its label
+    sample: Sample
 
 
 class RoIHead(nn.Module):
@@ -22,10 +31,9 @@ class RoIHead(nn.Module):
         self.pool, self.head, self.settings = pool, head, settings
         self.coder = BoxCoder(shift_weight=10, scale_weight=5)
         self.matcher = Matcher(settings.positive_iou, settings.positive_iou)
-        self.nms = NMS(settings.nms_iou)
+        self.box_loss = BoxLoss(self.coder, settings.box_weight, settings.box_loss, settings.smooth_l1_beta)
 
-    def forward(self, pyramid: Sequence[Tensor], proposals: Proposals, batch: Batch) -> dict[str, Tensor]:
-        """This stage's losses."""
+    def sample(self, proposals: Proposals, batch: Batch) -> Regions:
         settings, targets = self.settings, batch.targets
         # The objects join the proposals, so that there are positives from the first step on.
         boxes = torch.cat([proposals.boxes, torch.where(targets.valid[..., None], targets.boxes, 0)], 1)
@@ -34,40 +42,36 @@ class RoIHead(nn.Module):
         matches = matches._replace(negative=matches.negative & valid)
         # The inverted seeds give other lots than the RPN drew.
         sample = sample_matches(matches, ~batch.seeds, settings.samples, settings.positive_fraction)
-        rois, labels = take(boxes, sample.chosen), take(targets.labels, sample.target)
+        objects, labels = take(targets.boxes, sample.target), take(targets.labels, sample.target)
+        return Regions(take(boxes, sample.chosen), objects, labels, sample)
 
+    def forward(self, pyramid: Sequence[Tensor], regions: Regions) -> dict[str, Tensor]:
+        """This stage's losses."""
+        rois, objects, labels, sample = regions
         logits, deltas = self.head(self.pool(pyramid, rois))
         own_class = torch.where(sample.positive, labels, 0)
         deltas = take(deltas.flatten(0, 1), own_class.view(-1, 1)).view_as(rois)
-        objects = take(targets.boxes, sample.target)
-        if settings.box_loss == "giou":
-            box = giou_loss(self.coder.decode(deltas, rois), objects, sample)
-        else:
-            box = box_loss(deltas, self.coder.encode(objects, rois), sample, settings.smooth_l1_beta)
-        return {"roi_class": class_loss(logits, labels, sample), "roi_box": settings.box_weight * box}
+        return {
+            "roi_class": class_loss(logits, labels, sample),
+            "roi_box": sample_mean(self.box_loss(deltas, rois, objects, sample.positive), sample),
+        }
 
-    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> tuple[Tensor, Tensor]:
-        """Every proposal is a candidate for every class: [B, N, K, 4] boxes and [B, N, K] scores."""
+    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
+        """Every proposal is a candidate for every class."""
         logits, deltas = self.head(self.pool(pyramid, proposals.boxes))
-        boxes = self.coder.decode(deltas, proposals.boxes[:, :, None])
-        return clip_boxes(boxes.flatten(1, 2), images.sizes).view_as(boxes), logits.softmax(-1)[..., : deltas.shape[2]]
-
-    def detect(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
-        """The candidates that score enough and survive NMS within their class."""
-        settings = self.settings
-        boxes, scores = self.candidates(pyramid, proposals, images)
-        valid = proposals.valid[..., None] & (scores > settings.score_threshold) & is_larger(boxes, settings.min_side)
-        labels = torch.arange(scores.shape[2], device=scores.device).repeat(scores.shape[1])
-        boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
-        kept, valid = self.nms(boxes, scores, labels, valid.flatten(1), settings.max_detections)
-        return Detections(take(boxes, kept), take(scores, kept), labels[kept], valid)
+        boxes = clip_boxes(self.coder.decode(deltas, proposals.boxes[:, :, None]).flatten(1, 2), images.sizes)
+        scores = logits.softmax(-1)[..., : deltas.shape[2]]
+        labels = torch.arange(scores.shape[2], device=scores.device).expand_as(scores)
+        valid = proposals.valid[..., None].expand_as(scores)
+        return Detections(boxes, scores.flatten(1), labels.flatten(1), valid.flatten(1))
 
 
 class ProposalsOnly(RoIHead):
     """No second stage, as in the paper's table 1: nothing to learn, and the proposals are the candidates."""
 
-    def forward(self, pyramid: Sequence[Tensor], proposals: Proposals, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, pyramid: Sequence[Tensor], regions: Regions) -> dict[str, Tensor]:
         return {}
 
-    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> tuple[Tensor, Tensor]:
-        return proposals.boxes[:, :, None], proposals.scores.sigmoid()[..., None]
+    def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:
+        boxes, logits, valid = proposals
+        return Detections(boxes, logits.sigmoid(), torch.zeros_like(valid, dtype=torch.int64), valid)

@@ -1,13 +1,14 @@
 """The Region Proposal Network on a pyramid (FPN paper, section 4.1)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpn_det.models.losses import box_loss, objectness_loss
+from fpn_det.models.dense import DenseHead, Guesses, best_of_levels
+from fpn_det.models.losses import BoxLoss, objectness_loss, sample_mean
 from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, is_larger, take
 from fpn_det.ops.coder import BoxCoder
@@ -16,29 +17,6 @@ from fpn_det.ops.nms import NMS
 from fpn_det.ops.sampling import sample_matches
 from fpn_det.schema.model import RPNSettings
 from fpn_det.structures import Batch, Images, Proposals
-
-
-class Guesses(NamedTuple):
-    """What the head says of each anchor."""
-
-    logits: Tensor  # [B, A]
-    deltas: Tensor  # [B, A, 4]
-
-
-class DenseHead(nn.Module):
-    """Guesses for every anchor, in the order level, row, column, shape."""
-
-    def forward(self, pyramid: Sequence[Tensor]) -> Guesses:
-        levels = [self.guess(level, features) for level, features in enumerate(pyramid)]
-        return Guesses(*(torch.cat(parts, 1) for parts in zip(*levels, strict=True)))
-
-    def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
-        """The guesses for every anchor, and those for the [B, S] sampled ones. Only the second need a gradient."""
-        guesses = self(pyramid)
-        return guesses, Guesses(*(take(part, index) for part in guesses))
-
-    def guess(self, level: int, features: Tensor) -> Guesses:
-        raise NotImplementedError
 
 
 class RPNHead(DenseHead):
@@ -88,43 +66,34 @@ class RPN(nn.Module):
         self.head, self.anchors, self.settings = head, anchors, settings
         self.coder = BoxCoder()
         self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
+        self.box_loss = BoxLoss(self.coder, settings.box_weight, "l1", settings.smooth_l1_beta)
         self.nms = NMS(settings.nms_iou)
 
     def forward(self, pyramid: Sequence[Tensor], batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
         """The proposals that the second stage trains on, and this stage's losses."""
         settings = self.settings
-        anchors, counts = self._place_anchors(pyramid, batch.images)
+        anchors, counts = self.anchors.over(pyramid, batch.images)
         matches = self.matcher(anchors, batch.targets)
         sample = sample_matches(matches, batch.seeds, settings.samples, settings.positive_fraction)
         guesses, sampled = self.head.with_sample(pyramid, sample.chosen)
-        wanted = self.coder.encode(take(batch.targets.boxes, sample.target), take(anchors, sample.chosen))
-        losses = {
-            "rpn_class": objectness_loss(sampled.logits, sample),
-            "rpn_box": settings.box_weight * box_loss(sampled.deltas, wanted, sample, settings.smooth_l1_beta),
-        }
+        objects = take(batch.targets.boxes, sample.target)
+        box = self.box_loss(sampled.deltas, take(anchors, sample.chosen), objects, sample.positive)
+        losses = {"rpn_class": objectness_loss(sampled.logits, sample), "rpn_box": sample_mean(box, sample)}
         caps = settings.train_candidates, settings.train_proposals
         return self._select(guesses, anchors, counts, batch.images, *caps), losses
 
     def propose(self, pyramid: Sequence[Tensor], images: Images) -> Proposals:
-        anchors, counts = self._place_anchors(pyramid, images)
+        anchors, counts = self.anchors.over(pyramid, images)
         caps = self.settings.test_candidates, self.settings.test_proposals
         return self._select(self.head(pyramid), anchors, counts, images, *caps)
-
-    def _place_anchors(self, pyramid: Sequence[Tensor], images: Images) -> tuple[Tensor, list[int]]:
-        """All [B, A, 4] anchors, and how many each level has."""
-        levels = self.anchors(images.pixels.shape[1:3], [features.shape[-2:] for features in pyramid])
-        return torch.cat(levels).expand(len(images.sizes), -1, -1), [level.shape[0] for level in levels]
 
     @torch.no_grad()
     def _select(
         self, guesses: Guesses, anchors: Tensor, counts: list[int], images: Images, candidates: int, cap: int
     ) -> Proposals:
         """Decode the best `candidates` of each level, and keep the best `cap` that survive NMS in their level."""
-        best = [
-            logits.topk(min(candidates, counts[level])).indices + sum(counts[:level])
-            for level, logits in enumerate(guesses.logits.split(counts, 1))
-        ]
-        levels = torch.cat([torch.full_like(index[0], level) for level, index in enumerate(best)])
+        best = best_of_levels(guesses.logits, counts, candidates)
+        levels = torch.cat([torch.full_like(index, level) for level, index in enumerate(best)], 1)
         index = torch.cat(best, 1)
         scores = take(guesses.logits, index)
         boxes = clip_boxes(self.coder.decode(take(guesses.deltas, index), take(anchors, index)), images.sizes)

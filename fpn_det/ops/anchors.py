@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fpn_det.structures import Images
+
 Shape = tuple[int, int]
 
 
@@ -45,3 +47,8 @@ class Anchors(nn.Module):
             centres = torch.stack([x, y, x, y], -1).view(-1, 1, 4).to(shapes.dtype)
             levels.append((centres + shapes).view(-1, 4))
         return levels
+
+    def over(self, pyramid: Sequence[Tensor], images: Images) -> tuple[Tensor, list[int]]:
+        """All [B, A, 4] anchors of these maps, and how many each level has."""
+        levels = self(images.pixels.shape[1:3], [features.shape[-2:] for features in pyramid])
+        return torch.cat(levels).expand(len(images.sizes), -1, -1), [level.shape[0] for level in levels]

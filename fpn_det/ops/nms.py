@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from fpn_det.ops.boxes import take
 
@@ -13,7 +12,7 @@ class NMS(nn.Module):
         self.iou = iou
 
     def forward(self, boxes: Tensor, scores: Tensor, groups: Tensor, valid: Tensor, cap: int) -> tuple[Tensor, Tensor]:
-        """Keep the best `cap` of [B, N, 4] clipped boxes that no better one of their [N] group overlaps.
+        """Keep the best `cap` of [B, N, 4] clipped boxes that no better one of their [B, N] group overlaps.
 
         Returns their [B, K] indices, best first, and which of those are real. Of equal scores the earlier wins.
         """
@@ -24,9 +23,12 @@ class NMS(nn.Module):
 
     def survivors(self, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
         """Which places of `order` survive, of each image's first `counts`. Survivors past `cap` need not be marked."""
+        from torchvision.ops import batched_nms  # slow to import, and the fast path does without
+
         survives = torch.arange(order.shape[1], device=order.device) < counts[:, None]
         image, place = survives.nonzero(as_tuple=True)
         index = order[image, place]
         # In float64, because the library keeps groups apart by adding large offsets to their coordinates.
-        kept = batched_nms(boxes[image, index].double(), -place.double(), groups[index] * len(boxes) + image, self.iou)
+        apart = groups[image, index] * len(boxes) + image
+        kept = batched_nms(boxes[image, index].double(), -place.double(), apart, self.iou)
         return torch.zeros_like(survives).index_put_((image[kept], place[kept]), survives.new_ones(()))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import roi_align
 
 from fpn_det.ops.boxes import box_area, full_precision
 
@@ -39,6 +38,8 @@ class PyramidRoIAlign(nn.Module):
 
     def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
         """Maps [B, C, H, W] from level `finest` up, and [B, N, 4] boxes -> [B, N, size, size, C]."""
+        from torchvision.ops import roi_align  # slow to import, and the fast path does without
+
         levels = self.levels(pyramid, boxes)
         pooled = boxes.new_zeros(*levels.shape, self.size, self.size, pyramid[0].shape[1])
         for level, features in enumerate(pyramid, self.finest):

@@ -12,7 +12,8 @@ LARGEST_SIDE = 8192
 Side = Annotated[int, Ge(32), Le(LARGEST_SIDE)]
 Norm = Literal["frozen", "batch", "group"]
 
-PYRAMID_LEVELS = (2, 3, 4, 5, 6)  # the k of each Pk, whose stride is 2 ** k
+BACKBONE_LEVELS = (2, 3, 4, 5)  # the k of each Ck, whose stride is 2 ** k
+PYRAMID_LEVELS = (2, 3, 4, 5, 6)
 
 
 @dataclass
@@ -65,19 +66,22 @@ class NeckSettings(Section):
     """The width of every pyramid level."""
     upsample: Literal["nearest", "bilinear"] = "nearest"
     """How the top-down path enlarges a map."""
-    p6: Literal["subsample", "conv"] = "subsample"
-    """P6 is every second pixel of P5, or a 3x3 convolution of it with stride 2."""
+    first_level: Literal[2, 3] = 2
+    """The pyramid is P2 to P6, or P3 to P7 as in RetinaNet."""
+    p6: Literal["subsample", "conv", "c5"] = "subsample"
+    """P6 is every second pixel of P5, or a 3x3 convolution with stride 2 of P5 (`conv`) or of C5. P7 follows suit."""
     norm: Norm | None = None
     """Follow each convolution with BatchNorm that is `frozen` or trains (`batch`), or with `group` normalisation."""
 
     @property
     def levels(self) -> tuple[int, ...]:
-        return {"finest": (2,), "c4": (4,), "c5": (5,)}.get(self.kind, PYRAMID_LEVELS)
+        pyramid = tuple(range(self.first_level, self.first_level + len(PYRAMID_LEVELS)))
+        return {"finest": pyramid[:1], "c4": (4,), "c5": (5,)}.get(self.kind, pyramid)
 
     @property
     def pooled_levels(self) -> tuple[int, ...]:
-        """P6 serves the RPN only."""
-        return self.levels[:4]
+        """RoIs are pooled from P5 at the coarsest."""
+        return tuple(level for level in self.levels if level in BACKBONE_LEVELS)
 
 
 @dataclass
@@ -85,7 +89,7 @@ class AnchorSettings(Section):
     sizes: Annotated[list[Annotated[list[Positive], MinLen(1)]], Len(5, 5)] = field(
         default_factory=lambda: [[32.0], [64.0], [128.0], [256.0], [512.0]]
     )
-    """Square roots of the anchors' areas, in input pixels: one list for each of P2 to P6, all of one length."""
+    """Square roots of the anchors' areas, in input pixels: one list for each of the five levels, all of one length."""
     ratios: Annotated[list[Positive], MinLen(1)] = field(default_factory=lambda: [0.5, 1.0, 2.0])
     """Height over width."""
     convention: Literal["exact", "torchvision"] = "exact"
@@ -168,6 +172,52 @@ class RoISettings(Section):
     """Where the L1 loss turns from quadratic to linear; 0 is plain L1."""
     box_weight: NonNegative = 1.0
     """The weight of the box loss."""
+
+
+@dataclass
+class MaskSettings(Section):
+    pool_size: Count = 14
+    """RoIAlign's output for the mask head. A mask is twice as many pixels a side."""
+    convs: Annotated[int, Ge(1), Le(8)] = 4
+    """3x3 convolutions in the head."""
+    channels: Count = 256
+    """Their width."""
+    norm: Norm | None = None
+    """The normalisation after each of those."""
+    paste: Literal["exact", "torchvision"] = "exact"
+    """How a mask is laid over the image. `torchvision` first cuts its box to whole pixels."""
+
+
+@dataclass
+class RetinaSettings(Section):
+    convs: Annotated[int, Ge(0), Le(8)] = 4
+    """3x3 convolutions in each of the head's two towers."""
+    norm: Literal["group"] | None = None
+    """The normalisation after each of those."""
+    positive_iou: Fraction = 0.5
+    """An anchor is an object from this IoU up, or when it is an object's best."""
+    negative_iou: Fraction = 0.4
+    """An anchor is background below this IoU."""
+    focal_alpha: Fraction = 0.25
+    """The weight of objects in the focal loss. Background has the rest."""
+    focal_gamma: NonNegative = 2.0
+    """How strongly the focal loss discounts easy anchors."""
+    box_loss: Literal["l1", "giou"] = "l1"
+    """L1 on the deltas, or the generalised IoU of the boxes."""
+    smooth_l1_beta: NonNegative = 0.0
+    """Where the L1 loss turns from quadratic to linear; 0 is plain L1."""
+    box_weight: NonNegative = 1.0
+    """The weight of the box loss."""
+    candidates: Count = 1000
+    """Boxes per level that enter NMS."""
+
+    def __post_init__(self) -> None:
+        if self.negative_iou > self.positive_iou:
+            raise ValueError("negative_iou must not exceed positive_iou")
+
+
+@dataclass
+class DetectSettings(Section):
     score_threshold: Fraction = 0.05
     """A detection's score must exceed this."""
     nms_iou: Fraction = 0.5
@@ -175,19 +225,53 @@ class RoISettings(Section):
     min_side: NonNegative = 0.0
     """A detection's sides must exceed this."""
     max_detections: Count = 100
-    """Detections per image. This cap and those on proposals rise by themselves for data with more objects."""
+    """Detections per image. This cap and those before it rise by themselves for data with more objects."""
+
+
+@dataclass
+class CustomSettings(Section):
+    neck: str | None = None
+    """The name of a class of yours, marked with `@fpn_det.part`, to stand in for `FPN`."""
+    rpn_head: str | None = None
+    """The same for `RPNHead`."""
+    box_head: str | None = None
+    """The same for `BoxHead`."""
+    mask_head: str | None = None
+    """The same for `MaskHead`."""
+    retina_head: str | None = None
+    """The same for `RetinaHead`."""
 
 
 @dataclass
 class ModelSettings(Section):
-    proposals_only: bool = False
-    """Train the RPN alone. Its proposals are then the detections, of one class."""
+    kind: Literal["faster_rcnn", "mask_rcnn", "retinanet", "rpn"] = "faster_rcnn"
+    """The detector; the presets choose a pyramid and anchors to suit. `rpn` is the first stage alone, for one class."""
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     neck: NeckSettings = field(default_factory=NeckSettings)
     anchors: AnchorSettings = field(default_factory=AnchorSettings)
     rpn: RPNSettings = field(default_factory=RPNSettings)
     roi: RoISettings = field(default_factory=RoISettings)
+    mask: MaskSettings = field(default_factory=MaskSettings)
+    retina: RetinaSettings = field(default_factory=RetinaSettings)
+    detect: DetectSettings = field(default_factory=DetectSettings)
+    custom: CustomSettings = field(default_factory=CustomSettings)
 
     def __post_init__(self) -> None:
         if self.roi.head == "conv5" and self.neck.kind != "c4":
             raise ValueError("roi.head=conv5 continues from C4, so it needs neck.kind=c4")
+
+    @property
+    def has_rpn(self) -> bool:
+        return self.kind != "retinanet"
+
+    @property
+    def has_box_head(self) -> bool:
+        return self.kind in ("faster_rcnn", "mask_rcnn")
+
+    @property
+    def has_masks(self) -> bool:
+        return self.kind == "mask_rcnn"
+
+    @property
+    def proposals_only(self) -> bool:
+        return self.kind == "rpn"

@@ -16,7 +16,7 @@ ITERATIONS = 5
 POLYNOMIAL = 3.4445, -4.7750, 2.0315  # of s, s³ and s⁵
 RMS = 0.6  # of an update, in learning rates. AdamW's is about 0.2
 BLOCK_ROWS = 64  # the cost for each weight grows with this
-OUTPUT_LAYERS = "objectness", "deltas", "classes"
+OUTPUT_LAYERS = "objectness", "deltas", "classes", "masks"
 LARGE_LAYER = 10**6  # in a backbone these few hold most of the weights, and AdamW is cheaper for them
 
 Product = Callable[[Tensor, Tensor], Tensor]

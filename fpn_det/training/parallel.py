@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -36,6 +35,8 @@ def parallelize(model: nn.Module, device: torch.device) -> DistributedDataParall
 
 
 def _swap_norms(model: nn.Module) -> nn.Module:
+    from timm.layers import convert_sync_batchnorm
+
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if isinstance(child, BatchNorm) and child.training:

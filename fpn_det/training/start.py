@@ -10,7 +10,7 @@ from fpn_det.data.loader import largest_input
 from fpn_det.data.tiles import detection_cap, in_tiles
 from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import with_detection_cap
-from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.models.detector import PyramidDetector
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
 from fpn_det.training.resume import describe_changes
@@ -59,7 +59,7 @@ def settle(settings: Settings, train: Split, val: Split, device: torch.device, s
     )
 
 
-def initial_weights(model: FasterRCNN, settings: Settings, classes: Classes, first: Checkpoint | None) -> Weights:
+def initial_weights(model: PyramidDetector, settings: Settings, classes: Classes, first: Checkpoint | None) -> Weights:
     """Those of `init`, or else ImageNet's in the backbone and random ones after it."""
     # An RPN that was trained alone has no conv5 head to give.
     if not first or (first.model_settings.proposals_only and len(model.backbone.last_stage)):

@@ -18,13 +18,13 @@ from torch.overrides import TorchFunctionMode
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
 from fpn_det.models.build import build_model
-from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.models.detector import PyramidDetector
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings, ModelSettings
 from fpn_det.schema.section import Fraction
+from fpn_det.weights.migration import FORMAT, migrated
 
-FORMAT = 1
 RUN_LOCK = ".lock"  # in a run's folder: whoever holds it may write the checkpoints there
 GIVE_OURS = (
     "Give the best.pt or last.pt of a run. "
@@ -63,7 +63,7 @@ class Checkpoint:
         """The settings of the run that wrote the file."""
         return parse(Settings, self.run_settings, self.path) if self.run_settings else None
 
-    def build(self) -> FasterRCNN:
+    def build(self) -> PyramidDetector:
         """The plain model with these weights, on the CPU and in evaluation mode."""
         with _Undrawn():
             model = build_model(self.model_settings, len(self.classes))
@@ -137,6 +137,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         raise UserError(f"{path} is not an fpn_det checkpoint. {GIVE_OURS}")
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, and this version reads {FORMAT}. Upgrade fpn_det.")
+    content = migrated(content)
     weights = content.get("model")
     if not isinstance(weights, dict) or not all(isinstance(weight, Tensor) for weight in weights.values()):
         raise UserError(f"{path} has no weights under `model`. Use the file as training wrote it.")

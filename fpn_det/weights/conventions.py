@@ -22,7 +22,7 @@ TORCHVISION_KEYS = {
     "model.rpn.min_side": 1e-3,
     "model.rpn.smooth_l1_beta": 1 / 9,
     "model.roi.aligned": False,
-    "model.roi.min_side": 1e-2,
+    "model.detect.min_side": 1e-2,
     "model.roi.smooth_l1_beta": 1 / 9,
     "input.rounding": "torchvision",
 }

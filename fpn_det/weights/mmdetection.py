@@ -50,9 +50,9 @@ SETTINGS = {
     "model.rpn.nms_iou": r"(model\.)?test_cfg\.rpn\.(nms\.iou_threshold|nms_thr)",
     "model.roi.sampling_ratio": r"model\.roi_head\.bbox_roi_extractor\.roi_layer\.(sampling_ratio|sample_num)",
     "model.roi.aligned": r"model\.roi_head\.bbox_roi_extractor\.roi_layer\.aligned",
-    "model.roi.score_threshold": r"(model\.)?test_cfg\.rcnn\.score_thr",
-    "model.roi.nms_iou": r"(model\.)?test_cfg\.rcnn\.nms\.iou_thr(eshold)?",
-    "model.roi.max_detections": r"(model\.)?test_cfg\.rcnn\.max_per_img",
+    "model.detect.score_threshold": r"(model\.)?test_cfg\.rcnn\.score_thr",
+    "model.detect.nms_iou": r"(model\.)?test_cfg\.rcnn\.nms\.iou_thr(eshold)?",
+    "model.detect.max_detections": r"(model\.)?test_cfg\.rcnn\.max_per_img",
 }
 
 

@@ -53,7 +53,7 @@ def test_a_wrong_graph_is_refused_even_where_nothing_is_detected(checkpoint, tra
         elif tensor.name.endswith(weight):
             values[0] += 0.5
         tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    assert export(checkpoint, "model.roi.score_threshold=1") == 2
+    assert export(checkpoint, "model.detect.score_threshold=1") == 2
     assert "does not give the checkpoint's results" in capsys.readouterr().err
     assert not list(Path().iterdir())
 

@@ -22,12 +22,12 @@ from tests.models.small import CLASSES, lively_model, small_settings
 KINDS = {
     "torchvision v2": "input.rounding=torchvision model.anchors.convention=torchvision model.roi.aligned=false "
     "model.neck.norm=frozen model.rpn.convs=2 model.roi.convs=2 model.roi.fcs=1 model.roi.norm=batch "
-    "model.roi.unused_classes=3 model.roi.min_side=0.01",
+    "model.roi.unused_classes=3 model.detect.min_side=0.01",
     "detectron2 c4": "input.rounding=nearest input.antialias=true model.neck.kind=c4 model.roi.head=conv5 "
     "model.roi.sampling_ratio=0 model.backbone.stride_in_1x1=true",
     "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
     "model.roi.sampling_ratio=0 model.roi.class_agnostic=true",
-    "proposals": "model.proposals_only=true model.neck.kind=finest",
+    "proposals": "model.kind=rpn model.neck.kind=finest",
     "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral model.neck.upsample=bilinear",
     "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",
 }

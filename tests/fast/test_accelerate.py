@@ -85,7 +85,7 @@ def test_prepared_weights_follow_every_change_of_the_real_ones(monkeypatch):
         with torch.inference_mode():
             fast.pyramid(batch.images)
         change(plain), change(fast)
-        close(fast.propose(batch.images), plain.propose(batch.images))
+        close(fast.propose_and_detect(batch.images)[0], plain.propose_and_detect(batch.images)[0])
     close(losses_and_gradients(fast, batch), losses_and_gradients(plain, batch))
 
 
@@ -112,7 +112,7 @@ def test_outside_nms_a_step_neither_reads_a_value_nor_leaves_its_device(monkeypa
     with FakeTensorMode(allow_non_fake_inputs=True):
         losses, found = model(batch), model.detect(batch.images)
         gradients = torch.autograd.grad(sum(losses.values()), [w for w in model.parameters() if w.requires_grad])
-    assert {value.device for value in [*losses.values(), *found, *gradients]} == {device}
+    assert {value.device for value in [*losses.values(), *found[:4], *gradients]} == {device}
 
 
 @needs_gpu

@@ -196,7 +196,12 @@ def test_matching_with_ties(seed, dtype, count, objects, keep_best):
 @given(seeds, st.integers(1, 300), st.integers(1, 5), st.integers(1, 200), st.sampled_from([0, 0.25, 0.5, 1]))
 def test_nms_with_ties(seed, count, groups, cap, iou):
     boxes, plain = random_boxes(seed, 3, count), NMS(iou)
-    arguments = boxes, torch.randint(30, (3, count)).float(), torch.randint(groups, [count]), torch.rand(3, count) < 0.8
+    arguments = (
+        boxes,
+        torch.randint(30, (3, count)).float(),
+        torch.randint(groups, [3, count]),
+        torch.rand(3, count) < 0.8,
+    )
     expected, real = plain(*arguments, cap)
     kept, valid = accelerate(plain)(*arguments, cap)
     assert torch.equal(valid, real) and torch.equal(kept[valid], expected[real])

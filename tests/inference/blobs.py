@@ -5,7 +5,7 @@ import numpy as np
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.network import Answer
 from fpn_det.records import Classes
-from fpn_det.schema.model import InputSettings, ModelSettings, RoISettings
+from fpn_det.schema.model import DetectSettings, InputSettings, ModelSettings
 
 
 def paint(height, width, boxes, labels=None, scores=None):
@@ -36,5 +36,5 @@ class Blobs:
 
 def blob_detector(names=("a", "b"), cap=100, thresholds=None, **sizes):
     classes = Classes(tuple(names), tuple(range(5, 5 + len(names))))
-    model = ModelSettings(roi=RoISettings(max_detections=cap))
+    model = ModelSettings(detect=DetectSettings(max_detections=cap))
     return Detector(Blobs(cap), InputSettings(**sizes), model, classes, thresholds)

@@ -5,7 +5,15 @@ import fpn_det
 from fpn_det.data.generated import SHAPES, write_shapes
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
-from fpn_det.schema.model import BackboneSettings, InputSettings, ModelSettings, NeckSettings, RoISettings, RPNSettings
+from fpn_det.schema.model import (
+    BackboneSettings,
+    DetectSettings,
+    InputSettings,
+    ModelSettings,
+    NeckSettings,
+    RoISettings,
+    RPNSettings,
+)
 from fpn_det.weights.checkpoint import Checkpoint
 
 
@@ -16,7 +24,8 @@ def tiny_checkpoint(tmp_path_factory):
         backbone=BackboneSettings("test_resnet", pretrained=False),
         neck=NeckSettings(channels=8),
         rpn=RPNSettings(test_candidates=40, test_proposals=40),
-        roi=RoISettings(hidden=16, max_detections=20),
+        roi=RoISettings(hidden=16),
+        detect=DetectSettings(max_detections=20),
     )
     torch.manual_seed(0)
     model = build_model(settings, len(SHAPES))

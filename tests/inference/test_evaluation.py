@@ -142,7 +142,7 @@ def test_the_caps_rise_on_crowded_data(evaluate, root):
 
 def test_overrides_of_the_model_and_the_input_take_effect(evaluate):
     assert evaluate("input.test_side=96")["AP"] != evaluate()["AP"]
-    assert evaluate("model.roi.score_threshold=1")["AP"] == 0
+    assert evaluate("model.detect.score_threshold=1")["AP"] == 0
 
 
 def test_proposal_recall_is_reported_on_request(evaluate, capsys):
@@ -155,7 +155,7 @@ def test_proposal_recall_is_reported_on_request(evaluate, capsys):
 def test_a_model_of_proposals_alone_is_scored_on_all_objects_with_its_recall(evaluate, tiny_checkpoint, val):
     checkpoint = read_checkpoint(tiny_checkpoint)
     weights = {name: weight for name, weight in checkpoint.model.items() if not name.startswith("roi_head.")}
-    model = replace(checkpoint.model_settings, proposals_only=True)
+    model = replace(checkpoint.model_settings, kind="rpn")
     replace(
         checkpoint, path=Path("rpn.pt"), model=weights, model_settings=model, classes=Classes(("object",), (1,))
     ).write()

@@ -45,11 +45,11 @@ def test_nothing_is_lost_at_the_models_own_settings(lose):
 @pytest.mark.parametrize(
     ("key", "stage"),
     [
-        ("model.roi.score_threshold=1", "classifier"),
-        ("model.roi.nms_iou=0.01", "nms"),
+        ("model.detect.score_threshold=1", "classifier"),
+        ("model.detect.nms_iou=0.01", "nms"),
         ("model.rpn.min_side=1000", "no_proposal"),
         ("model.rpn.test_proposals=10", "proposal_cap"),
-        ("model.roi.max_detections=5", "detection_cap"),
+        ("model.detect.max_detections=5", "detection_cap"),
     ],
 )
 def test_the_stage_that_is_tightened_gets_the_blame(lose, key, stage):
@@ -58,7 +58,7 @@ def test_the_stage_that_is_tightened_gets_the_blame(lose, key, stage):
 
 
 def test_the_suggested_command_runs_and_brings_the_objects_back(lose):
-    lose("model.roi.max_detections=5")
+    lose("model.detect.max_detections=5")
     commands = re.findall(r"<pre.*?>(.*?)</pre>", Path("out/report.html").read_text(encoding="utf-8"))
     [command] = [html.unescape(text) for text in commands if "max_detections=50" in text]
     assert main(shlex.split(command)[1:]) == 0
@@ -82,12 +82,12 @@ def test_levels_follow_the_size_in_the_network(lose, shapes_root):
 
 @pytest.mark.parametrize("key", ["input.test_flip=true", "input.tile=200"])
 def test_several_passes_are_not_traced_and_the_page_says_so(lose, key):
-    assert lose(key, "model.roi.score_threshold=1").keys() == {"unseen"}
+    assert lose(key, "model.detect.score_threshold=1").keys() == {"unseen"}
     assert "without tiles, flips or extra sizes" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_model_to_compare_with_keeps_its_own_settings(lose, tiny_checkpoint, root):
-    lose("model.roi.score_threshold=1", f"eval.compare={tiny_checkpoint}")
+    lose("model.detect.score_threshold=1", f"eval.compare={tiny_checkpoint}")
     assert json.loads(Path("out/report.json").read_text())["comparison"]["gain"]["overall"]["value"] == -1
     fpn_det.evaluate("out/predictions.json", [f"data.root={root}", f"eval.compare={tiny_checkpoint}", "output=file"])
     assert json.loads(Path("file/report.json").read_text())["comparison"]["gain"]["overall"]["value"] == -1

@@ -78,7 +78,7 @@ def test_the_cap_applies_to_each_tile_and_a_full_pass_is_named(caplog):
     assert (boxes_of(tiled), caplog.text) == (boxes, "")
     [whole] = blob_detector(cap=20)(paint(100, 400, boxes), threshold=0.5)
     assert len(whole) == 20
-    assert "model.roi.max_detections" in caplog.text
+    assert "model.detect.max_detections" in caplog.text
 
 
 def test_an_image_of_20000_px_is_tiled_even_by_a_model_without_tiles(caplog):
@@ -113,7 +113,7 @@ def test_with_flips_a_mirror_image_gives_the_mirrored_boxes(tiny_checkpoint):
     detector = open_detector(replace(saved, input_settings=sizes), "cpu", fast=False)
     image = np.random.default_rng(0).integers(0, 256, (50, 200, 3), np.uint8)
     found, mirrored = detector([image, image[:, ::-1]])
-    assert len(found) == saved.model_settings.roi.max_detections
+    assert len(found) == saved.model_settings.detect.max_detections
     np.testing.assert_allclose(found.boxes[:, [0, 2]], 200 - mirrored.boxes[:, [2, 0]], atol=0.01)
     shapes = [tuple(detector.network.prepare(View(image, side)).pixels.shape[:2]) for side in (64, 96)]
     assert shapes == [(32, 128), (48, 192)]  # the limit on the long side grows with the side
@@ -129,6 +129,6 @@ def test_training_evaluation_and_prediction_agree_on_tiles(tmp_path):
     fpn_det.predict(run.best, image, ["output=found", "predict.threshold=0.05"])
     scored = json.loads(Path("scores/predictions.json").read_text())
     written = json.loads(Path("found/predictions.json").read_text())["annotations"]
-    assert len(written) > detector.model_settings.roi.max_detections
+    assert len(written) > detector.model_settings.detect.max_detections
     first = [row["score"] for row in scored if row["image_id"] == scored[0]["image_id"]]
     assert [row["score"] for row in written] == pytest.approx(first, abs=1e-5)

@@ -13,8 +13,7 @@ from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import build_model, build_neck
-from fpn_det.models.losses import giou_loss
-from fpn_det.ops.sampling import Sample
+from fpn_det.models.losses import generalised_iou
 from fpn_det.schema.model import ModelSettings, NeckSettings
 from tests.models.small import CLASSES, lively_model, losses_and_gradients, random_batch, small_settings
 
@@ -64,7 +63,7 @@ def test_every_weight_has_a_gradient_and_the_fast_path_agrees(changes):
 )
 def test_each_level_reads_the_stages_that_the_paper_draws(kind, sources):
     settings = NeckSettings(kind=kind, channels=8)
-    neck, width = build_neck(settings, [3, 4, 5, 6])
+    neck, width = build_neck(ModelSettings(neck=settings), [3, 4, 5, 6])
     maps = [torch.randn(1, k + 1, 128 >> k, 128 >> k, requires_grad=True) for k in (2, 3, 4, 5)]
     for level, k, wanted in zip(neck(maps), settings.levels, sources, strict=True):
         assert level.shape[1:] == (width, 128 >> k, 128 >> k)
@@ -97,7 +96,7 @@ def test_the_giou_loss_and_its_gradient_are_torchvisions_and_padding_adds_nothin
     boxes, objects = (torch.rand(2, 2, 50, 2, 2, dtype=torch.float64) * 40).cumsum(3).flatten(3)
     positive, valid = torch.rand(2, 50) < 0.5, torch.arange(50).expand(2, -1) < 45
     boxes, objects, positive = (boxes * valid[..., None]).requires_grad_(), objects * valid[..., None], positive & valid
-    ours = giou_loss(boxes, objects, Sample(None, None, positive, valid))
+    ours = (positive * (1 - generalised_iou(boxes, objects))).sum() / 90
     theirs = generalized_box_iou_loss(boxes[positive], objects[positive], "sum") / 90
     assert_close([ours, *torch.autograd.grad(ours, boxes)], [theirs, *torch.autograd.grad(theirs, boxes)])
 
@@ -109,7 +108,7 @@ def test_c4_refuses_a_backbone_that_cannot_be_cut():
 
 def test_the_rpn_alone_has_two_losses_and_detects_its_proposals():
     settings, batch = settings_with({}), random_batch(dtype=torch.float32)
-    settings.proposals_only = True
+    settings.kind = "rpn"
     model = build_model(settings, 1)
     losses, gradients = losses_and_gradients(model, batch)
     assert list(losses) == ["rpn_class", "rpn_box"] and None not in gradients.values()

@@ -81,10 +81,10 @@ def test_sampling_is_uniform_and_depends_on_the_seed_alone():
 @given(seeds, st.integers(1, 80))
 def test_nms_is_the_librarys_in_each_group_of_each_image(seed, cap):
     boxes = random_boxes(seed, 2, 60).double()
-    scores, groups, valid = torch.rand(2, 60).double(), torch.randint(3, [60]), torch.rand(2, 60) < 0.8
+    scores, groups, valid = torch.rand(2, 60).double(), torch.randint(3, [2, 60]), torch.rand(2, 60) < 0.8
     kept, real = NMS(0.3)(boxes, scores, groups, valid, cap)
     for image in range(2):
-        members = [(valid[image] & (groups == group)).nonzero()[:, 0] for group in range(3)]
+        members = [(valid[image] & (groups[image] == group)).nonzero()[:, 0] for group in range(3)]
         expected = torch.cat([rows[nms(boxes[image, rows], scores[image, rows], 0.3)] for rows in members])
         assert torch.equal(kept[image, real[image]], expected[scores[image, expected].argsort(descending=True)][:cap])
 

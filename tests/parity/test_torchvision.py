@@ -82,7 +82,7 @@ def test_losses_and_gradients_are_torchvisions(twins, monkeypatch):
     # torchvision's objectness labels are float32 whatever the model is, and would round that loss.
     entropy = F.binary_cross_entropy_with_logits
     monkeypatch.setattr(F, "binary_cross_entropy_with_logits", lambda logits, labels: entropy(logits, labels.double()))
-    targets = [{"boxes": b[valid], "labels": k[valid] + 1} for b, k, valid in zip(*batch.targets, strict=True)]
+    targets = [{"boxes": b[valid], "labels": k[valid] + 1} for b, k, valid in zip(*batch.targets[:3], strict=True)]
     expected = peer.train()(peer_images(batch), targets)
     sum(expected.values()).backward()
 

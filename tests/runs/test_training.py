@@ -217,8 +217,8 @@ def test_the_caps_follow_crowded_data(train, shapes, tmp_path):
     ]
     path.write_text(json.dumps(document))
     run = train(tmp_path / "run", f"data.root={root}", "train.max_steps=1")
-    assert load(run.last)["architecture"]["roi"]["max_detections"] == 300
-    assert yaml.safe_load((run.output / "config.yaml").read_text())["model"]["roi"]["max_detections"] == 300
+    assert load(run.last)["architecture"]["detect"]["max_detections"] == 300
+    assert yaml.safe_load((run.output / "config.yaml").read_text())["model"]["detect"]["max_detections"] == 300
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "last.pt"])

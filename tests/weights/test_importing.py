@@ -181,8 +181,8 @@ def test_mmdetections_config_is_followed(read, key):
     assert model.backbone.stride_in_1x1 == (key == "config")
     if key == "cfg":
         assert (model.anchors.sizes, model.anchors.ratios) == ([[16], [32], [64], [128], [256]], [0.25, 1, 4])
-        roi = model.roi
-        assert (roi.sampling_ratio, roi.canonical_side, roi.nms_iou, roi.max_detections) == (2, 112, 0.6, 300)
+        roi, detect = model.roi, model.detect
+        assert (roi.sampling_ratio, roi.canonical_side, detect.nms_iou, detect.max_detections) == (2, 112, 0.6, 300)
 
 
 def test_the_style_of_a_file_that_does_not_state_it(read, caplog):

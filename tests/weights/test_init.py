@@ -137,7 +137,7 @@ def test_a_conv5_head_after_an_rpn_alone_starts_from_imagenet(tmp_path):
         "c4",
         "conv5",
     )
-    alone = replace(model, proposals_only=True)
+    alone = replace(model, kind="rpn")
     source = Checkpoint(Path(), build_model(alone, 1).state_dict(), alone, settings.input, classes)
     weights = initial_weights(build_model(model, 1), settings, classes, source)
     assert torch.equal(weights["backbone.last_stage.layer4.0.conv1.weight"], imagenet["layer4.0.conv1.weight"])

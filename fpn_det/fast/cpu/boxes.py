@@ -104,7 +104,8 @@ def _suppress(
     kept = 0
     for place in range(counts[image]):
         index = order[image, place]
-        box, rival = _box(boxes, image, index), newest[image, groups[index]]
+        box, group = _box(boxes, image, index), groups[image, index]
+        rival = newest[image, group]
         while rival >= 0:
             other = _box(boxes, image, rival)
             if _touch(box, other) and _iou(box, other) > threshold:
@@ -112,7 +113,7 @@ def _suppress(
             rival = older[image, rival]
         if rival < 0:
             survives[image, place] = True
-            older[image, index], newest[image, groups[index]] = newest[image, groups[index]], index
+            older[image, index], newest[image, group] = newest[image, group], index
             kept += 1
             if kept == cap:
                 return

@@ -1,0 +1,48 @@
+"""Mask R-CNN (He et al., 2017): Faster R-CNN, and a small mask for each of its boxes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpn_det.models.faster_rcnn import FasterRCNN
+from fpn_det.models.losses import mask_loss
+from fpn_det.models.mask_head import MaskHead
+from fpn_det.models.roi_head import Regions
+from fpn_det.ops.boxes import box_area, take
+from fpn_det.ops.masks import crop_masks
+from fpn_det.ops.roi_align import PyramidRoIAlign
+from fpn_det.structures import Batch, Detections, Images, Proposals
+
+
+class MaskRCNN(FasterRCNN):
+    def __init__(self, *shared: Any, mask_pool: PyramidRoIAlign, mask_head: MaskHead, **stages: Any) -> None:
+        super().__init__(*shared, **stages)
+        self.mask_pool, self.mask_head = mask_pool, mask_head
+
+    def region_losses(self, maps: list[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:
+        losses, masks = super().region_losses(maps, regions, batch), batch.targets.masks
+        if masks is None:  # a validation split may have boxes alone
+            return losses
+        target = regions.sample.target
+        taught = regions.sample.positive & (take(box_area(masks.windows), target) > 0)
+        logits = self.mask_logits(maps, regions.boxes, regions.labels, taught)
+        owners = torch.stack([taught.nonzero()[:, 0], target[taught]], 1)
+        side, aligned = logits.shape[-1], self.mask_pool.aligned
+        wanted = crop_masks(masks, batch.images.sizes, owners, regions.boxes[taught], side, aligned)
+        return losses | {"mask": mask_loss(logits, wanted)}
+
+    def find(self, pyramid: list[Tensor], images: Images) -> tuple[Proposals, Detections]:
+        proposals, found = super().find(pyramid, images)
+        logits = self.mask_logits(self.pooled(pyramid), found.boxes, found.labels, found.valid)
+        masks = logits.new_zeros(*found.valid.shape, *logits.shape[1:])
+        masks[found.valid] = logits.sigmoid()
+        return proposals, found._replace(masks=masks)
+
+    def mask_logits(self, maps: list[Tensor], boxes: Tensor, labels: Tensor, wanted: Tensor) -> Tensor:
+        """[R, side, side] for those of the [B, N, 4] boxes that are `wanted`.
+
+        A mask costs eighty times as much as a box, so leaving out the rest is worth a wait for their number.
+        """
+        most = max(wanted.nonzero()[:, 1].tolist(), default=0) + 1
+        return self.mask_head(self.mask_pool(maps, boxes[:, :most])[wanted[:, :most]], labels[wanted])
