@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fpn_det.data.augment import Augmenter, Sample
 from fpn_det.data.decoded import DecodedImages
 from fpn_det.data.images import read_image
+from fpn_det.data.patches import resize_patch
 from fpn_det.data.sampler import Draw
 from fpn_det.data.tiles import Tiles
 from fpn_det.errors import UserError
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
-from fpn_det.records import Split
-from fpn_det.structures import Batch, Images, Targets
+from fpn_det.ops.rle import Patch, decode
+from fpn_det.records import Record, Split
+from fpn_det.structures import Batch, Images, Masks, Targets
 
 AUGMENTATION, SIDE, SAMPLING, SHIFT = range(4)  # what a stream of random numbers is for
 
@@ -62,25 +65,32 @@ class Batcher:
         if isinstance(self.split, Tiles):
             return self._read_tile(self.split, draw)
         record = self.split[draw.image]
-        return Sample(read_image(record.path, record.ignore_exif), *record.teachable())
+        return Sample(read_image(record.path, record.ignore_exif), *record.teachable(), _masks(record))
 
     def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
         record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
         image = self.decoded.read(record) if self.decoded else read_image(record.path, record.ignore_exif)
-        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows, record.teachable()
+        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.teachable()
         _, rows, pieces = tile.pieces(boxes)
-        return Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows])
+        sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows], _masks(record, rows))
+        return sample.move_masks(lambda patch, _: patch.cut(x1, y1, x2, y2))
 
     def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
         try:
-            image, boxes, labels = self.augment(sample, self._chance(draw, AUGMENTATION))
+            image, boxes, labels, masks = self.augment(sample, self._chance(draw, AUGMENTATION))
         except UserError as error:
             raise UserError(f"{self.split[draw.image].path}: {error}") from error
         height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)
         boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
-        keep = (boxes[:, 2:] > boxes[:, :2]).all(1)
         resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
-        return Sample(resized, boxes[keep], labels[keep])
+        sample = Sample(resized, boxes, labels, masks).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
+        return sample.move_masks(lambda patch, _: resize_patch(patch, image.shape[:2], (height, width)))
+
+
+def _masks(record: Record, rows: slice | NDArray[np.int64] = slice(None)) -> list[Patch] | None:
+    """Those of the teachable objects, or of some `rows` of them."""
+    rles = record.teachable_masks()
+    return None if rles is None else [decode(rle, record.height) for rle in rles[rows]]
 
 
 def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[int]) -> Batch:
@@ -93,4 +103,16 @@ def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[i
         pixels[i, :height, :width] = sample.image
         boxes[i, :objects], labels[i, :objects], valid[i, :objects] = sample.boxes, sample.labels, True
     images = Images(torch.from_numpy(pixels), torch.tensor([sample.image.shape[:2] for sample in samples]))
-    return Batch(images, Targets(*map(torch.from_numpy, (boxes, labels, valid))), torch.tensor(seeds))
+    masks = None if samples[0].masks is None else _pack([sample.masks or [] for sample in samples], most)
+    targets = Targets(torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(valid), masks)
+    return Batch(images, targets, torch.tensor(seeds))
+
+
+def _pack(images: Sequence[Sequence[Patch]], most: int) -> Masks:
+    length = max(1, *(sum(patch.pixels.size for patch in patches) for patches in images))
+    pixels, windows = np.zeros((len(images), length), np.uint8), np.zeros((len(images), most, 4), np.int64)
+    for i, patches in enumerate(images):
+        if patches:
+            joined = np.concatenate([patch.pixels.ravel() for patch in patches])
+            pixels[i, : len(joined)], windows[i, : len(patches)] = joined, [patch.window for patch in patches]
+    return Masks(torch.from_numpy(pixels), torch.from_numpy(windows))

@@ -44,11 +44,12 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
         if facts.dim:
             findings.add("warning", "dark_image", entry.path, DARK, "Used as it is. Scale it to the full range.")
         if draft.relative:
-            scales[index] = facts.width, facts.height
+            scales[index], entry.drawn_on = (facts.width, facts.height), (1, 1)
         elif entry.height and entry.width and (entry.height, entry.width) != (facts.height, facts.width):
             what = f"the image is {facts.width}×{facts.height}, but {entry.file} says {entry.width}×{entry.height}"
             if settings.rescale_boxes:
                 scales[index] = facts.width / entry.width, facts.height / entry.height
+                entry.drawn_on = entry.height, entry.width
                 findings.add("note", "size_mismatch", entry.path, what, "Its boxes are rescaled to fit.")
             else:
                 cure = "Correct the size, scale the boxes to fit with data.rescale_boxes=true"

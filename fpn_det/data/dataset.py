@@ -14,6 +14,7 @@ from fpn_det.data.duplicates import report_duplicates
 from fpn_det.data.folders import canonical
 from fpn_det.data.generated import generate
 from fpn_det.data.layout import STANDARD_SPLITS, find_layout
+from fpn_det.data.masks import draw_masks
 from fpn_det.data.problems import Findings, Problem, describe_problems
 from fpn_det.data.splits import make_val, read_splits
 from fpn_det.errors import UserError
@@ -60,11 +61,14 @@ def open_dataset(
     classes: Classes | None = None,
     need_images: bool = True,
     held_out: Sequence[str] | None = None,
+    masks: bool = False,
+    training: bool = False,
 ) -> Dataset:
     """Read and check `splits` (by default all). Only a layout that cannot be read raises; the rest is in `problems`.
 
     `classes` and `held_out` come from a checkpoint: labels are matched to the first by name, and the second picks the
     validation images that its run made. Without `need_images`, images are opened only where the boxes depend on them.
+    `masks` are read only on request. A split may lack them, unless it is the one for `training`.
     """
     if settings.generated:
         settings = replace(settings, root=str(generate()), format=None)
@@ -72,7 +76,7 @@ def open_dataset(
     required = {canonical(name) for name in splits or ["train", settings.split]}
     names = splits or list(dict.fromkeys([*STANDARD_SPLITS, canonical(settings.split)]))
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
-    layout = find_layout(settings, set(map(canonical, names)), need_images, findings)
+    layout = find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
     layout.require(required)
     sources = {name: layout.aliases.get(canonical(name), canonical(name)) for name in names}
     wanted = set(sources.values())
@@ -85,7 +89,7 @@ def open_dataset(
     made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
     drafts = {name: draft for name, draft in drafts.items() if name in wanted}
 
-    built = _build_all(drafts, settings, classes, findings)
+    built = _build_all(drafts, settings, classes, masks, training, findings)
     if need_images:
         report_duplicates(drafts, findings)
     spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
@@ -100,7 +104,12 @@ def open_dataset(
 
 
 def _build_all(
-    drafts: dict[str, Draft], settings: DataSettings, classes: Classes | None, findings: Findings
+    drafts: dict[str, Draft],
+    settings: DataSettings,
+    classes: Classes | None,
+    masks: bool,
+    training: bool,
+    findings: Findings,
 ) -> dict[str, Split]:
     """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
     rename_categories(list(drafts.values()), settings, classes, findings)
@@ -115,6 +124,8 @@ def _build_all(
         names = choose_classes(draft, settings, report) if names is None else names
         own_classes, category_labels = align_labels(draft, names, settings, report)
         check_boxes(draft, report)
+        if masks:
+            draw_masks(draft, training and name == "train", report)
         built[name] = _build(name, draft, own_classes, category_labels)
         _check_counts(built[name], draft, report)
         _check_crowds(built[name], draft, report)

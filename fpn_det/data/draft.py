@@ -38,6 +38,7 @@ class Entry:
     height: int = 0  # 0 until known
     width: int = 0
     ignore_exif: bool = False
+    drawn_on: tuple[int, int] | None = None  # the size that its labels refer to, where that is not its own
     facts: Facts | None = None
     only_listed: bool = False  # a list names it, and neither its image nor its labels are there
 
@@ -54,6 +55,7 @@ class Draft:
     relative: bool = False  # boxes are shares of the image's sides
     lists_categories: bool = True  # if not, they are only those that happen to have boxes here
     removed: Counter[str] = field(default_factory=Counter)  # boxes, by reason
+    segmentations: NDArray[np.object_] | None = None  # each object's, as COCO's JSON, if masks are wanted
 
     def report(
         self,
@@ -73,6 +75,7 @@ class Draft:
         if rows.any():
             self.removed[reason] += int(rows.sum())
             self.objects, self.owners, self.marks = self.objects[~rows], self.owners[~rows], self.marks[~rows]
+            self.segmentations = None if self.segmentations is None else self.segmentations[~rows]
 
     def select(self, images: NDArray[np.bool_]) -> "Draft":
         rows = images[self.owners]
@@ -83,6 +86,7 @@ class Draft:
             owners=(np.cumsum(images) - 1)[self.owners[rows]],
             marks=self.marks[rows],
             removed=self.removed.copy(),
+            segmentations=None if self.segmentations is None else self.segmentations[rows],
         )
 
     @property

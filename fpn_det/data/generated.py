@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fpn_det.errors import UserError
 from fpn_det.files import cache_folder
 
-FOLDER = "shapes-v1"  # a change to the pictures needs a new name, or caches would serve the old ones
+FOLDER = "shapes-v2"  # a change to the pictures or labels needs a new name, or caches would serve the old ones
 SPLITS = {"train": 400, "val": 60}
 SHORT_SIDES, LONG_SIDE = (192, 256), 256
 OBJECT_SIDES = (14, 180)
@@ -69,7 +69,10 @@ def write_shapes(root: Path, splits: dict[str, int], seed: int = 0) -> Path:
             images.append({"id": image_id, "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]})
             for label, box in objects:
                 ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1}
-                annotations.append({**ids, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
+                polygon = (list(SHAPES.values())[label][0] * box[2:] + box[:2]).round(2).ravel().tolist()
+                annotations.append(
+                    ids | {"bbox": box, "area": box[2] * box[3], "iscrowd": 0, "segmentation": [polygon]}
+                )
         document = {"images": images, "annotations": annotations, "categories": categories}
         (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(document))
     return root

@@ -42,8 +42,8 @@ class Layout:
 class _Search:
     """The listings made while one data set is opened, so that no folder is walked twice."""
 
-    def __init__(self, settings: DataSettings, need_images: bool, findings: Findings) -> None:
-        self.settings, self.need_images, self.findings = settings, need_images, findings
+    def __init__(self, settings: DataSettings, need_images: bool, masks: bool, findings: Findings) -> None:
+        self.settings, self.need_images, self.masks, self.findings = settings, need_images, masks, findings
         self.tree = tree = cache(Tree)
         self.images = cache(
             lambda folder, stands_for=None: Finder(tree(folder), tree(folder).files("image"), stands_for)
@@ -76,11 +76,11 @@ class _Search:
         format, files = found
         if format == "coco":
             files = [file for file in files if Path(file) not in given or tree.split_of(file)]
-            return format, coco.discover(tree, files, images if self.need_images else None, self.findings)
+            return format, coco.discover(tree, files, images if self.need_images else None, self.masks, self.findings)
         if format == "voc":
             return format, voc.discover(voc.pair_up(tree, files, images()), self.findings)
         names = yolo.find_names(tree, None if root.is_dir() else root)
-        return format, yolo.discover(Pairs(tree, files, images()), names, self.findings)
+        return format, yolo.discover(Pairs(tree, files, images()), names, self.masks, self.findings)
 
     def explicit(self, split: str, path: Path, folder: Path | None, root: Path | None) -> tuple[str, Reader]:
         """Read all of a COCO file or a folder of label files, or what a list names, as one split."""
@@ -91,7 +91,7 @@ class _Search:
             images = partial(self.images, around)
         if path.is_file() and (path.suffix.lower() == ".json" or peek(str(path), 64).startswith(b"{")):
             own_split = named_split(path.stem) or named_split(path.parent.name)
-            return "coco", partial(coco.read, str(path), images if self.need_images else None, own_split)
+            return "coco", partial(coco.read, str(path), images if self.need_images else None, own_split, self.masks)
         tree = self.tree(path if path.is_dir() else around)
         if not (found := self.label_files(tree, images)):
             raise UserError(_nothing_in(f"data.{split}.annotations", tree))
@@ -104,12 +104,15 @@ class _Search:
         members = pairs.with_neighbours(pairs.by_label.values()) if path.is_dir() else pairs.listed(str(path), split)
         if format == "voc":
             return format, partial(voc.read, members, tree)
-        return format, partial(yolo.read, members, tree, yolo.find_names(tree) or yolo.find_names(self.tree(around)))
+        names = yolo.find_names(tree) or yolo.find_names(self.tree(around))
+        return format, partial(yolo.read, members, tree, names, self.masks)
 
 
-def find_layout(settings: DataSettings, wanted: set[str], need_images: bool, findings: Findings) -> Layout:
+def find_layout(
+    settings: DataSettings, wanted: set[str], need_images: bool, findings: Findings, masks: bool = False
+) -> Layout:
     """Explicit paths come first. The root is searched for what they leave open."""
-    search = _Search(settings, need_images, findings)
+    search = _Search(settings, need_images, masks, findings)
     root = _existing("data.root", settings.root, None)
     files, folders = _explicit_paths(settings, "annotations", root), _explicit_paths(settings, "images", root)
     bare = root is not None and root.is_file() and root.suffix.lower() not in (".yaml", ".yml")

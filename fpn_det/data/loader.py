@@ -48,7 +48,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.decoded = DecodedImages(split.whole) if isinstance(split, Tiles) else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed)
         multiple = GPU_MULTIPLE if self.on_gpu else COARSEST_STRIDE
-        augment = Augmenter(train.augment)
+        augment = Augmenter(train.augment, settings.model.has_masks)
         self.batcher = Batcher(
             split,
             augment,
@@ -63,7 +63,8 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         share, most, fewest = shares[rank()], len(shares[0]), len(shares[-1])
         passes = min(-(-most // (train.micro_batch or most)), fewest)  # alike on all processes, for SyncBatchNorm
         self.passes = [part.tolist() for part in np.array_split(share, passes)]
-        self.step_bytes = len(share) * largest_input(split, sizes.short_sides, sizes.max_side) * 3
+        depth = 5 if settings.model.has_masks else 3  # bytes a pixel; the masks' windows seldom cover an image twice
+        self.step_bytes = len(share) * largest_input(split, sizes.short_sides, sizes.max_side) * depth
 
     def __getitem__(self, draws: list[Draw]) -> list[Batch] | UserError:
         try:

@@ -73,7 +73,9 @@ def run_training(settings: Settings, chosen: Collection[str] = ()) -> Run:
 
 def _open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
     splits = list(dict.fromkeys(["train", settings.data.split]))
-    dataset = open_dataset(settings.data, settings.seed, splits, held_out=held_out)
+    dataset = open_dataset(
+        settings.data, settings.seed, splits, held_out=held_out, masks=settings.model.has_masks, training=True
+    )
     dataset.raise_if_unusable()
     if len(set(gather(dataset.fingerprint()))) > 1:
         raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
@@ -100,7 +102,10 @@ def _prepare(
 ) -> tuple[RunState, Loop | None]:
     """Everything that can refuse the command does so before the folder is written to."""
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
+    with_masks = asked.model.has_masks
     asked, first = on_first(lambda: follow_init(asked, chosen, saved))
+    if asked.model.has_masks != with_masks:
+        dataset = _open_data(asked)
     dataset = _keep_split(dataset, asked, saved or first)
     train, val = dataset.splits["train"], dataset.splits[asked.data.split]
     log.info(dataset.summary())

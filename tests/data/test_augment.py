@@ -24,7 +24,7 @@ def apply(augment, seed=0):
 def test_boxes_stay_on_their_objects(group):
     augment = Augmenter(yaml.safe_load((GROUPS / f"{group}.yaml").read_text())["train"]["augment"])
     for seed in range(30):
-        image, boxes, labels = apply(augment, seed)
+        image, boxes, labels, _ = apply(augment, seed)
         rows, columns = np.nonzero(image[..., 0].astype(int) - image[..., 2] > 90)
         found = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         assert labels.tolist() == [7]
@@ -39,7 +39,7 @@ def test_two_flips_are_independent_and_a_seed_repeats():
 
 
 def test_a_crop_may_remove_every_box():
-    image, boxes, labels = apply(Augmenter([{"name": "Crop", "x_min": 49, "y_min": 0, "x_max": 90, "y_max": 40}]))
+    image, boxes, labels, _ = apply(Augmenter([{"name": "Crop", "x_min": 49, "y_min": 0, "x_max": 90, "y_max": 40}]))
     assert (image.shape, boxes.shape, labels.shape) == ((40, 41, 3), (0, 4), (0,))
 
 

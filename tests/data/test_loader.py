@@ -66,7 +66,7 @@ def test_batches_are_bytes_with_boxes_on_their_objects(split):
         assert batch.images.pixels.dtype == torch.uint8
         assert [side % 32 for side in batch.images.pixels.shape[1:3]] == [0, 0]
         sides |= set(batch.images.sizes.min(1).values.tolist())
-        for pixels, boxes, labels, valid in zip(batch.images.pixels, *batch.targets, strict=True):
+        for pixels, boxes, labels, valid in zip(batch.images.pixels, *batch.targets[:3], strict=True):
             rows, columns = (pixels[..., 0] > 127).nonzero().T
             assert valid.sum() == (len(rows) > 0)
             if valid.any():

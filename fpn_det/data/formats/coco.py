@@ -4,11 +4,12 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,6 +20,7 @@ from fpn_det.data.finder import Finder
 from fpn_det.data.folders import Tree
 from fpn_det.data.parsing import MB, Unreadable, peek, read_json, to_flag, to_number, to_side
 from fpn_det.data.problems import Findings
+from fpn_det.data.segmentation import enclosing_box
 from fpn_det.errors import UserError
 from fpn_det.records import Id
 
@@ -28,6 +30,8 @@ Number = float | str | None
 GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
 MAX_NAME, MAX_ID = 4096, 255  # characters; a split holds each in a column as wide as the longest
 _OTHER_TASKS = re.compile(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w')
+_NO_BOX = (None, (), (0, 0, 0, 0))
+_LABELS = re.compile(rb'"bbox"|"segmentation"')
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -53,15 +57,22 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: _Attributes | list[Any] | str | None = None
 
 
+class _Segmented(_Annotation, gc=False):
+    segmentation: msgspec.Raw = msgspec.Raw()
+
+
 class _Category(msgspec.Struct):
     id: Key = None
     name: str | int | None = None
     supercategory: Any = None
 
 
-class _File(msgspec.Struct):
+_Row = TypeVar("_Row", bound=_Annotation)
+
+
+class _File(msgspec.Struct, Generic[_Row]):
     images: list[_Image]
-    annotations: list[_Annotation]
+    annotations: list[_Row]
     categories: list[_Category]
 
 
@@ -79,7 +90,7 @@ def find_files(tree: Tree) -> list[str]:
 
 
 def discover(
-    tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None, findings: Findings
+    tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None, masks: bool, findings: Findings
 ) -> dict[str, Reader]:
     glimpses = {file: peek(file, GLIMPSE) for file in candidates}
     files = defaultdict(list)
@@ -87,25 +98,25 @@ def discover(
         files[tree.split_of(file)].append(file)
     unnamed = files.pop(None, [])
     if "train" in files or "trainval" in files:
-        for file in (file for file in unnamed if b'"bbox"' in glimpses[file]):
+        for file in (file for file in unnamed if _LABELS.search(glimpses[file])):
             files[Path(file).stem].append(file)
             action = "Read only if data.split gives its name, without `.json`."
             findings.add("note", "unused_annotations", file, "its name says no split", action)
     elif unnamed:
         files["train"] = unnamed
-    if not any(b'"bbox"' in glimpses[file] for file in files.get("test", [])):
+    if not any(_LABELS.search(glimpses[file]) for file in files.get("test", [])):
         files.pop("test", None)  # test sets are often published without their labels
 
     def read_split(split: str, findings: Findings) -> Draft:
         rivals = files[split]
         rivals = [file for file in rivals if re.search(rb'"(images|categories)"', glimpses[file])] or rivals
-        rivals = [file for file in rivals if b'"bbox"' in glimpses[file]] or rivals
+        rivals = [file for file in rivals if _LABELS.search(glimpses[file])] or rivals
         rivals = [file for file in rivals if not _is_another_task(file, glimpses[file])] or rivals
         if len(rivals) > 1:
             raise UserError(
                 f"The {split} split could be {' or '.join(rivals[:10])}. Choose with data.{split}.annotations=FILE."
             )
-        return read(rivals[0], images, tree.split_of(rivals[0]), findings)
+        return read(rivals[0], images, tree.split_of(rivals[0]), masks, findings)
 
     return {split: partial(read_split, split) for split in files if split}
 
@@ -114,8 +125,11 @@ def _is_another_task(file: str, glimpse: bytes) -> bool:
     return Path(file).name.startswith("stuff") or _OTHER_TASKS.search(glimpse) is not None
 
 
-def read(file: str, images: Callable[[], Finder] | None, split: str | None, findings: Findings) -> Draft:
-    content = read_json(file, _File)
+def read(file: str, images: Callable[[], Finder] | None, split: str | None, masks: bool, findings: Findings) -> Draft:
+    content: _File[Any] = read_json(file, _File[_Segmented] if masks else _File[_Annotation])
+    if any(map(_NO_BOX.__contains__, map(attrgetter("bbox"), content.annotations))):
+        content = content if masks else read_json(file, _File[_Segmented])
+        _box_the_masks(content.annotations, file, findings)
     entries = []
     for image in content.images:
         name = (image.file_name or image.coco_url or f"image {image.id}").strip()
@@ -124,7 +138,7 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, find
             raise Unreadable(file, f"image {name[:40]} is past the limit of {limits}")
         entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
     categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
-    draft = _read_objects(file, content.annotations, entries, categories, findings)
+    draft = _read_objects(file, content.annotations, entries, categories, masks, findings)
     homes = [image.path for image in content.images]
     del content  # what is built from here on can reuse its memory
     if images:
@@ -132,8 +146,24 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, find
     return draft
 
 
+def _box_the_masks(rows: list[_Segmented], file: str, findings: Findings) -> None:
+    boxed = 0
+    for row in rows:
+        with suppress(ValueError):  # it is then named, as a record without a box
+            if row.bbox in _NO_BOX and (box := enclosing_box(row.segmentation)):
+                row.bbox, boxed = box, boxed + 1
+    if boxed:
+        what = f"{boxed:,} annotations have a segmentation but no bbox"
+        findings.add("note", "box_from_mask", file, what, "The box around the mask is used.")
+
+
 def _read_objects(
-    file: str, rows: list[_Annotation], entries: list[Entry], categories: list[Category], findings: Findings
+    file: str,
+    rows: list[_Annotation],
+    entries: list[Entry],
+    categories: list[Category],
+    masks: bool,
+    findings: Findings,
 ) -> Draft:
     """Work in columns, so that no Python code runs for a sound annotation."""
 
@@ -151,6 +181,8 @@ def _read_objects(
     labels = _look_up(column("category_id"), [(c.id, c.name) for c in categories], "category", file, findings)
     marks = _marks(column("id"), file, findings)
     draft = Draft(file, entries, categories, make_objects(boxes, labels, areas, crowd), owners, marks, "annotation")
+    if masks:
+        draft.segmentations = np.fromiter(column("segmentation"), object, len(rows))
 
     def no_category(row: int) -> str:
         category = rows[row].category_id

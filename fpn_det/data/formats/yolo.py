@@ -4,12 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from fpn_det.data.checks import MANY
 from fpn_det.data.draft import Category, Draft, Reader, clean_name, make_objects
 from fpn_det.data.finder import Finder, base_name, shared_start
 from fpn_det.data.folders import Tree, by_folder, canonical, named_split, plain_split, surroundings
@@ -22,6 +25,7 @@ from fpn_det.progress import track
 NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
 _ROW = re.compile(rb"^\s*\d[\d.,+\-e]*([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE | re.MULTILINE)
 MAX_CLASSES = 100_000
+POSE_SAMPLE = 100  # label files by which pose rows are told from polygons
 
 
 class Names(NamedTuple):
@@ -99,7 +103,7 @@ def _nearest(candidates: Sequence[Names], folder: str) -> Names | None:
     return best
 
 
-def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[str, Reader]:
+def discover(pairs: Pairs, names: Sequence[Names], masks: bool, findings: Findings) -> dict[str, Reader]:
     top = Path(pairs.tree.top)
     own = (item for item in names if Path(item.file).is_relative_to(top) or _as_written("", item) == top)
     described = [item for item in own if any(map(plain_split, item.settings))]
@@ -109,7 +113,7 @@ def discover(pairs: Pairs, names: Sequence[Names], findings: Findings) -> dict[s
             raise UserError(f"{described[0].file} and {item.file} give different splits. Choose with data.root=FILE.")
     declared = readings[0] if readings and readings[0] else merge_lists(pairs.by_split_list(findings).values())
     splits = assign_splits(pairs, declared, findings)
-    return {split: partial(read, members, pairs.tree, names) for split, members in splits.items()}
+    return {split: partial(read, members, pairs.tree, names, masks) for split, members in splits.items()}
 
 
 def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str, list[Pair]]:
@@ -174,7 +178,7 @@ def _resolve(written: str, names: Names, top: Path) -> Path | None:
     return next((path for path in paths if path.is_relative_to(top) and os.path.exists(path)), None)  # noqa: PTH110
 
 
-def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], findings: Findings) -> Draft:
+def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], masks: bool, findings: Findings) -> Draft:
     for pair in pairs:
         if pair.label and not pair.image:
             what = f"there is no image of this name in {', '.join(pair.tried[:3])}"
@@ -196,7 +200,12 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], finding
             findings.add("warning", "no_class_names", folder, "no data.yaml or classes.txt was found", action)
         return names
 
-    rows = []
+    poses = not any("kpt_shape" in names.settings for names in candidates) and _look_like_poses(pairs)
+    if poses:
+        what = "the rows look like boxes followed by keypoints, though no YAML file has `kpt_shape`"
+        findings.add("warning", "pose_rows", tree.top, what, "Only the boxes are read. Add kpt_shape to confirm it.")
+
+    rows, polygons = [], []
     for owner, pair in enumerate(track(pairs, "Reading labels")):
         if not pair.label:
             continue
@@ -210,7 +219,7 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], finding
             if not line or line.startswith("#"):
                 continue
             try:
-                index, box = _read_row(line, keypoints=bool(names and "kpt_shape" in names.settings))
+                index, box, polygon = _read_row(line, poses or bool(names and "kpt_shape" in names.settings))
             except ValueError as error:
                 findings.add("error", "bad_record", pair.label, str(error), Unreadable.cure, f"line {number}")
                 continue
@@ -220,23 +229,49 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], finding
                 findings.add("error", "unknown_category", pair.label, what, action, f"line {number}")
                 continue
             rows.append((owner, number, Category(names.by_index[index] if names else str(index), index), box))
+            if masks:
+                polygons.append(msgspec.json.encode(polygon))
 
     owners, marks, kinds, boxes = zip(*rows, strict=True) if rows else [()] * 4
     for category in sorted(set(kinds), key=lambda category: category.id):
         categories.setdefault(category, len(categories))
     objects = make_objects(boxes, [categories[kind] for kind in kinds])
     columns = np.array(owners, np.int64), np.array(marks)
-    return Draft(tree.top, make_entries(pairs), list(categories), objects, *columns, "line", True, bool(candidates))
+    draft = Draft(tree.top, make_entries(pairs), list(categories), objects, *columns, "line", True, bool(candidates))
+    draft.segmentations = np.array(polygons, object) if masks else None
+    return draft
 
 
-def _read_row(line: str, keypoints: bool) -> tuple[int, tuple[float, ...]]:
+def _look_like_poses(pairs: Sequence[Pair]) -> bool:
+    """Whether the rows are all a box and the same number of keypoints, each `x y` or `x y visibility`."""
+    labels = [pair.label for pair in pairs if pair.label]
+    rows = []
+    for label in labels[:: len(labels) // POSE_SAMPLE + 1]:
+        with suppress(Unreadable, ValueError):  # reported when the file is read
+            rows += [list(map(to_number, line.split()))[1:] for line in read_lines(label, MAX_LABEL_BYTES) if line]
+    if len({len(row) for row in rows}) != 1 or len(rows[0]) < 6:
+        return False
+    centres, sides, rest = np.hsplit(np.array(rows), [2, 4])
+    if rest.shape[1] % 3 == 0 and np.isin(flags := rest[:, 2::3], (0, 1, 2)).all():
+        return bool((flags == 2).any() or len(rows) >= MANY)  # a polygon on the image's edge has zeros and ones too
+    if rest.shape[1] % 2 or len(rows) < MANY:
+        return False
+    # Keypoints lie in their box, or at 0 0 if unseen. A polygon's second point, read as sides, lies among the others.
+    points = np.hstack([sides, rest]).reshape(len(rows), -1, 2)
+    inside = (abs(points - centres[:, None]) <= 0.55 * sides[:, None]).all(2) | (points == 0).all(2)
+    fitting = abs(centres - 0.5) + sides / 2 <= 0.52
+    return bool(fitting.mean() > 0.95 and inside[:, 1:].mean() > 0.9 and inside[:, 0].mean() < 0.5)
+
+
+def _read_row(line: str, keypoints: bool) -> tuple[int, tuple[float, ...], list[float]]:
+    """The class, the box, and the polygon if there is one."""
     index, *values = map(to_number, line.split())
     if not (index.is_integer() and 0 <= index < MAX_CLASSES):
         raise ValueError(f"the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {index:g}")
     if len(values) in (4, 5) or (keypoints and len(values) > 4):  # a fifth value is a score or a track
         x, y, width, height = values[:4]
-        return int(index), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        return int(index), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), []
     if len(values) < 6 or len(values) % 2:
         raise ValueError(f"{len(values) + 1} values make neither `class x y w h` nor a polygon")
     points = np.reshape(values, (-1, 2))
-    return int(index), (*points.min(0), *points.max(0))
+    return int(index), (*points.min(0), *points.max(0)), values
