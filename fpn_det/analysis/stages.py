@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from fpn_det.analysis.mistakes import NONE, Mistakes, Outcome
 from fpn_det.metrics.pairs import Rows
 from fpn_det.metrics.proposals import AREAS
 from fpn_det.schema import Settings
-from fpn_det.schema.model import LARGEST_SIDE
+from fpn_det.schema.model import LARGEST_SIDE, ModelSettings
 
-# Of each object: its stage, its side and pooling level in the network, the score of the best box that fits it, and
+# Of each object: its stage, its side and pyramid level in the network, the score of the best box that fits it, and
 # the cap that would have kept it.
 PROGRESS = np.dtype([("stage", np.int8), ("side", np.float32), ("level", np.int8), ("score", float), ("cap", np.int32)])
 SIZES = "small", "medium", "large"
@@ -22,21 +22,40 @@ ENLARGEMENT = 1.5
 
 
 class Stage(IntEnum):
-    """In the order that a box passes them."""
+    NO_PROPOSAL = auto()
+    PROPOSAL_CAP = auto()
+    NO_ANCHOR = auto()
+    CLASSIFIER = auto()
+    CANDIDATE_CAP = auto()
+    NMS = auto()
+    DETECTION_CAP = auto()
+    UNSEEN = auto()  # any of the above, where only the detections are known
+    THRESHOLD = auto()
 
-    NO_PROPOSAL = 0
-    PROPOSAL_CAP = 1
-    CLASSIFIER = 2
-    NMS = 3
-    DETECTION_CAP = 4
-    UNSEEN = 5  # any of the above, where only the detections are known
-    THRESHOLD = 6
+
+class Route(NamedTuple):
+    """A detector's stages in the order that a box passes them, and the pyramid levels among which it shares objects."""
+
+    stages: list[Stage]
+    levels: Sequence[int] = ()  # none where the network was not traced
+    level_is: str = ""
+
+
+def _route(model: ModelSettings) -> Route:
+    last = [Stage.NMS, Stage.DETECTION_CAP]
+    if model.has_rpn:
+        first = [Stage.NO_PROPOSAL, Stage.PROPOSAL_CAP, Stage.CLASSIFIER]
+        return Route(first + last, model.neck.pooled_levels, "the one that the object would be pooled from")
+    first = [Stage.NO_ANCHOR, Stage.CLASSIFIER, Stage.CANDIDATE_CAP]
+    return Route(first + last, model.neck.levels, "the one with the anchor that is most like the object")
 
 
 TITLES = {
     Stage.NO_PROPOSAL: "No proposal",
     Stage.PROPOSAL_CAP: "Cap on proposals",
+    Stage.NO_ANCHOR: "No fitting anchor",
     Stage.CLASSIFIER: "Classifier",
+    Stage.CANDIDATE_CAP: "Cap on candidates",
     Stage.NMS: "NMS",
     Stage.DETECTION_CAP: "Cap on detections",
     Stage.UNSEEN: "Not detected at any score",
@@ -61,7 +80,7 @@ class Losses:
     groups: dict[str, int]  # the objects to find, by size and then by pyramid level
     rows: list[Loss]
     stages: Rows  # of each of the split's objects; NONE for those that were found or need not be
-    traced: bool
+    route: Route
 
 
 def find_losses(
@@ -76,11 +95,12 @@ def find_losses(
 
     sizes = np.searchsorted([AREAS["s"][1], AREAS["m"][1]], truth.areas[wanted])
     groups = {name: wanted[sizes == size] for size, name in enumerate(SIZES)}
+    route = Route([Stage.UNSEEN])
     if progress is not None:
-        groups |= {f"P{k}": wanted[progress["level"][wanted] == k] for k in settings.model.neck.pooled_levels}
-    possible = [Stage.UNSEEN] if progress is None else list(Stage)[: Stage.UNSEEN]
+        route = _route(settings.model)
+        groups |= {f"P{k}": wanted[progress["level"][wanted] == k] for k in route.levels}
     rows = []
-    for stage in (*possible, Stage.THRESHOLD):
+    for stage in (*route.stages, Stage.THRESHOLD):
         here = np.flatnonzero(stages == stage)
         if not len(here):
             advice = None
@@ -90,7 +110,7 @@ def find_losses(
             sure = int((progress["score"][here] >= np.array(thresholds)[truth.labels[here]]).sum())
             advice = _advise(stage, progress[here], sure, settings)
         rows.append(Loss(stage, len(here), [int((stages[rows] == stage).sum()) for rows in groups.values()], advice))
-    return Losses({name: len(rows) for name, rows in groups.items()}, rows, stages, progress is not None)
+    return Losses({name: len(rows) for name, rows in groups.items()}, rows, stages, route)
 
 
 def _advise_on_output(stage: Stage, count: int, mistakes: Mistakes) -> Advice:
@@ -107,7 +127,15 @@ def _advise_on_output(stage: Stage, count: int, mistakes: Mistakes) -> Advice:
 def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Advice:
     model, passing = settings.model, f"{sure:,} of them scored enough to pass their class's threshold"
     if stage == Stage.NO_PROPOSAL:
-        return _advise_on_proposals(lost, settings)
+        return _advise_on_anchors("No box of the RPN fitted these.", lost, settings)
+    if stage == Stage.NO_ANCHOR:
+        return _advise_on_anchors("No anchor's box fitted these, at any score.", lost, settings)
+    if stage == Stage.CANDIDATE_CAP:
+        return Advice(
+            f"A box fitted these and scored above {model.detect.score_threshold:g}, but was not among its level's best "
+            f"{model.retina.candidates:,}. More candidates take more time, and must still survive NMS.",
+            [f"model.retina.candidates={_enough(lost)}"],
+        )
     if stage == Stage.PROPOSAL_CAP:
         return Advice(
             f"The RPN had a box for these, but not among the {model.rpn.test_proposals:,} that it passes on. More "
@@ -117,8 +145,9 @@ def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Ad
     if stage == Stage.CLASSIFIER:
         floor = model.detect.score_threshold
         return Advice(
-            f"A proposal fitted these, but the box head gave their class {floor:g} or less, or moved the box away. The "
-            "cure is in training: more steps, or more examples of these classes. A lower floor adds only a little AP.",
+            f"A box fitted these, but the head scored their class too low{' or moved it away' * model.has_rpn}. The "
+            f"cure is in training: more steps, or more examples of these classes. A floor below {floor:g} adds only a "
+            "little AP.",
             [f"model.detect.score_threshold={floor / 5:g}"] if floor else [],
         )
     if stage == Stage.NMS:
@@ -133,10 +162,10 @@ def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Ad
     )
 
 
-def _advise_on_proposals(lost: np.ndarray, settings: Settings) -> Advice:
+def _advise_on_anchors(fault: str, lost: np.ndarray, settings: Settings) -> Advice:
     smallest = min(min(level) for level in settings.model.anchors.sizes)
     tiny = int((lost["side"] < smallest).sum())
-    facts = f"No box of the RPN fitted these. Once resized, {tiny:,} are below the smallest anchor ({smallest:g} px)."
+    facts = f"{fault} Once resized, {tiny:,} are below the smallest anchor ({smallest:g} px)."
     if 2 * tiny < len(lost):
         return Advice(f"{facts} For the others, train longer, with the model.anchors that the check command suggests.")
     sides = {"test_side": settings.input.inference_side, "max_side": settings.input.max_side}

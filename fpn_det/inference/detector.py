@@ -4,7 +4,6 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
@@ -13,17 +12,17 @@ from numpy.typing import NDArray
 
 from fpn_det.data.tiles import Grid, lay_grid
 from fpn_det.errors import UserError
+from fpn_det.inference.found import Found
 from fpn_det.inference.network import Answer, Network, View
-from fpn_det.inference.sources import Pixels, Source, read_ahead, read_pixels
+from fpn_det.inference.sources import Source, read_ahead
 from fpn_det.inference.stitching import stitch
 from fpn_det.inference.views import Views
 from fpn_det.progress import track
 from fpn_det.records import Classes
-from fpn_det.reports.pictures import Picture, draw_boxes, from_jpeg, shrink, to_jpeg
+from fpn_det.reports.pictures import shrink, to_jpeg
 from fpn_det.schema.model import InputSettings, ModelSettings
 
 if TYPE_CHECKING:
-    from fpn_det.analysis.tracing import Trace
     from fpn_det.models.detector import PyramidDetector
 
 log = logging.getLogger(__name__)
@@ -34,37 +33,6 @@ LARGEST_WHOLE = 2**14  # a side that no camera's photograph passes; beyond it, a
 SUSPECT_SHRINKING = 16
 MANY_TILES = 100  # in one image, which then gets a progress bar of its own
 PREVIEW_SIDE = 800
-
-
-@dataclass(frozen=True, eq=False)
-class Found:
-    """The detections in one image, best first."""
-
-    boxes: NDArray[np.float32]  # [N, 4] x1 y1 x2 y2 in the image's own pixels
-    scores: NDArray[np.float32]
-    labels: NDArray[np.int64]  # indices into the detector's class names
-    names: list[str]  # each detection's class name
-    proposals: NDArray[np.float32] = field(repr=False)  # [P, 4] the RPN's boxes, from which the detections came
-    trace: "Trace | None" = field(default=None, repr=False)  # what each stage held, where the network was asked for it
-    # For a notebook to show: a small JPEG of the image, and its scale.
-    preview: tuple[bytes, float] | None = field(default=None, repr=False)
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def draw(self, image: Source, side: int | None = None) -> Picture:
-        """The image that these were found in, with the boxes on it. `side` scales its long side."""
-        return self._draw(read_pixels(image), 1, side)
-
-    def _repr_jpeg_(self) -> bytes | None:
-        if not self.preview:
-            return None
-        jpeg, scale = self.preview
-        return to_jpeg(self._draw(from_jpeg(jpeg), scale))
-
-    def _draw(self, pixels: Pixels, scale: float, side: int | None = None) -> Picture:
-        names = dict(zip(self.labels.tolist(), self.names, strict=True))
-        return draw_boxes(pixels, self.boxes * scale, self.labels, names, self.scores, side)
 
 
 class Detector:
@@ -106,24 +74,26 @@ class Detector:
     def stream(self, images: Iterable[Source], threshold: Threshold = 0.0, previews: bool = False) -> Iterator[Found]:
         """Results in the order of the images, in constant memory however many there are."""
         lowest = self._per_class(threshold)
-        waiting: deque[tuple[Grid, tuple[bytes, float] | None]] = deque()
+        waiting: deque[tuple[Grid, tuple[int, int], bytes | None]] = deque()
 
         def views() -> Iterator[View]:
             for pixels in read_ahead(images, self.network.reads_ahead):
                 if isinstance(pixels, UserError):
                     raise pixels
-                grid = self._lay_grid(*pixels.shape[:2])
-                waiting.append((grid, _preview(pixels) if previews else None))
+                height, width, _ = pixels.shape
+                grid = self._lay_grid(height, width)
+                waiting.append((grid, (height, width), to_jpeg(shrink(pixels, PREVIEW_SIDE)) if previews else None))
                 for x1, y1, x2, y2 in grid.windows.tolist():
                     yield from self._views.of(pixels[y1:y2, x1:x2])
 
         answers = (self._check_room(answer, lowest) for answer in self.network.run(views()))
         for first in answers:
-            grid, preview = waiting.popleft()
+            grid, size, preview = waiting.popleft()
             answer = self._join(chain([first], answers), grid)
-            boxes, scores, labels, proposals, trace = answer.only(answer.scores >= lowest[answer.labels])
+            boxes, scores, labels, proposals, maps, trace = answer.only(answer.scores >= lowest[answer.labels])
             names = [self.classes.names[label] for label in labels.tolist()]
-            yield Found(boxes, scores, labels, names, proposals, trace if self.is_plain else None, preview)
+            rule, trace = self.model_settings.mask.paste, trace if self.is_plain else None
+            yield Found(boxes, scores, labels, names, size, proposals, maps, rule, trace, preview)
 
     def _per_class(self, threshold: Threshold) -> NDArray[np.float32]:
         lowest = np.asarray(threshold, np.float32)
@@ -172,8 +142,3 @@ class Detector:
         if message not in self._said:
             self._said.add(message)
             log.warning(message)
-
-
-def _preview(pixels: Pixels) -> tuple[bytes, float]:
-    small = shrink(pixels, PREVIEW_SIDE)
-    return to_jpeg(small), max(small.shape[:2]) / max(pixels.shape[:2])

@@ -1,24 +1,33 @@
 """Evaluating a detector on a split."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from fpn_det.analysis.report import Evaluation
 from fpn_det.analysis.tracing import follow
 from fpn_det.distributed import gather, on_first, rank, world_size
+from fpn_det.errors import UserError
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.sources import read_pixels
 from fpn_det.inference.torch_network import TorchNetwork
 from fpn_det.metrics.pairs import select
 from fpn_det.metrics.proposals import ProposalRecall
 from fpn_det.metrics.scoring import score
+from fpn_det.ops.rle import decode, encode
 from fpn_det.progress import track
-from fpn_det.records import Classes, Predictions, Split
+from fpn_det.records import Classes, Predictions, Rles, Split
 from fpn_det.reports.pictures import Picture, draw_boxes, sheet
 from fpn_det.schema.evaluation import EvalSettings
+from fpn_det.schema.model import ModelSettings
 
 SAMPLES, SAMPLE_SIDE, SAMPLE_THRESHOLD = 9, 512, 0.5
+
+
+def check_scoring(settings: EvalSettings, model: ModelSettings) -> None:
+    if settings.proposals and not model.has_rpn:
+        raise UserError(f"eval.proposals scores an RPN, and model.kind={model.kind} has none. Leave the key out.")
 
 
 def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, trace: bool = False) -> Evaluation:
@@ -27,6 +36,7 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     `trace` also follows each object through the network, where that is a torch model making one pass over an image.
     """
     is_torch, model = isinstance(detector.network, TorchNetwork), detector.model_settings
+    check_scoring(settings, model)
     with_recall = is_torch and (settings.proposals or model.proposals_only)
     trace = trace and is_torch and detector.is_plain
     if isinstance(detector.network, TorchNetwork):
@@ -38,15 +48,18 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     found, recall = {}, ProposalRecall()
     for index, result in zip(share, results, strict=True):
         progress = result.trace and follow(split[index], result.trace, model)
-        found[index] = result.boxes, result.scores, result.labels, progress
+        rles = [encode(patch, *result.size) for patch in result.patches()]
+        found[index] = result.boxes, result.scores, result.labels, rles, progress
         if with_recall:
             recall.add(result.proposals.astype(np.float64), split[index].objects)
 
     shares, recalls = zip(*gather((found, recall)), strict=True)
     found = {index: columns for share in shares for index, columns in share.items()}
-    boxes, scores, labels, followed = zip(*(found[index] for index in range(len(split))), strict=True)
+    boxes, scores, labels, masks, followed = zip(*(found[index] for index in range(len(split))), strict=True)
     images = np.repeat(np.arange(len(split)), list(map(len, scores)))
     joined = Predictions(images, np.vstack(boxes, dtype=float), np.hstack(scores, dtype=float), np.hstack(labels))
+    if model.has_masks:
+        joined = replace(joined, masks=Rles.of(chain(*masks)))
     predictions = _match_classes(joined, detector.classes, split)
 
     metrics = on_first(lambda: score(split, predictions, settings))
@@ -72,5 +85,6 @@ def draw_samples(split: Split, predictions: Predictions) -> Picture:
     for index in np.linspace(0, len(split) - 1, min(SAMPLES, len(split))).round().astype(int):
         shown = select(predictions, (predictions.images == index) & (predictions.scores >= threshold))
         image = read_pixels(split[index])
-        pictures.append(draw_boxes(image, shown.boxes, shown.labels, split.classes.names, shown.scores, SAMPLE_SIDE))
+        names, masks = split.classes.names, (decode(rle, len(image)) for rle in shown.masks or ())
+        pictures.append(draw_boxes(image, shown.boxes, shown.labels, names, shown.scores, SAMPLE_SIDE, masks))
     return sheet(pictures, SAMPLE_SIDE)

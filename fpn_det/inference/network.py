@@ -1,10 +1,13 @@
 """One pass over one image: all that a detector asks of a torch model or of an exported file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fpn_det.ops.paste import Maps
 
 if TYPE_CHECKING:
     from fpn_det.analysis.tracing import Trace
@@ -24,10 +27,22 @@ class Answer(NamedTuple):
     scores: NDArray[np.float32]
     labels: NDArray[np.int64]
     proposals: NDArray[np.float32]  # [P, 4]; an exported file gives none
+    masks: Maps | None = None  # a map of probabilities that spans each box
     trace: "Trace | None" = None
 
     def only(self, rows: NDArray[np.bool_] | NDArray[np.int64]) -> "Answer":
-        return self._replace(boxes=self.boxes[rows], scores=self.scores[rows], labels=self.labels[rows])
+        kept = self._replace(boxes=self.boxes[rows], scores=self.scores[rows], labels=self.labels[rows])
+        if self.masks is None:
+            return kept
+        # Copies, so that the few that are kept do not hold a whole batch's in memory.
+        return kept._replace(masks=[self.masks[row].copy() for row in np.arange(len(self.scores))[rows]])
+
+
+def concatenate(answers: Sequence[Answer]) -> Answer:
+    """All their detections in turn, with the first one's proposals."""
+    boxes, scores, labels, proposals, masks, _ = zip(*answers, strict=True)
+    maps = None if masks[0] is None else list(chain(*masks))
+    return Answer(np.concatenate(boxes), np.concatenate(scores), np.concatenate(labels), proposals[0], maps)
 
 
 class Network(Protocol):

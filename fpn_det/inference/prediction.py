@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.fast.memory import keep_freed_memory
-from fpn_det.inference.detector import Detector, Found, Threshold
+from fpn_det.inference.detector import Detector, Threshold
 from fpn_det.inference.exported import Exported
+from fpn_det.inference.found import Found
 from fpn_det.inference.media import Shot, as_text, find_media, read_shots
 from fpn_det.inference.opening import settled_detector
 from fpn_det.inference.output import OutputFolder

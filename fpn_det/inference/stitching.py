@@ -5,16 +5,17 @@ two copies of a small object, for a piece and its whole, and for two pieces of a
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product
-from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.tiles import Grid
-from fpn_det.inference.network import Answer
+from fpn_det.inference.network import Answer, concatenate
 from fpn_det.metrics.boxes import Boxes, overlaps
 from fpn_det.metrics.pairs import Rows
+from fpn_det.ops.paste import Map, Maps, sample
 
 SAME_IOU = 0.5
 EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it
@@ -26,15 +27,32 @@ def stitch(answers: Sequence[Answer], grid: Grid, nms_iou: float) -> Answer:
         return answers[0]
     windows = grid.windows
     tiles = np.repeat(np.arange(len(answers)), [len(answer.scores) for answer in answers])
-    boxes, scores, labels = (np.concatenate(column) for column in list(zip(*answers, strict=True))[:3])
-    found = _Seen(boxes + windows[:, [0, 1, 0, 1]][tiles], scores, labels, tiles, grid)
+    seen = concatenate(answers)
+    found = _Seen(seen.boxes + windows[:, [0, 1, 0, 1]][tiles], seen.scores, seen.labels, tiles, grid)
 
-    objects = sorted((found.as_one(rows) for rows in found.groups()), key=itemgetter(0))
-    rows = np.array([row for row, _ in objects], np.int64)
-    joined = np.array([box for _, box in objects], np.float32).reshape(-1, 4)
-    answer = Answer(joined, scores[rows], labels[rows], _proposals(answers, windows))
+    objects = sorted(map(found.pieces, found.groups()))
+    rows = np.array([pieces[0] for pieces in objects], np.int64)
+    boxes = np.array([_enclosing(found.boxes[pieces]) for pieces in objects], np.float32).reshape(-1, 4)
+    answer = Answer(boxes, seen.scores[rows], seen.labels[rows], _proposals(answers, windows))
+    if seen.masks is not None:
+        answer = answer._replace(masks=[_one_mask(seen.masks, found.boxes, pieces) for pieces in objects])
     order = np.argsort(-answer.scores, kind="stable")
     return answer.only(order[~_suppressed(answer, tiles[rows], grid, nms_iou)[order]])
+
+
+def _enclosing(boxes: Boxes) -> Boxes:
+    return boxes[0] if len(boxes) == 1 else np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
+
+
+def _one_mask(masks: Maps, boxes: Boxes, pieces: list[int]) -> Map:
+    """The highest of the pieces' maps, over the box around them all. It has more cells, so no detail is lost."""
+    if len(pieces) == 1:
+        return masks[pieces[0]]
+    whole, sides = _enclosing(boxes[pieces]), boxes[pieces, 2:] - boxes[pieces, :2]
+    # Twice as fine as the largest piece, because resampling blurs.
+    counts = np.ceil(2 * len(masks[pieces[0]]) * (whole[2:] - whole[:2]) / sides.max(0)).astype(int)
+    xs, ys = (np.linspace(whole[axis], whole[axis + 2], 2 * counts[axis] + 1)[1::2] for axis in (0, 1))
+    return reduce(np.maximum, (sample(masks[row], boxes[row].tolist(), xs, ys) for row in pieces))
 
 
 def _suppressed(answer: Answer, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
@@ -83,13 +101,10 @@ class _Seen:
         distinct = (list(group.values()) for group in {id(group): group for group in groups}.values())
         return [rows for rows in distinct if not stray[rows].all()]
 
-    def as_one(self, rows: list[int]) -> tuple[int, Boxes]:
-        """The row that speaks for an object, and its box: from the tile that saw most around it, if any saw it all."""
+    def pieces(self, rows: list[int]) -> list[int]:
+        """The rows that make up an object, surest first. If the tile that saw most around it saw all, that alone."""
         clearest = rows[self.room[rows].min(1).argmax()] if len(rows) > 1 else rows[0]
-        if not self.cut[clearest]:
-            return clearest, self.boxes[clearest]
-        pieces = self.boxes[rows]
-        return rows[self.scores[rows].argmax()], np.concatenate([pieces[:, :2].min(0), pieces[:, 2:].max(0)])
+        return sorted(rows, key=lambda row: -self.scores[row]) if self.cut[clearest] else [clearest]
 
     def _room(self, boxes: Boxes, tiles: Rows | int) -> Boxes:
         """How far each side of a box lies inside the tile's seams: [N, 4]."""

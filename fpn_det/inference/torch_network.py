@@ -14,6 +14,7 @@ from fpn_det.analysis.tracing import traced
 from fpn_det.distributed import pick_device
 from fpn_det.inference.network import Answer, View
 from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.rpn import RPN
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
@@ -48,6 +49,7 @@ class TorchNetwork:
         self.tracing = False  # whether answers carry what each stage held
         self.reads_ahead = device.type != "cpu"
         self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+        self._rpns = [part for part in model.modules() if isinstance(part, RPN)]
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
@@ -96,16 +98,17 @@ class TorchNetwork:
             yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
     def _batch_size(self, height: int, width: int) -> int:
-        by_proposals = BATCH_PROPOSALS // self.model.rpn.settings.test_proposals
-        return max(min(self.batch_pixels // (height * width), by_proposals, LARGEST_BATCH), 1)
+        by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
+        return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
 
     def _detect(self, batch: list[Input]) -> Iterator[Answer]:
         images, untraced = stack_images([item.pixels for item in batch]), [None] * len(batch)
         result = traced(self.model, images) if self.tracing else (*self.model.propose_and_detect(images), untraced)
-        outputs, traces = result[:2], result[2]
-        (regions, _, proposed), (boxes, scores, labels, valid) = (
-            [x.cpu().numpy() for x in part[:4]] for part in outputs
-        )
+        proposals, found, traces = result
+        regions, _, proposed = (part.cpu().numpy() for part in proposals)
+        boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
+        maps = None if found.masks is None else found.masks.float().cpu().numpy()
         for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
-            proposals = item.restore(regions[i, proposed[i]])
-            yield Answer(item.restore(boxes[i, keep]), scores[i, keep], labels[i, keep], proposals, traces[i])
+            own, considered = item.restore(boxes[i, keep]), item.restore(regions[i, proposed[i]])
+            masks = None if maps is None else maps[i, keep]
+            yield Answer(own, scores[i, keep], labels[i, keep], considered, masks, traces[i])

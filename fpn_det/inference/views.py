@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.inference.network import Answer, View
+from fpn_det.inference.network import Answer, View, concatenate
 from fpn_det.metrics.boxes import overlaps
 from fpn_det.schema.model import InputSettings, ModelSettings
 
@@ -31,11 +31,8 @@ class Views:
         """The proposals are the plain view's."""
         if len(answers) == 1:
             return answers[0]
-        boxes, scores, labels, proposals, _ = zip(*answers, strict=True)
-        upright = [
-            _mirror(own, width) if mirrored else own for own, (mirrored, _) in zip(boxes, self.kinds, strict=True)
-        ]
-        joined = Answer(np.concatenate(upright), np.concatenate(scores), np.concatenate(labels), proposals[0])
+        flips = (mirrored for mirrored, _ in self.kinds)
+        joined = concatenate([_mirror(own, width) if flip else own for own, flip in zip(answers, flips, strict=True)])
         return joined.only(self._suppress(joined))
 
     def _suppress(self, answer: Answer) -> NDArray[np.int64]:
@@ -49,6 +46,7 @@ class Views:
         return np.array(kept, np.int64)
 
 
-def _mirror(boxes: NDArray[np.float32], width: int) -> NDArray[np.float32]:
-    x1, y1, x2, y2 = boxes.T
-    return np.column_stack([width - x2, y1, width - x1, y2])
+def _mirror(answer: Answer, width: int) -> Answer:
+    x1, y1, x2, y2 = answer.boxes.T
+    masks = None if answer.masks is None else [cells[:, ::-1] for cells in answer.masks]
+    return answer._replace(boxes=np.column_stack([width - x2, y1, width - x1, y2]), masks=masks)

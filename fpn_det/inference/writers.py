@@ -15,7 +15,7 @@ import yaml
 
 from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
-from fpn_det.inference.detector import Found
+from fpn_det.inference.found import Found
 from fpn_det.inference.media import Media, Shot, as_text
 from fpn_det.inference.output import OutputFolder
 from fpn_det.inference.video import VideoWriter

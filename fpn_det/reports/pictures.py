@@ -1,9 +1,9 @@
-"""Pictures of boxes on images. Everything is RGB uint8 [H, W, 3]."""
+"""Pictures of boxes and masks on images. Everything is RGB uint8 [H, W, 3]."""
 
 import colorsys
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from fpn_det.ops.rle import Patch
+
 Picture = NDArray[np.uint8]
 Colour = tuple[int, int, int]
 
 PAPER = (24, 24, 27)
 LONGEST_NAME = 32
+TINT = 100  # of 255: how strongly a mask covers the image
 
 
 def draw_boxes(
@@ -26,10 +29,12 @@ def draw_boxes(
     names: Sequence[str] | Mapping[int, str],
     scores: ArrayLike | None = None,
     side: int | None = None,
+    masks: Iterable[Patch] | None = None,
 ) -> Picture:
     """A copy of the image with the boxes on it. `labels` index `names`, and each class keeps its colour.
 
     With `side`, the image's long side is scaled to that first, so that lines and text are sharp at the size shown.
+    `masks` are in the image's own pixels, one for each box.
     """
     canvas = Image.fromarray(shrink(image, 3 * side) if side else image)  # Pillow would first copy all of a huge one
     corners = np.asarray(boxes, float).reshape(-1, 4)
@@ -42,6 +47,8 @@ def draw_boxes(
     # Annotation files hold boxes that are inside out or not numbers; those cannot be drawn.
     rows = np.flatnonzero((corners[:, 2:] >= corners[:, :2]).all(1))
 
+    for label, patch in zip(classes, masks or (), strict=False):
+        _draw_mask(canvas, patch, max(canvas.size) / max(image.shape[:2]), colour(label))
     pen = ImageDraw.Draw(canvas)
     # Lines and text grow with the picture, but not so far that they would bury small objects.
     usual_box = np.median((corners[rows, 2:] - corners[rows, :2]).max(1)) if len(rows) else 0
@@ -100,6 +107,20 @@ def colour(label: int) -> Colour:
     """Hues a golden angle apart, so that classes differ however many there are; all light enough for black text."""
     red, green, blue = colorsys.hsv_to_rgb((0.52 + label * 0.381966) % 1, 0.55, 255)
     return round(red), round(green), round(blue)
+
+
+def _draw_mask(canvas: Image.Image, patch: Patch, scale: float, fill: Colour) -> None:
+    """A tint, and a solid edge that tells neighbours of one class apart."""
+    x1, y1, x2, y2 = window = tuple(round(edge * scale) for edge in patch.window)
+    if x1 < x2 and y1 < y2:
+        inside = patch.pixels * np.uint8(255)
+        if scale != 1:
+            smooth = cv2.resize(
+                inside, (x2 - x1, y2 - y1), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+            )
+            inside = (smooth > 127) * np.uint8(255)
+        core = cv2.erode(inside, np.ones((3, 3), np.uint8), borderValue=[0])
+        canvas.paste(fill, window, Image.fromarray(inside - (core & np.uint8(255 - TINT))))
 
 
 def _draw_tag(

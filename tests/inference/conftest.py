@@ -9,34 +9,56 @@ from fpn_det.schema.model import (
     BackboneSettings,
     DetectSettings,
     InputSettings,
+    MaskSettings,
     ModelSettings,
     NeckSettings,
+    RetinaSettings,
     RoISettings,
     RPNSettings,
 )
 from fpn_det.weights.checkpoint import Checkpoint
 
 
-@pytest.fixture(scope="session")
-def tiny_checkpoint(tmp_path_factory):
+def write_tiny(folder, kind):
     """Random weights: the detections are arbitrary, but there are many, and they depend on the pixels."""
     settings = ModelSettings(
+        kind,
         backbone=BackboneSettings("test_resnet", pretrained=False),
-        neck=NeckSettings(channels=8),
+        neck=NeckSettings(channels=8, first_level=3, p6="conv") if kind == "retinanet" else NeckSettings(channels=8),
         rpn=RPNSettings(test_candidates=40, test_proposals=40),
         roi=RoISettings(hidden=16),
+        mask=MaskSettings(convs=1, channels=8),
+        retina=RetinaSettings(convs=1, candidates=40),
         detect=DetectSettings(max_detections=20),
     )
     torch.manual_seed(0)
     model = build_model(settings, len(SHAPES))
-    for layer in model.rpn.head.modules():  # spread the scores, so that rounding does not reorder them
-        if isinstance(layer, torch.nn.Conv2d):
+    for layer in (model.rpn if settings.has_rpn else model).head.modules():
+        if isinstance(layer, torch.nn.Conv2d):  # spread the scores, so that rounding does not reorder them
             torch.nn.init.kaiming_uniform_(layer.weight, a=3)
-    torch.nn.init.normal_(model.roi_head.head.classes.weight, std=1)
-    path = tmp_path_factory.mktemp("run") / "best.pt"
+    if settings.has_rpn:
+        torch.nn.init.normal_(model.roi_head.head.classes.weight, std=1)
+    else:
+        torch.nn.init.normal_(model.head.classes.weight, std=1)
+        torch.nn.init.zeros_(model.head.classes.bias)
     classes = Classes(tuple(SHAPES), (1, 2, 3, 4))
-    Checkpoint(path, model.state_dict(), settings, InputSettings([64], 128), classes).write()
-    return path
+    Checkpoint(folder / "best.pt", model.state_dict(), settings, InputSettings([64], 128), classes).write()
+    return folder / "best.pt"
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("run"), "faster_rcnn")
+
+
+@pytest.fixture(scope="session")
+def tiny_retinanet(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("run"), "retinanet")
+
+
+@pytest.fixture(scope="session")
+def tiny_mask_rcnn(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("run"), "mask_rcnn")
 
 
 @pytest.fixture
