@@ -1,21 +1,25 @@
 """COCO results files: a list of detections under the data set's own image and category ids."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.formats.coco import own_id
-from fpn_det.data.parsing import Unreadable, read_json, to_number
+from fpn_det.data.formats.coco import GLIMPSE, own_id
+from fpn_det.data.parsing import Unreadable, peek, read_json, to_number
+from fpn_det.data.segmentation import Rle, enclosing_box, to_rle
 from fpn_det.errors import UserError
 from fpn_det.metrics.boxes import Boxes, overlaps, to_xywh
 from fpn_det.metrics.pairs import select
-from fpn_det.records import Id, Predictions, Split
+from fpn_det.ops.rle import NO_MASK, encode
+from fpn_det.records import Id, Predictions, Rles, Split
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +37,37 @@ class Row(msgspec.Struct, gc=False):
     score: Number
 
 
+class MaskRow(msgspec.Struct, gc=False):
+    image_id: Key
+    category_id: Key
+    score: Number
+    bbox: tuple[Number, ...] | None = None
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def holds_masks(path: Path) -> bool:
+    """Told from the file's two ends, so that the data set's masks are read only if there are some to score."""
+    return re.search(rb'"segmentation"\s*:\s*[{[][\s[]*["\d-]', peek(str(path), GLIMPSE)) is not None
+
+
 def encode_results(predictions: Predictions, split: Split) -> bytes:
     """Nothing is rounded, so scoring the file gives the same figures."""
     image_ids = _image_ids(split)
     images = [image_ids[index] for index in predictions.images.tolist()]
     categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
     boxes = zip(*to_xywh(predictions.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
-    return msgspec.json.encode(list(map(Row, images, categories, boxes, predictions.scores.tolist())))
+    if predictions.masks is None:
+        return msgspec.json.encode(list(map(Row, images, categories, boxes, predictions.scores.tolist())))
+    sizes = split.sizes[predictions.images].tolist()
+    rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.masks, strict=True))
+    masks = map(msgspec.Raw, map(msgspec.json.encode, rles))
+    return msgspec.json.encode(list(map(MaskRow, images, categories, predictions.scores.tolist(), boxes, masks)))
 
 
 def read_results(path: Path, split: Split) -> Predictions:
+    with_masks = holds_masks(path)
     try:
-        rows = read_json(path, list[Row])
+        rows: list[Any] = read_json(path, list[MaskRow] if with_masks else list[Row])
     except Unreadable as error:
         example = '[{"image_id": 1, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}, ...]'
         raise UserError(f"{path}: {error.reason}. Give a COCO results file: {example}") from None
@@ -53,6 +76,7 @@ def read_results(path: Path, split: Split) -> Predictions:
     images = _look_up([row.image_id for row in rows], known_images, path, "image_id", split)
     labels = _look_up([row.category_id for row in rows], split.category_labels, path, "category_id", split)
 
+    masks = _read_masks(rows, split.sizes[images], path) if with_masks else None
     boxes = _numbers(list(chain.from_iterable(row.bbox for row in rows))).reshape(-1, 4)
     scores = _numbers([row.score for row in rows])
     sound = (np.abs(boxes) < LARGEST_COORDINATE).all(1) & np.isfinite(scores) & (boxes[:, 2:] >= 0).all(1)
@@ -65,9 +89,28 @@ def read_results(path: Path, split: Split) -> Predictions:
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
     _warn_of_partial_results(images, split, path)
-    kept = select(Predictions(images, boxes, scores, labels), labels >= 0)  # without what data.classes leaves out
+    kept = select(Predictions(images, boxes, scores, labels, masks), labels >= 0)  # less what data.classes leaves out
     _warn_of_other_numbering(kept, split, path)
     return kept
+
+
+def _read_masks(rows: list[MaskRow], sizes: NDArray[np.int64], path: Path) -> Rles:
+    """Also gives each row that has no bbox the one around its mask."""
+    rles, absent = [], 0
+    for index, (row, (height, width)) in enumerate(zip(rows, sizes.tolist(), strict=True)):
+        try:
+            rle = to_rle(row.segmentation, (height, width))
+            row.bbox = row.bbox or enclosing_box(row.segmentation) or (0, 0, 0, 0)
+            if len(row.bbox) != 4:
+                raise ValueError("its bbox is not four numbers")
+        except ValueError as error:
+            cure = "Give masks as COCO's RLE or as polygons, in the pixels of the annotated image."
+            raise UserError(f"{path}: the detection at index {index} cannot be scored: {error}. {cure}") from None
+        rles.append(rle or encode(NO_MASK, height, width))
+        absent += not rle
+    if absent:
+        log.warning(f"{path}: {absent:,} of {len(rows):,} detections have no mask, and count as empty ones.")
+    return Rles.of(rles)
 
 
 def _image_ids(split: Split) -> list[Id]:

@@ -13,23 +13,22 @@ RECALLS = ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 def format_headline(metrics: Metrics) -> str:
     """One line: the main figures and how they were scored."""
-    figures = "  ".join(f"{key} {figure(metrics[key])}" for key in PRECISIONS[:2] if key in metrics)
-    return f"{figures}  ({describe_protocol(metrics)})"
+    parts = ("", metrics), ("mask ", metrics.get("segm", {}))
+    figures = (f"{kind}{key} {figure(part[key])}" for kind, part in parts for key in PRECISIONS[:2] if key in part)
+    return "  ".join([*figures, f"({describe_protocol(metrics)})"])
 
 
 def format_scores(metrics: Metrics) -> str:
     """The protocol, every overall figure, a row for each class, and the proposals' recall if it was measured."""
     title = f"{metrics['split']}, {metrics['images']:,} images: {describe_protocol(metrics)}"
-    groups = [[key for key in group if key in metrics] for group in (PRECISIONS, RECALLS)]
-    overall = [[f"{key:<5} {figure(metrics[key]):>5}" for key in group] for group in groups if group]
-
-    columns = [key for key in (*PRECISIONS, "AR100") if key in metrics]
-    by_class = [
-        [printable(name), f"{row['objects']:,}", *(figure(row[key]) for key in columns)]
-        for name, row in metrics["per_class"].items()
-        if row["objects"]
-    ]
-    parts = [title, table(overall, gap=3), table([["class", "objects", *columns], *by_class])]
+    if segm := metrics.get("segm"):
+        parts = [title, f"Boxes\n{_tables(metrics)}", f"Masks\n{_tables(segm)}"]
+        if unmasked := segm["objects_without_masks"]:
+            parts.append(f"Objects that have no mask, and are left out of the masks' figures: {unmasked:,}")
+    else:
+        parts = [title, _tables(metrics)]
+    if reason := metrics.get("segm_skipped"):
+        parts.append(f"Masks are not scored: {printable(reason)}.")
     if absent := [printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:
         parts.append(f"n/a, with no objects to find here: {', '.join(absent)}")
     if recall := metrics.get("proposals"):
@@ -37,6 +36,18 @@ def format_scores(metrics: Metrics) -> str:
         corner = f"proposals (up to {recall['max_proposals']} an image)"
         parts.append(table([[corner, "all", "small", "medium", "large"], *rows]))
     return "\n\n".join(parts)
+
+
+def _tables(metrics: Metrics) -> str:
+    groups = [[key for key in group if key in metrics] for group in (PRECISIONS, RECALLS)]
+    overall = [[f"{key:<5} {figure(metrics[key]):>5}" for key in group] for group in groups if group]
+    columns = [key for key in (*PRECISIONS, "AR100") if key in metrics]
+    by_class = [
+        [printable(name), f"{row['objects']:,}", *(figure(row[key]) for key in columns)]
+        for name, row in metrics["per_class"].items()
+        if row["objects"]
+    ]
+    return f"{table(overall, gap=3)}\n\n{table([['class', 'objects', *columns], *by_class])}"
 
 
 def describe_protocol(metrics: Metrics) -> str:

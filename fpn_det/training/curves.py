@@ -16,7 +16,7 @@ from fpn_det.training.folder import RunFolder
 
 Row = dict[str, Any]
 
-TENSORBOARD_GROUPS = {"loss": "loss", "rpn": "loss", "roi": "loss", "val": "val", "AP": "val", "AR": "val"}
+TENSORBOARD_GROUPS = {"loss": ("loss", "rpn", "roi", "mask", "retina"), "val": ("val", "AP", "AR", "segm")}
 
 
 class Curves:
@@ -52,7 +52,7 @@ class Curves:
         event = Event(step=row["step"], wall_time=time.time())
         for name, value in row.items():
             if name not in ("step", "seconds") and isinstance(value, int | float):
-                group = next((group for start, group in TENSORBOARD_GROUPS.items() if name.startswith(start)), "train")
+                group = next((key for key, starts in TENSORBOARD_GROUPS.items() if name.startswith(starts)), "train")
                 event.summary.value.add(tag=f"{group}/{name}", simple_value=value)
         if "AP50" in row and (picture := self.folder.picture(row["step"])).exists():
             with Image.open(picture) as header:

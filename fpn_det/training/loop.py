@@ -11,7 +11,7 @@ import torch
 
 from fpn_det.data.loader import TrainingData
 from fpn_det.distributed import largest, on_first
-from fpn_det.metrics.scoring import headline
+from fpn_det.metrics.scoring import flat_figures
 from fpn_det.reports.scores import format_headline
 from fpn_det.schema.training import TrainSettings
 from fpn_det.signals import Interruption
@@ -101,10 +101,9 @@ class Loop:
     def evaluate(self) -> None:
         state = self.state
         metrics, loss = self.validation(self.checkpoint(), self.folder.picture(state.step))
-        figures = {key: value for key, value in metrics.items() if key.startswith(("AP", "AR"))}
-        self.monitor.add_row({"val_loss": loss, **figures, "protocol": metrics["protocol"]})
+        self.monitor.add_row({"val_loss": loss, **flat_figures(metrics), "protocol": metrics["protocol"]})
         log.info(f"step {state.step}  val loss {loss:.3f}  {format_headline(metrics)}")
-        if state.record_evaluation(metrics, headline(metrics)):
+        if state.record_evaluation(metrics):
             on_first(lambda: self.saver.save(replace(self.checkpoint(), path=self.folder.best)))
         [state.evaluated_at] = largest(self.clock())
         state.evaluation_seconds = state.evaluated_at - state.seconds

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
+from fpn_det.metrics.scoring import merit
+
 
 @dataclass
 class RunState:
@@ -29,14 +31,14 @@ class RunState:
     window: list[dict[str, float]] = field(default_factory=list)  # the steps since the last row
     rows: list[dict[str, Any]] = field(default_factory=list)  # metrics.jsonl
 
-    def record_evaluation(self, metrics: dict[str, Any], key: str) -> bool:
+    def record_evaluation(self, metrics: dict[str, Any]) -> bool:
         """Returns whether these weights belong in best.pt. A tie goes to them, but does not renew the patience."""
         self.evaluated_step, self.metrics = self.step, metrics
-        score = metrics[key]  # None where the split has no objects
+        score = merit(metrics)  # None where the split has no objects
         if score is None or self.best_score is None or score > self.best_score:
             self.best_score, self.evaluations_since_best = score, 0
         else:
             self.evaluations_since_best += 1
-        if (score or 0) >= (self.best_metrics.get(key) or 0):
+        if not self.best_metrics or (score or 0) >= (merit(self.best_metrics) or 0):
             self.best_step, self.best_metrics = self.step, metrics
         return self.best_metrics is metrics

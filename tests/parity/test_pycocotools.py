@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -13,14 +14,15 @@ import fpn_det
 FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 
 
-def ours(truth, results, output, scorer):
+def ours(truth, results, output, scorer, kind="bbox"):
     metrics = fpn_det.evaluate(results, [f"data.root={truth}", f"output={output}", f"eval.scorer={scorer}"])
+    metrics = metrics["segm"] if kind == "segm" else metrics
     return [-1 if metrics[key] is None else metrics[key] for key in FIGURES]
 
 
-def reference(truth, results):
+def reference(truth, results, kind="bbox"):
     labelled = COCO(truth)
-    evaluator = COCOeval(labelled, labelled.loadRes(str(results)), "bbox")
+    evaluator = COCOeval(labelled, labelled.loadRes(str(results)), kind)
     evaluator.evaluate()
     evaluator.accumulate()
     evaluator.summarize()
@@ -59,11 +61,31 @@ def test_the_figures_agree_where_the_last_bit_decides(seed, scorer, tmp_path):
 
 
 @pytest.mark.parametrize("scorer", ["hotcoco", "pycocotools"])
-def test_the_published_figures_of_the_coco_api(real_data, scorer, tmp_path):
+def test_mask_figures_agree_whether_or_not_the_results_have_boxes(scorer, tmp_path):
+    truth, results = write_awkward_case(tmp_path, 0)
+    document, rows = json.loads(truth.read_text()), json.loads(results.read_text())
+    for row in [*document["annotations"], *rows]:
+        x, y, w, h = row["bbox"]
+        row["segmentation"] = [[x, y, x + w, y, x, y + h], [x + w, y + h / 2, x + w, y + h, x + w / 2, y + h]]
+        if row.get("iscrowd", True):
+            rle = mask.merge(mask.frPyObjects(row["segmentation"], 900, 900))
+            row["segmentation"] = rle | {"counts": rle["counts"].decode()}
+    truth.write_text(json.dumps(document))
+    results.write_text(json.dumps(rows))
+    with_boxes = ours(truth, results, tmp_path / "out", scorer, "segm")
+    results.write_text(json.dumps([{key: row[key] for key in row if key != "bbox"} for row in rows]))
+    assert ours(truth, results, tmp_path / "out", scorer, "segm") == with_boxes
+    assert with_boxes == pytest.approx(reference(truth, results, "segm"), abs=1e-12)
+    assert 0.05 < with_boxes[0] < 0.9
+
+
+@pytest.mark.parametrize("scorer", ["hotcoco", "pycocotools"])
+@pytest.mark.parametrize(("kind", "ap"), [("bbox", "0.504581"), ("segm", "0.319545")])
+def test_the_published_figures_of_the_coco_api(real_data, scorer, kind, ap, tmp_path):
     folder = real_data / "scores/cocoapi"
-    files = folder / "instances_val2014_100.json", folder / "instances_val2014_fakebbox100_results.json"
-    published = (folder / "val2014_fake_eval_res.txt").read_text().split("type=bbox")[1]
-    figures = ours(*files, tmp_path, scorer)
+    files = folder / "instances_val2014_100.json", folder / f"instances_val2014_fake{kind}100_results.json"
+    published = (folder / "val2014_fake_eval_res.txt").read_text().split(f"type={kind}")[1]
+    figures = ours(*files, tmp_path, scorer, kind)
     assert [f"{figure:.3f}" for figure in figures] == re.findall(r"\] = (\S+)", published)[:12]
-    assert f"{figures[0]:.6f}" == "0.504581"
-    assert figures == pytest.approx(reference(*files), abs=1e-12)
+    assert f"{figures[0]:.6f}" == ap
+    assert figures == pytest.approx(reference(*files, kind), abs=1e-12)
