@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from fpn_det.schema import Settings
 from fpn_det.schema.model import PYRAMID_LEVELS, AnchorSettings
 
 COVERED_IOU = 0.5
-POOLED_LEVELS = (2, 3, 4, 5)
 CHUNK = 1 << 15  # boxes at a time, to stay in the cache
 
 
@@ -27,7 +27,8 @@ CHUNK = 1 << 15  # boxes at a time, to stay in the cache
 class Fit:
     objects: Resized
     anchor_iou: NDArray[np.float32]  # [N] with each object's best anchor
-    levels: NDArray[np.int64]  # [N] the k of the Pk that pools it
+    levels: NDArray[np.int64]  # [N] the k of the Pk that pools it or, where nothing is pooled, has its best anchor
+    pyramid: tuple[int, ...]  # the levels to choose among
     per_image: NDArray[np.int64]  # [I] objects; with input.tile, in each tile
     caps: dict[str, tuple[int, int]]  # each key's value as it is set, and as training will raise it
 
@@ -40,52 +41,55 @@ class Fit:
             "median_side": float(np.median(self.objects.sides)),
             "tiny_objects": int(self.objects.tiny.sum()),
             "anchor_coverage": int(self.covered.mean() * 1000) / 1000,  # rounded down, so that 100% means all
-            "levels": {f"P{level}": float((self.levels == level).mean()) for level in POOLED_LEVELS},
+            "levels": {f"P{level}": float((self.levels == level).mean()) for level in self.pyramid},
             "most_objects": int(self.per_image.max()),
             "max_detections": self.caps["model.detect.max_detections"][1],
         }
 
 
 def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
-    objects, model = resize_objects(train, settings.input), settings.model
-    raised = with_detection_cap(model, detection_cap)
-    caps = {
-        "model.detect.max_detections": (model.detect.max_detections, raised.detect.max_detections),
-        "model.rpn.test_proposals": (model.rpn.test_proposals, raised.rpn.test_proposals),
-        "model.rpn.train_proposals": (model.rpn.train_proposals, raised.rpn.train_proposals),
-    }
-    pooled = model.neck.pooled_levels
-    return Fit(
-        objects,
-        best_anchor_iou(objects.boxes, objects.shapes, model.anchors, model.neck.levels),
-        assign_levels(torch.from_numpy(objects.boxes), model.roi.canonical_side, pooled[-1], pooled[0]).numpy(),
-        count_objects(in_tiles(train, settings.input)),
-        caps,
+    model = settings.model
+    objects, raised = (
+        resize_objects(train, settings.input, model.neck.first_level),
+        with_detection_cap(model, detection_cap),
     )
+    keys = [
+        "detect.max_detections",
+        *(["rpn.test_proposals", "rpn.train_proposals"] if model.has_rpn else ["retina.candidates"]),
+    ]
+    caps = {f"model.{key}": (attrgetter(key)(model), attrgetter(key)(raised)) for key in keys}
+    pyramid = model.neck.levels
+    iou, levels = best_anchors(objects.boxes, objects.shapes, model.anchors, pyramid)
+    if model.has_box_head:
+        pyramid = model.neck.pooled_levels
+        levels = assign_levels(
+            torch.from_numpy(objects.boxes), model.roi.canonical_side, pyramid[-1], pyramid[0]
+        ).numpy()
+    return Fit(objects, iou, levels, pyramid, count_objects(in_tiles(train, settings.input)), caps)
 
 
 def count_objects(split: Split) -> NDArray[np.int64]:
     return np.bincount(split.owners[split.usable & ~split.objects.crowd], minlength=len(split))
 
 
-def best_anchor_iou(
+def best_anchors(
     boxes: NDArray[np.float32],
     shapes: NDArray[np.int64],
     settings: AnchorSettings,
     levels: Sequence[int] = PYRAMID_LEVELS,
-) -> NDArray[np.float32]:
-    """The highest IoU of each [N, 4] box with any anchor of its image, which has the [N, 2] height and width.
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """The IoU and the level of each [N, 4] box's best anchor in its image, which has the [N, 2] height and width.
 
     Among anchors of one shape, the one nearest to the box's centre overlaps it most, so only that one is tried.
     """
     anchors = build_anchors(settings, levels)
     padded = torch.from_numpy(shapes).flip(1).div(COARSEST_STRIDE).ceil() * COARSEST_STRIDE
-    best = torch.zeros(len(boxes))
+    best = torch.zeros(len(boxes), len(levels))
     for chunk, limits, highest in zip(
         *(rows.split(CHUNK) for rows in (torch.from_numpy(boxes), padded, best)), strict=True
     ):
         centres = (chunk[:, :2] + chunk[:, 2:]) / 2
-        for at_origin, stride in zip(anchors.shapes, anchors.strides, strict=True):
+        for level, (at_origin, stride) in enumerate(zip(anchors.shapes, anchors.strides, strict=True)):
             nearest = torch.minimum((centres / stride).round(), (limits / stride).ceil() - 1) * stride
-            highest.clamp_(min=pairwise_iou(chunk - nearest.repeat(1, 2), at_origin).amax(1))
-    return best.numpy()
+            highest[:, level] = pairwise_iou(chunk - nearest.repeat(1, 2), at_origin).amax(1)
+    return best.amax(1).numpy(), np.array(levels)[best.argmax(1).numpy()]

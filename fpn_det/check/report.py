@@ -11,7 +11,7 @@ from fpn_det.check.samples import Picture, draw_samples
 from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
 from fpn_det.data.problems import Problem, describe_problems
-from fpn_det.data.sizes import TINY_SIDE, Resized, cure_for_tiny, resize_objects
+from fpn_det.data.sizes import Resized, cure_for_tiny, resize_objects
 from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.records import Split
@@ -51,12 +51,16 @@ class Report:
         return shlex.join(["fpn-det", "train", *self.arguments, *suggested])
 
     def as_json(self) -> dict[str, Any]:
-        splits = self.dataset.splits.items()
+        splits = {}
+        for name, split in self.dataset.splits.items():
+            splits[name] = {"images": len(split), "boxes": int(split.usable.sum())}
+            if self.settings.model.has_masks:
+                splits[name]["masks"] = split.mask_count
         return {
             "format": self.dataset.format,
             "trainable": self.trainable,
             "classes": list(self.dataset.classes.names),
-            "splits": {name: {"images": len(split), "boxes": int(split.usable.sum())} for name, split in splits},
+            "splits": splits,
             "fit": self.fit and self.fit.figures(),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
             "command": self.command,
@@ -71,10 +75,11 @@ class Report:
         if self.fit:
             figures = self.fit.figures()
             levels = ", ".join(f"{level} {share:.0%}" for level, share in figures["levels"].items())
+            where = "They are pooled from" if self.settings.model.has_box_head else "Their best anchors are on"
             parts.append(
                 f"After resizing, the median object is {figures['median_side']:.0f} px a side.\n"
                 f"Anchors cover {figures['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.\n"
-                f"They are pooled from {levels}.\n"
+                f"{where} {levels}.\n"
                 f"The fullest {'tile' if self.settings.input.tile else 'image'} has {figures['most_objects']:,}; "
                 f"the cap on detections is {figures['max_detections']:,}."
             )
@@ -86,7 +91,7 @@ class Report:
 
 
 def examine(settings: Settings, arguments: list[str]) -> Report:
-    dataset = open_dataset(settings.data, settings.seed)
+    dataset = open_dataset(settings.data, settings.seed, masks=settings.model.has_masks, training=True)
     report = Report(dataset, settings, arguments, list(dataset.problems))
     train = dataset.splits.get("train")
     if train is None or not (train.usable & ~train.objects.crowd).any():
@@ -94,7 +99,11 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     used = [train, dataset.splits.get(settings.data.split, train)]
     report.fit = measure_fit(train, max(detection_cap(split, settings.input) for split in used), settings)
     for split in dataset.splits.values():
-        objects = report.fit.objects if split is train else resize_objects(split, settings.input)
+        objects = (
+            report.fit.objects
+            if split is train
+            else resize_objects(split, settings.input, settings.model.neck.first_level)
+        )
         report.problems += _tiny_objects(split, objects, settings)
     report.suggestions = suggest(train, report.fit, settings)
     try:
@@ -117,7 +126,7 @@ def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Pr
     for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True)):
         record, (x1, y1, x2, y2) = split[objects.images[rows[first]]], objects.boxes[rows[first]]
         what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
-        what += f", one of {count:,} under {TINY_SIDE} px a side" * (count > 1)
+        what += f", one of {count:,} under {objects.tiny_side} px a side" * (count > 1)
         place = str(record.path), f"image {record.id}"
         problems.append(Problem("tiny_object", "warning", split.name, *place, what, cure))
     return problems

@@ -6,7 +6,7 @@ import numpy as np
 
 from fpn_det.check.fit import Fit
 from fpn_det.data.augment import Augmenter
-from fpn_det.data.batches import Batcher
+from fpn_det.data.batches import Batcher, unpack
 from fpn_det.data.sampler import Draw
 from fpn_det.data.tiles import in_tiles
 from fpn_det.records import Split
@@ -32,13 +32,15 @@ def draw_samples(train: Split, fit: Fit, settings: Settings) -> list[Picture]:
         reasons[int(fit.objects.images[fit.objects.sides.argmin()])] = "smallest object"
     chosen = [*reasons, *np.random.default_rng(settings.seed).permutation(len(train))[:COUNT].tolist()]
     sizes = settings.input
-    batcher = Batcher(train, Augmenter(settings.train.augment), sizes.short_sides, sizes.max_side, settings.seed)
+    augment = Augmenter(settings.train.augment, settings.model.has_masks)
+    batcher = Batcher(train, augment, sizes.short_sides, sizes.max_side, settings.seed)
     pictures = []
     for image in list(dict.fromkeys(chosen))[:COUNT]:
         [(images, targets, _)] = batcher([Draw(0, image)], [[0]])
         height, width = images.sizes[0].tolist()
         boxes, labels = targets.boxes[targets.valid].numpy(), targets.labels[targets.valid].numpy()
-        drawn = draw_boxes(images.pixels[0, :height, :width].numpy(), boxes, labels, train.classes.names, side=SIDE)
+        pixels, masks = images.pixels[0, :height, :width].numpy(), targets.masks and unpack(targets.masks, 0)
+        drawn = draw_boxes(pixels, boxes, labels, train.classes.names, side=SIDE, masks=masks)
         facts = [f"{width}×{height}", f"objects: {len(labels):,}", reasons.get(image)]
         pictures.append(Picture(to_jpeg(drawn), train[image].path.name, " · ".join(filter(None, facts))))
     return pictures

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.check.fit import COVERED_IOU, Fit, best_anchor_iou, count_objects
-from fpn_det.data.sizes import TINY_SIDE, Resized, input_for_tiny, resize_objects, scale_input
+from fpn_det.check.fit import COVERED_IOU, Fit, best_anchors, count_objects
+from fpn_det.data.sizes import Resized, input_for_tiny, resize_objects, scale_input
 from fpn_det.data.tiles import in_tiles
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -42,7 +42,7 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
         cost = f"at {(larger.inference_side / current.inference_side) ** 2:.1f} times the pixels in each step"
         if larger.tile:
             cost = "by cutting the images into tiles, in training, evaluation and prediction alike"
-        share = f"{objects.tiny.mean():.0%} of the objects are under {TINY_SIDE} px a side after resizing"
+        share = f"{objects.tiny.mean():.0%} of the objects are under {objects.tiny_side} px a side after resizing"
         return larger, f"{share}. This keeps most of them, {cost}."
     enlarged = float(np.median(objects.scales))
     factor = max(0.99 / enlarged, COMFORTABLE_SIDE / float(np.quantile(objects.sides, WORTHWHILE)))
@@ -59,7 +59,7 @@ def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
     boxes, shapes = objects.boxes[rows], objects.shapes[rows]
 
     def coverage(anchors: AnchorSettings) -> float:
-        return float((best_anchor_iou(boxes, shapes, anchors, model.neck.levels) >= COVERED_IOU).mean())
+        return float((best_anchors(boxes, shapes, anchors, model.neck.levels)[0] >= COVERED_IOU).mean())
 
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).clip(1).T
     fitted = sorted({float(f"{ratio:.2g}") for ratio in np.quantile(heights / widths, [0.1, 0.5, 0.9])})
@@ -80,7 +80,7 @@ def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
 def _roi_samples(per_image: NDArray[np.int64], settings: Settings) -> Suggestion | None:
     roi, usual = settings.model.roi, math.ceil(np.median(per_image))
     room = int(roi.samples * roi.positive_fraction)
-    if not 0 < room < usual:
+    if not (settings.model.has_box_head and 0 < room < usual):
         return None
     why = f"Half the images have {usual} objects or more, and a step teaches the box head at most {room} an image."
     return Suggestion([f"model.roi.samples={roi.samples * math.ceil(usual / room)}"], why)

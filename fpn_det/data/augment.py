@@ -98,6 +98,8 @@ def _build(spec: Any, masks: bool) -> Any:
         if issubclass(known[name], A.BaseCompose):
             parts = [_build(part, masks) for part in arguments.get("transforms", [])]
             return known[name](**arguments | {"transforms": parts})
+        if name == "RandomRotate90":  # alone among them, it does not take `strict`
+            return known[name](**arguments)
         return known[name](**arguments, strict=True)  # else a bad value is replaced by the default
     except (ValueError, TypeError) as error:
         raise UserError(f"train.augment: {name} cannot take {arguments}. Correct them: {error}") from error

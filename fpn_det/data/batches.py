@@ -116,3 +116,12 @@ def _pack(images: Sequence[Sequence[Patch]], most: int) -> Masks:
             joined = np.concatenate([patch.pixels.ravel() for patch in patches])
             pixels[i, : len(joined)], windows[i, : len(patches)] = joined, [patch.window for patch in patches]
     return Masks(torch.from_numpy(pixels), torch.from_numpy(windows))
+
+
+def unpack(masks: Masks, image: int) -> Iterator[Patch]:
+    """One image's masks, for drawing. The padding's are empty."""
+    start = 0
+    for x1, y1, x2, y2 in masks.windows[image].tolist():
+        end = start + (x2 - x1) * (y2 - y1)
+        yield Patch(masks.pixels[image, start:end].numpy().reshape(y2 - y1, x2 - x1), x1, y1)
+        start = end

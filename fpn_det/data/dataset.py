@@ -40,7 +40,10 @@ class Dataset:
             raise UserError(f"The data in {self.name} cannot be used yet.\n{describe_problems(errors, ERRORS_SHOWN)}")
 
     def summary(self, examples: int | None = 3) -> str:
-        counts = (f"{name}: {len(s):,} images, {s.usable.sum():,} boxes" for name, s in self.splits.items())
+        counts = (
+            f"{name}: {len(s):,} images, {s.usable.sum():,} boxes" + f", {s.mask_count:,} masks" * bool(s.mask_count)
+            for name, s in self.splits.items()
+        )
         head = "; ".join([f"{self.name} ({self.format.upper()}), {len(self.classes):,} classes", *counts])
         return f"{head}\n{describe_problems(self.problems, examples)}".rstrip()
 

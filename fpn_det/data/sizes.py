@@ -12,7 +12,7 @@ from fpn_det.records import Split
 from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.model import LARGEST_SIDE, InputSettings
 
-TINY_SIDE = 8  # two cells of P2, the finest level
+SLIP = 2  # pixels a side, in its own file, below which a box is taken for a slip of the mouse
 MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles are the way
 
 
@@ -25,13 +25,14 @@ class Resized:
     shapes: NDArray[np.int64]  # [N, 2] height and width of each one's resized image or tile
     sides: NDArray[np.float64]  # [N] square roots of the areas
     scales: NDArray[np.float64]  # [N] by how much each was enlarged
+    tiny_side: int  # two cells of the pyramid's finest level
 
     @property
     def tiny(self) -> NDArray[np.bool_]:
-        return self.sides < TINY_SIDE
+        return self.sides < self.tiny_side
 
 
-def resize_objects(split: Split, settings: InputSettings) -> Resized:
+def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) -> Resized:
     seen = split.sizes.clip(max=settings.tile) if settings.tile else split.sizes
     sizes, kinds = np.unique(seen, axis=0, return_inverse=True)
     targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
@@ -46,19 +47,21 @@ def resize_objects(split: Split, settings: InputSettings) -> Resized:
         boxes = (boxes - np.tile(corners, 2)).clip(max=settings.tile)
     boxes = boxes * scales
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
-    return Resized(images, boxes.astype(np.float32), after, sides, np.sqrt(scales[:, 0] * scales[:, 1]))
+    return Resized(
+        images, boxes.astype(np.float32), after, sides, np.sqrt(scales[:, 0] * scales[:, 1]), 2 * 2**first_level
+    )
 
 
-def tiny_objects(split: Split, settings: InputSettings) -> str | None:
+def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) -> str | None:
     """A warning, when one object in a hundred or more is too small to be learnt."""
-    resized = resize_objects(split, settings)
+    resized = resize_objects(split, settings, first_level)
     count, total = int(resized.tiny.sum()), len(resized.sides)
     if not count or count * 100 < total:
         return None
     smallest = resized.sides.argmin()
     return (
-        f"{count:,} of {total:,} objects in {split.name} are under {TINY_SIDE} px a side after resizing, down to "
-        f"{resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. "
+        f"{count:,} of {total:,} objects in {split.name} are under {resized.tiny_side} px a side after resizing, "
+        f"down to {resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. "
         + cure_for_tiny(resized, settings)
     )
 
@@ -73,14 +76,14 @@ def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
 
 def input_for_tiny(resized: Resized, settings: InputSettings) -> InputSettings | None:
     """A larger input or else smaller tiles, to save nine in ten of the tiny objects, slips of the mouse aside."""
-    real = resized.tiny & (resized.sides / resized.scales >= TINY_SIDE / 4)
+    real = resized.tiny & (resized.sides / resized.scales >= SLIP)
     if not real.any():
         return None
-    factor = TINY_SIDE / float(np.quantile(resized.sides[real], 0.1, method="lower"))
+    factor = resized.tiny_side / float(np.quantile(resized.sides[real], 0.1, method="lower"))
     if not settings.tile and (larger := scale_input(resized, settings, factor)):
         return larger
     own_side = np.quantile((resized.sides / resized.scales)[real], 0.1, method="lower")
-    tile = min(settings.inference_side, settings.max_side) * own_side / TINY_SIDE
+    tile = min(settings.inference_side, settings.max_side) * own_side / resized.tiny_side
     return replace(settings, tile=max(int(tile // COARSEST_STRIDE), 1) * COARSEST_STRIDE)
 
 

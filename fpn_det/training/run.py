@@ -109,7 +109,7 @@ def _prepare(
     dataset = _keep_split(dataset, asked, saved or first)
     train, val = dataset.splits["train"], dataset.splits[asked.data.split]
     log.info(dataset.summary())
-    if warning := tiny_objects(train, asked.input):
+    if warning := tiny_objects(train, asked.input, asked.model.neck.first_level):
         log.warning(warning)
     settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
     origin, data = _origin(dataset, device), TrainingData(train, settings, device)

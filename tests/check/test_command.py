@@ -194,3 +194,24 @@ def test_tiny_objects_are_named_with_the_size_or_tiles_that_keep_them(tmp_path, 
     larger = compose(None, Overrides.read(["input.short_sides=[500]", *keys])).input
     assert 8 <= resize_objects(train, larger).sides[0] < 9
     assert tiny_objects(train, larger) is None
+
+
+def test_a_mask_preset_refuses_boxes_alone_and_counts_masks(tmp_path, check):
+    data = CocoSet(tmp_path / "pets").fill()
+    status, text, found, _ = check("mask_laptop", f"data.root={data.write()}")
+    assert (status, [problem["kind"] for problem in found["problems"]]) == (2, ["no_masks"])
+    assert "none of the 2 objects in train has one" in text
+    data.add("train", "drawn.jpg", segmentation=[[20, 20, 80, 20, 20, 70]])
+    status, _, found, _ = check("mask_laptop", f"data.root={data.write()}")
+    assert (status, found["splits"]["train"]) == (0, {"images": 3, "boxes": 3, "masks": 1})
+
+
+def test_retinanet_is_checked_by_its_own_levels_and_caps(tmp_path, check):
+    data = CocoSet(tmp_path / "pets")
+    for split in "train", "val":
+        data.add(split, "full.jpg", [(x, y, 10, 10) for x in range(0, 150, 10) for y in range(0, 100, 10)])
+    _, text, found, page = check("retinanet_laptop", f"data.root={data.write()}", "input.short_sides=[128]")
+    assert found["fit"]["levels"] == {"P3": 1, "P4": 0, "P5": 0, "P6": 0, "P7": 0}
+    assert found["fit"]["tiny_objects"] == 150  # under two cells of P3, though not of P2
+    assert "model.retina.candidates" in page.text
+    assert not re.search(r"model\.rpn|model\.roi|pooled", text + page.text)

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from fpn_det.data.augment import Augmenter, Sample
-from fpn_det.data.batches import Batcher
+from fpn_det.data.batches import Batcher, unpack
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.patches import resize_patch
 from fpn_det.data.sampler import Draw
@@ -51,14 +51,6 @@ def load(root, masks=True):
     return open_dataset(DataSettings(str(root)), 0, ["train"], masks=masks).splits["train"]
 
 
-def unpack(masks, image):
-    windows, start = masks.windows[image].tolist(), 0
-    for x1, y1, x2, y2 in windows:
-        end = start + (x2 - x1) * (y2 - y1)
-        yield Patch(masks.pixels[image, start:end].numpy().reshape(y2 - y1, x2 - x1), x1, y1)
-        start = end
-
-
 def errors(split, specs, side, draws):
     """For each mask in the batches, the share of its outline's length that is in wrong pixels."""
     batcher = Batcher(split, Augmenter(specs, masks=True), [side], 2 * side, 0)
@@ -80,7 +72,7 @@ def errors(split, specs, side, draws):
         group("flip"),
         group("strong")[:2],
         group("lsj"),
-        [{"name": "D4"}],
+        [{"name": "RandomRotate90"}, {"name": "Transpose"}],
         [{"name": "Affine", "rotate": [-180, 180], "shear": [-20, 20], "p": 1}],
         [{"name": "RandomResizedCrop", "size": [80, 80], "scale": [0.1, 1]}],
         [{"name": "OneOf", "p": 1, "transforms": [{"name": "Perspective"}, {"name": "GridDistortion"}]}],
