@@ -13,14 +13,15 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 __all__ = ["FPN", "UserError", "convert", "evaluate", "load", "part", "predict", "train"]
 
 if TYPE_CHECKING:
-    from fpn_det.api import convert, evaluate, load, predict, train
+    from fpn_det.api import convert, evaluate, predict, train
     from fpn_det.errors import UserError
+    from fpn_det.inference.loading import load
     from fpn_det.models.fpn import FPN
     from fpn_det.models.parts import part
 else:
     # Imported on first use, so that `--help` need not wait for torch.
-    _HOMES = {"FPN": "models.fpn", "part": "models.parts", "UserError": "errors"}
-    _HOMES |= dict.fromkeys(["convert", "evaluate", "load", "predict", "train"], "api")
+    _HOMES = {"FPN": "models.fpn", "part": "models.parts", "load": "inference.loading", "UserError": "errors"}
+    _HOMES |= dict.fromkeys(["convert", "evaluate", "predict", "train"], "api")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -1,10 +1,8 @@
 """What the commands do, as functions. Each checks its settings first, and only then pays for importing torch."""
 
-import gc
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +13,7 @@ from fpn_det.config.settings import Overrides, compose, data_name
 from fpn_det.config.sweep import expand
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
+from fpn_det.inference.loading import importing
 from fpn_det.progress import is_first_process, show_messages
 from fpn_det.schema import Settings
 from fpn_det.schema.export import ExportSettings
@@ -22,7 +21,6 @@ from fpn_det.schema.prediction import PredictSettings
 
 if TYPE_CHECKING:
     from fpn_det.check.report import Report
-    from fpn_det.inference.detector import Detector
     from fpn_det.inference.exported import Exported
     from fpn_det.inference.prediction import Outcome
     from fpn_det.training.run import Run
@@ -31,17 +29,6 @@ if TYPE_CHECKING:
 RUNS = Path("runs")
 
 log = logging.getLogger(__name__)
-
-
-def load(path: str | Path, device: str | None = None, fast: bool = True, runtime: str | None = None) -> "Detector":
-    """Open a checkpoint or an exported .onnx as a detector, to be called on paths, RGB uint8 arrays or PIL images.
-
-    `runtime` is `openvino` or `onnxruntime`, for an exported file.
-    """
-    with _importing():
-        from fpn_det.inference.opening import open_detector
-
-        return open_detector(_read(path), device, fast, runtime)
 
 
 def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Run":
@@ -54,12 +41,12 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     show_messages()
     given = Overrides.read(overrides)
     path = Path(expand_home(str(source)))
-    base = None if path.suffix.lower() == ".json" else _saved_settings(_read(path), given)
-    settings = compose(None, given, base)
-    data_name(settings.data)  # refuses when there is no data
-    from fpn_det.inference.command import run_evaluation
+    from fpn_det.inference.command import read_source, run_evaluation
 
-    return run_evaluation(path, settings, overrides)
+    model = read_source(path)
+    settings = compose(None, given, _saved_settings(model.saved, given) if model else None)
+    data_name(settings.data)  # refuses when there is no data
+    return run_evaluation(path, model, settings, overrides)
 
 
 def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: Sequence[str] = ()) -> "Outcome":
@@ -69,7 +56,7 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
     paths = [Path(expand_home(str(source))) for source in ([sources] if isinstance(sources, str | Path) else sources)]
     saved = _read(model)
     settings = compose(None, given, _saved_settings(saved, given))
-    with _importing():
+    with importing():
         from fpn_det.inference.prediction import run_prediction
 
     return run_prediction(saved, paths, settings)
@@ -81,7 +68,7 @@ def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
     given = Overrides.read(overrides)
     saved = _read(checkpoint)
     settings = compose(None, given, _saved_settings(saved, given))
-    with _importing():
+    with importing():
         from fpn_det.export.command import run_export
 
     return run_export(saved, settings)
@@ -92,7 +79,7 @@ def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
     show_messages()
     given = Overrides.read(overrides)
     settings = compose(None, given)
-    with _importing():
+    with importing():
         from fpn_det.weights.convert import run_conversion
 
     return run_conversion(Path(expand_home(str(weights))), settings, chosen_keys(None, given))
@@ -152,28 +139,13 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     return trials
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Pause the cycle collector, which spends a quarter of torch's import time finding nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # ages what was imported, which the next collection would otherwise walk
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-
 def _names_output(override: str) -> bool:
     return override.lstrip("+").startswith("output=")
 
 
 def _train(settings: Settings, config: str | Path | None, overrides: Sequence[str]) -> "Run":
     chosen = chosen_keys(config, Overrides.read(overrides)) if settings.init or settings.resume else frozenset()
-    with _importing():
+    with importing():
         from fpn_det.training.run import run_training
 
     return run_training(settings, chosen)
@@ -208,7 +180,7 @@ def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
 
 
 def _read(path: str | Path) -> "Checkpoint | Exported":
-    with _importing():
+    with importing():
         from fpn_det.inference.opening import read_model
 
         return read_model(expand_home(str(path)))

@@ -75,7 +75,7 @@ def resnet(name: str) -> Body:
 
 def _conv_and_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    nn.init.normal_(conv.weight, std=(2 / (outputs * kernel**2)) ** 0.5)  # He et al., 2015
     return conv, nn.BatchNorm2d(outputs)
 
 

@@ -80,13 +80,16 @@ def _shared_batch_norm(
     eps: float,
 ) -> Tensor:
     count = x.numel() // x.shape[1]
-    variance, mean = (moment.double() for moment in torch.var_mean(x.float(), (0, 2, 3), correction=0))
+    # A mask head may have no rows here, or anywhere. It must still join the sum, in both directions.
+    moments = torch.var_mean(x.float(), (0, 2, 3), correction=0) if count else [x.sum((0, 2, 3))] * 2
+    variance, mean = (moment.double() for moment in moments)
     total, first, second = _Sum.apply(count * torch.stack([torch.ones_like(mean), mean, variance + mean**2]))
-    mean = first / total
-    variance = second / total - mean**2
-    with torch.no_grad():
-        means.lerp_(mean.to(means), momentum)
-        variances.lerp_((variance * total / (total - 1)).to(variances), momentum)
+    mean = first / total.clamp(min=1)
+    variance = second / total.clamp(min=1) - mean**2
+    if total[0] > 1:
+        with torch.no_grad():
+            means.lerp_(mean.to(means), momentum)
+            variances.lerp_((variance * total / (total - 1)).to(variances), momentum)
     scale = weight * (variance + eps).rsqrt()
     return torch.addcmul((bias - mean * scale).to(x)[:, None, None], x, scale.to(x)[:, None, None])
 

@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
+from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
 from fpn_det.errors import UserError
@@ -104,7 +105,8 @@ class _Undrawn(TorchFunctionMode):
     """Skip drawing random weights, which takes longer than reading those that replace them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) in ("normal_", "uniform_", "kaiming_uniform_"):
+        # Not a tensor's own methods: a truncated normal calls those until it likes what they give.
+        if func in (init.normal_, init.uniform_, init.kaiming_uniform_):
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs or {})
 
