@@ -5,8 +5,7 @@ works on whole matrices in bfloat16, which most CPUs only emulate. This one work
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -28,28 +27,22 @@ def suits_muon(name: str, weight: Tensor) -> bool:
     return weight.numel() < LARGE_LAYER if name.startswith("backbone.") else name.split(".")[-2] not in OUTPUT_LAYERS
 
 
-class Muon(torch.optim.Optimizer):
-    def __init__(self, weights: Iterable[Any], weight_decay: float, product: Product = torch.matmul) -> None:
-        super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
-        self.product = product
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        """Overwrites the gradients."""
-        layers = [(weight, group) for group in self.param_groups for weight in group["params"]]
-        layers = [(weight, group) for weight, group in layers if weight.grad is not None]
-        blocks = [_in_blocks(self._look_ahead(weight)) for weight, _ in layers]
-        for (weight, group), rows, whitener in zip(layers, blocks, whiteners(blocks, self.product), strict=True):
-            size = group["lr"] * RMS * max(rows.shape[1:]) ** 0.5
-            filters = weight.movedim(1, -1).mul_(1 - group["lr"] * group["weight_decay"])
-            filters.sub_(self.product(whitener, rows).view(filters.shape), alpha=size)
-
-    def _look_ahead(self, weight: Tensor) -> Tensor:
-        """Nesterov's momentum."""
-        assert weight.grad is not None
-        if not (state := self.state[weight]):
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        return weight.grad.lerp_(state["momentum_buffer"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
+def muon(
+    weights: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    momenta: Sequence[Tensor],
+    lr: float,
+    weight_decay: float,
+    product: Product = torch.matmul,
+) -> None:
+    """One step, in place. It overwrites the gradients with Nesterov's look ahead."""
+    blocks = [
+        _in_blocks(gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
+        for gradient, momentum in zip(gradients, momenta, strict=True)
+    ]
+    for weight, rows, whitener in zip(weights, blocks, whiteners(blocks, product), strict=True):
+        filters = weight.movedim(1, -1).mul_(1 - lr * weight_decay)
+        filters.sub_(product(whitener, rows).view(filters.shape), alpha=lr * RMS * max(rows.shape[1:]) ** 0.5)
 
 
 def _in_blocks(filters: Tensor) -> Tensor:

@@ -1,94 +1,107 @@
 """The optimiser, and the moving average of the weights."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.layers import product
 from fpn_det.schema.training import OptimSettings
-from fpn_det.training.muon import Muon, suits_muon
+from fpn_det.training.muon import muon, suits_muon
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NORMS = (BatchNorm, nn.GroupNorm, nn.LayerNorm)
+ADAM_EPS = 1e-8
+
+
+class Group(NamedTuple):
+    rule: str  # sgd, adamw or muon
+    lr_factor: float
+    weight_decay: float
 
 
 class Optimizer:
     """torch's fused SGD or AdamW, and Muon for the layers that take it.
 
+    They are called as functions, because `torch.optim`'s classes import the compiler: a second, and 100 MB.
     Fused kernels walk raw memory, and get flat views of the weights. Those of the CPU would copy each channels-last
     tensor, which doubles their time.
     """
 
     def __init__(self, model: nn.Module, optim: OptimSettings) -> None:
         norms = {weight for module in model.modules() if isinstance(module, NORMS) for weight in module.parameters()}
+        self.optim, self.product = optim, product if is_accelerated(model) else torch.matmul
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.views: dict[str, Tensor] = {}
-        kinds = defaultdict(list)
+        self.states: dict[str, dict[str, Tensor]] = {}
+        self.groups: dict[Group, list[str]] = defaultdict(list)
         for name, weight in self.weights.items():
-            for_muon = optim.name == "muon" and suits_muon(name, weight)
-            self.views[name] = weight.detach() if for_muon else weight.detach().as_strided([weight.numel()], [1])
+            rule = "adamw" if optim.name == "muon" and not suits_muon(name, weight) else optim.name
             factor = optim.backbone_lr_factor if name.startswith("backbone.") else 1.0
             decay = optim.weight_decay if optim.decay_norms or weight not in norms else 0.0
-            kinds[for_muon, factor, decay].append(self.views[name])
-        groups: dict[bool, list[Any]] = {False: [], True: []}
-        for (for_muon, factor, decay), views in kinds.items():
-            groups[for_muon].append({"params": views, "factor": factor, "weight_decay": decay})
-        self.parts = [_fused(groups[False], optim)]
-        if groups[True]:
-            multiply = product if is_accelerated(model) else torch.matmul
-            self.parts.append(Muon(groups[True], optim.weight_decay, multiply))
-        self.states = {view: part.state for part in self.parts for g in part.param_groups for view in g["params"]}
+            self.groups[Group(rule, factor, decay)].append(name)
+            view = weight.detach() if rule == "muon" else weight.detach().as_strided([weight.numel()], [1])
+            self.views[name], self.states[name] = view, _new_state(rule, view)
+        self.param_groups = [{"params": list(self.views.values())}]  # where the loss scaler looks for gradients
 
     def step(self, rate: float, clip_norm: float | None, scaler: torch.amp.GradScaler) -> Tensor:
         """Use up the weights' gradients. Returns their norm."""
         for weight, view in zip(self.weights.values(), self.views.values(), strict=True):
             # Autograd lays a gradient out as its weight is.
             view.grad, weight.grad = None if weight.grad is None else _viewed_as(view, weight.grad), None
-        for part in self.parts:
-            scaler.unscale_(part)
+        scaler.unscale_(self)  # type: ignore[arg-type]
         norm = nn.utils.get_total_norm([view.grad for view in self.views.values() if view.grad is not None])
         if clip_norm:
             nn.utils.clip_grads_with_norm_(self.views.values(), clip_norm, norm)
-        # The scaler would skip only the part that overflowed. For Muon it has to wait for the device in any case.
-        overflowed = scaler.is_enabled() and len(self.parts) > 1 and not norm.isfinite()
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"] = rate * group["factor"]
-            if not overflowed:
-                scaler.step(part)
-            part.zero_grad()
+        overflow = (~norm.isfinite()).float() if scaler.is_enabled() else None
+        for group, names in self.groups.items():
+            if names := [name for name in names if self.views[name].grad is not None]:
+                self._update(group, names, rate * group.lr_factor, overflow)
+        for view in self.views.values():
+            view.grad = None
         # Fused kernels do not mark what they change, and the fast path would go on using its packed copies.
         torch.autograd.graph.increment_version(self.weights.values())
         return norm
 
+    def _update(self, group: Group, names: list[str], lr: float, overflow: Tensor | None) -> None:
+        """After an overflow nothing changes. Only Muon has to wait for the device to learn of one."""
+        weights = [self.views[name] for name in names]
+        gradients: list[Any] = [weight.grad for weight in weights]
+        state: dict[str, Any] = {key: [self.states[name][key] for name in names] for key in self.states[names[0]]}
+        shared: dict[str, Any] = {"lr": lr, "weight_decay": group.weight_decay}
+        fused: dict[str, Any] = {**shared, "fused": True, "found_inf": overflow, "maximize": False}
+        if group.rule == "sgd":
+            momenta = state["momentum_buffer"]
+            sgd(weights, gradients, momenta, momentum=self.optim.momentum, dampening=0, nesterov=False, **fused)
+        elif group.rule == "adamw":
+            (beta1, beta2), moments = self.optim.betas, (state["exp_avg"], state["exp_avg_sq"], [], state["step"])
+            adamw(weights, gradients, *moments, beta1=beta1, beta2=beta2, eps=ADAM_EPS, amsgrad=False, **fused)
+        elif not overflow:
+            muon(weights, gradients, state["momentum_buffer"], product=self.product, **shared)
+
     def state_dict(self) -> dict[str, Any]:
         """By the weights' names and in their shapes, so that it depends on neither their groups nor their layout."""
-        return {
-            name: on_cpu({k: v if k == "step" else _viewed_as(self.weights[name], v) for k, v in moments.items()})
-            for name, view in self.views.items()
-            if (moments := self.states[view].get(view))
-        }
+        return {name: on_cpu(self._state_of(name)) for name in self.weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, moments in state.items():
-            weight, view = self.weights[name], self.views[name]
-            self.states[view][view] = {
-                k: v.to(view.device, copy=True) if k == "step" else _viewed_as(view, torch.empty_like(weight).copy_(v))
-                for k, v in moments.items()
-            }
+        for name, saved in state.items():
+            own = self._state_of(name)
+            for key, value in saved.items():
+                own[key].copy_(value)
+
+    def _state_of(self, name: str) -> dict[str, Tensor]:
+        return {k: v if k == "step" else _viewed_as(self.weights[name], v) for k, v in self.states[name].items()}
 
 
-def _fused(groups: list[dict[str, Any]], optim: OptimSettings) -> torch.optim.Optimizer:
-    if optim.name != "sgd":
-        return torch.optim.AdamW(groups, optim.lr, (optim.betas[0], optim.betas[1]), fused=True)
-    sgd = torch.optim.SGD(groups, optim.lr, optim.momentum, fused=True)
-    # Left to itself, fused SGD keeps uninitialised memory as its momentum when the loss scaler skips the first step.
-    for group in groups if optim.momentum else ():
-        sgd.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in group["params"]})
-    return sgd
+def _new_state(rule: str, weight: Tensor) -> dict[str, Tensor]:
+    if rule != "adamw":
+        return {"momentum_buffer": torch.zeros_like(weight)}
+    step = weight.new_zeros((), dtype=torch.float32)
+    return {"step": step, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
 
 
 def _viewed_as(like: Tensor, dense: Tensor) -> Tensor:

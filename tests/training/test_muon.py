@@ -38,15 +38,15 @@ def test_three_steps_are_those_of_torchs_muon_on_each_block_of_rows():
         ]
 
     ours, theirs = [start.clone() for start in starts], [block.clone() for block in blocks(starts)]
-    optimizer = muon.Muon(ours, weight_decay=0.05)
-    optimizer.param_groups[0]["lr"] = 0.1
+    momenta = [torch.zeros_like(start) for start in starts]
     scale = muon.RMS / 0.2  # torch's figure
     reference = torch.optim.Muon(theirs, 0.1 * scale, 0.05 / scale, muon.MOMENTUM, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         gradients = [torch.randn_like(start) for start in starts]
         for weight, gradient in zip(ours + theirs, gradients + blocks(gradients), strict=True):
             weight.grad = gradient.clone()
-        optimizer.step(), reference.step()
+        muon.muon(ours, [weight.grad for weight in ours], momenta, lr=0.1, weight_decay=0.05)
+        reference.step()
     for own, other, start in zip(blocks(ours), theirs, blocks(starts), strict=True):
         assert torch.dist(own, other) < 0.03 * torch.dist(own, start)  # torch's is in bfloat16
 

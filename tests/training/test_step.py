@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
-from fpn_det.training.muon import Muon, suits_muon
+from fpn_det.training.muon import muon, suits_muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
@@ -60,15 +60,17 @@ def test_fused_steps_on_channels_last_weights_equal_plain_ones(name):
     ]
     kind, more = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
     by_muon = {weight for path, weight in plain.named_parameters() if name == "muon" and suits_muon(path, weight)}
-    optimizers = [Muon([g], 0.1) if g["params"][0] in by_muon else kind([g], weight_decay=0.1, **more) for g in groups]
+    optimizer = kind([group for group in groups if group["params"][0] not in by_muon], weight_decay=0.1, **more)
+    momenta = {weight: torch.zeros_like(weight) for weight in by_muon}
     for seed in range(4):
         version = model.head._version
         report = step([batch(seed)])
         plain.zero_grad()
         plain(batch(seed))["loss"].backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 5)
-        for optimizer in optimizers:
-            optimizer.step()
+        optimizer.step()
+        for weight, lr in ((group["params"][0], group["lr"]) for group in groups if group["params"][0] in by_muon):
+            muon([weight.detach()], [weight.grad], [momenta[weight]], lr, 0.1)
         assert model.head._version > version
         torch.testing.assert_close(report["gradient_norm"], norm, rtol=1e-4, atol=0)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())

@@ -10,6 +10,7 @@ import mmap
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ class Pool:
             holes = [(end - start, i) for i, (_, start, end) in enumerate(self.free) if end - start >= size]
             fits = min(holes)[1] if holes else len(self.free)
             if not holes:
-                self.regions.append(mmap.mmap(-1, max(size, REGION), access=mmap.ACCESS_COPY))
+                self.regions.append(_new_region(max(size, REGION)))
                 self.free.append((len(self.regions) - 1, 0, len(self.regions[-1])))
             region, start, end = self.free[fits]
             self.free[fits : fits + 1] = [(region, start + size, end)] if start + size < end else []
@@ -73,6 +74,13 @@ class Pool:
         if first and self.free[first - 1][::2] == (region, start):
             start, first = self.free[first - 1][1], first - 1
         self.free[first:last] = [(region, start, end)]
+
+
+def _new_region(size: int) -> mmap.mmap:
+    region = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every build of it
+        region.madvise(mmap.MADV_HUGEPAGE)  # one page fault for each 2 MB, not 512
+    return region
 
 
 _pool = Pool()
