@@ -68,7 +68,10 @@ def accelerate(model: Model) -> Model:
             fast, applies = SWAPS[type(module)]
             if applies is None or applies(module):
                 module.__class__ = fast
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for weight in model.parameters():
+        if weight.ndim == 4:  # model.to would fail on a weight with five axes
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+    return model
 
 
 def is_accelerated(model: nn.Module) -> bool:

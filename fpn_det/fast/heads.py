@@ -131,8 +131,6 @@ class FastNMS(NMS):
 
 class FastMaskHead(MaskHead):
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
-        if not len(pooled):  # the kernels need a row; this gives every weight its gradient of zero
-            return sum(weight.sum() for weight in self.parameters()) * pooled.sum(3).repeat(1, 2, 2)
         if not self.training and len(pooled) > MASKS_AT_ONCE:
             return torch.cat(list(map(self.forward, pooled.split(MASKS_AT_ONCE), labels.split(MASKS_AT_ONCE))))
         hidden = pooled.permute(0, 3, 1, 2)
@@ -143,5 +141,5 @@ class FastMaskHead(MaskHead):
         fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)
         # Only each RoI's own class is computed.
         weight, bias = self.masks.weight.flatten(1)[labels], cast(Tensor, self.masks.bias)[labels]
-        logits = weight[:, None] @ fours.view(len(pooled), -1, weight.shape[1]).mT + bias[:, None, None]
-        return full_precision(F.pixel_shuffle(logits.view(*pooled.shape[:3], 4).permute(0, 3, 1, 2), 2)[:, 0])
+        logits = weight[:, None] @ fours.unflatten(3, (4, -1)).flatten(1, 3).mT + bias[:, None, None]
+        return full_precision(logits.view(*pooled.shape[:3], 2, 2).transpose(2, 3).flatten(3).flatten(1, 2))

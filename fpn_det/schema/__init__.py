@@ -34,3 +34,7 @@ class Settings(Section):
     predict: PredictSettings = field(default_factory=PredictSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
+
+    def __post_init__(self) -> None:
+        if self.eval.proposals and not self.model.has_rpn:
+            raise ValueError(f"eval.proposals scores an RPN, and model.kind={self.model.kind} has none")

@@ -40,6 +40,10 @@ TINY = [
     "train.log_every_steps=3",
     "train.eval_every_steps=4",
 ]
+OTHER_DETECTORS = {
+    "retinanet": ["model.kind=retinanet", "model.neck.first_level=3", "model.neck.p6=conv", "model.retina.convs=1"],
+    "mask_rcnn": ["model.kind=mask_rcnn", "model.mask.channels=8", "model.mask.convs=1"],
+}
 STEP = "fpn_det.training.step:TrainStep._update"
 EVALUATION = "fpn_det.training.validation:Validation._losses"
 

@@ -16,7 +16,18 @@ import torch
 
 import fpn_det
 from fpn_det.data.generated import write_shapes
-from tests.runs.harness import STEP, Command, Fault, Pause, assert_same_run, load, rows, tensors, wait_until
+from tests.runs.harness import (
+    OTHER_DETECTORS,
+    STEP,
+    Command,
+    Fault,
+    Pause,
+    assert_same_run,
+    load,
+    rows,
+    tensors,
+    wait_until,
+)
 
 # SGD, because Adam would turn rounding in a gradient near zero into a whole step.
 # With seed 0 and BatchNorm the two sides part by 2%, as when rounding flips a ReLU. Seeds 1 to 3 agree closely.
@@ -65,6 +76,14 @@ def test_two_processes_make_the_update_of_one(launch, train, tmp_path, norm, bat
     assert_same_update(tmp_path / "two", train(tmp_path / "one", *recipe).output)
 
 
+@pytest.mark.parametrize("kind", OTHER_DETECTORS)
+def test_two_processes_train_the_other_detectors_as_one_does_in_two_passes(launch, train, tmp_path, kind):
+    recipe = *SHORT, *OTHER_DETECTORS[kind], "model.backbone.norm=frozen", "train.micro_batch=1"
+    statuses, outputs = launch(2, tmp_path / "two", *recipe)
+    assert statuses == [0, 0], outputs
+    assert_same_update(tmp_path / "two", train(tmp_path / "one", *recipe).output)
+
+
 def test_two_processes_score_each_image_once(launch, train, tmp_path):
     data = f"data.root={write_shapes(tmp_path / 'data', {'train': 21, 'val': 1})}", "data.split=train"
     trained = train(tmp_path / "one", *data, "train.max_steps=50", "train.eval_every_steps=50", "train.optim.lr=0.004")
@@ -95,14 +114,19 @@ def test_a_signal_to_one_process_stops_all_and_the_run_moves_between_counts(laun
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
-def test_a_process_with_only_empty_images_and_slow_scoring_do_not_hang(launch, shapes, tmp_path):
+@pytest.mark.parametrize(
+    "detector", [[], [*OTHER_DETECTORS["mask_rcnn"], "model.mask.norm=batch"]], ids=["boxes", "masks"]
+)
+def test_a_process_with_only_empty_images_and_slow_scoring_do_not_hang(launch, shapes, tmp_path, detector):
     root = shutil.copytree(shapes, tmp_path / "sparse")
     path = root / "annotations" / "instances_train.json"
     document = json.loads(path.read_text())
     document["annotations"] = [box for box in document["annotations"] if box["image_id"] == 1]
     path.write_text(json.dumps(document))
     slow = Pause("fpn_det.training.validation:evaluate_split", 1, seconds=1)
-    statuses, outputs = launch(2, tmp_path / "runs" / "a", f"data.root={root}", "train.max_steps=4", fault=slow)
+    statuses, outputs = launch(
+        2, tmp_path / "runs" / "a", f"data.root={root}", "train.max_steps=4", *detector, fault=slow
+    )
     assert statuses == [0, 0], outputs
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["a"]
 

@@ -14,7 +14,7 @@ import fpn_det
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
 from fpn_det.training.folder import RunFolder
-from tests.runs.harness import Command, assert_same_run, contents, load, rows, tensors
+from tests.runs.harness import OTHER_DETECTORS, Command, assert_same_run, contents, load, rows, tensors
 
 
 def test_five_steps_and_five_more_are_ten(train, stopped, unbroken, shapes):
@@ -31,6 +31,8 @@ def test_five_steps_and_five_more_are_ten(train, stopped, unbroken, shapes):
         ["optim=sgd", "train.ema_decay=0", "model.backbone.norm=frozen", "train.micro_batch=1", "augment=strong"],
         ["optim=sgd", "train.precision=float16", "train.optim.clip_norm=1", "fast=false"],
         ["train.precision=bfloat16", "train.size_per_image=true"],
+        OTHER_DETECTORS["retinanet"],
+        [*OTHER_DETECTORS["mask_rcnn"], "augment=strong"],
     ],
 )
 def test_other_recipes_resume_exactly(train, tmp_path, recipe):
