@@ -13,7 +13,9 @@ from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
 from fpn_det.metrics.boxes import Boxes, overlaps, shared_area
 from fpn_det.metrics.pairs import Rows, places
-from fpn_det.records import Record
+from fpn_det.ops.outlines import outlines
+from fpn_det.ops.rle import decode
+from fpn_det.records import Record, Rles
 from fpn_det.reports.pictures import Picture, to_jpeg
 
 COUNT, FROM_ONE_IMAGE = 8, 2
@@ -31,6 +33,7 @@ class Example:
     title: str
     detail: str
     boxes: dict[str, Box]  # the label is `truth`, the detection `found`, and one that has the object already `first`
+    masks: dict[str, str]  # of `truth` and `found`, as SVG paths, which are empty where there is no mask
     view: Box
     neighbours: list[Box]  # the other labels in view
     jpeg: bytes | None = None
@@ -87,9 +90,16 @@ def _describe(report: Report, row: int, image: int) -> Example:
         boxes = {"truth": truth.boxes[target], **boxes}
     view, labels = _view(np.vstack(list(boxes.values())), record), record.objects.boxes
     neighbours = labels[shared_area(labels, view) > 0][:MOST_NEIGHBOURS].tolist()
-    return Example(
-        record, title, detail, {role: box.tolist() for role, box in boxes.items()}, view.tolist(), neighbours
-    )
+    masks = {"truth": _path(truth.masks, target, record), "found": _path(found.masks, detection, record)}
+    corners = {role: box.tolist() for role, box in boxes.items()}
+    return Example(record, title, detail, corners, masks, view.tolist(), neighbours)
+
+
+def _path(masks: Rles | None, row: int, record: Record) -> str:
+    if masks is None or row == NONE:
+        return ""
+    [rle] = masks[row : row + 1]
+    return "".join(f"M{' '.join(map(str, part.ravel().tolist()))}Z" for part in outlines(decode(rle, record.height)))
 
 
 def _view(boxes: Boxes, record: Record) -> Boxes:

@@ -114,6 +114,8 @@ class Report:
 
     def as_text(self, by_class: bool) -> str:
         lines, total = [], self.mistakes.total
+        if "segm" in self.metrics:
+            lines.append("What follows judges the boxes.")
         if spread := self.intervals.overall:
             lines.append(f"{self.key} {spread.value:.3f}, 95% interval {spread.low:.3f} to {spread.high:.3f}")
         if other := self.comparison:

@@ -7,15 +7,17 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fpn_det.analysis.report import Evaluation, analyse
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.locating import locate_images
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
-from fpn_det.inference.results import encode_results, read_results
+from fpn_det.inference.loading import importing
+from fpn_det.inference.results import encode_results, holds_masks, read_results
 from fpn_det.metrics.scoring import Metrics, score
 from fpn_det.progress import is_first_process, show
 from fpn_det.records import Split
@@ -25,18 +27,39 @@ from fpn_det.schema import Settings
 if TYPE_CHECKING:
     from fpn_det.inference.detector import Detector
     from fpn_det.inference.exported import Exported
-    from fpn_det.inference.storing import Store
+    from fpn_det.inference.storing import Stamp, Store
     from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def run_evaluation(source: Path, settings: Settings, arguments: Sequence[str] = ()) -> Metrics:
+class Model(NamedTuple):
+    saved: "Checkpoint | Exported"
+    read_at: "Stamp"
+
+
+def read_source(path: Path) -> Model | None:
+    """The model in a file, or None for a results file, which can be read only against its data."""
+    if _is_results(path):
+        return None
+    with importing():
+        from fpn_det.inference.exported import Exported
+        from fpn_det.inference.opening import read_model
+        from fpn_det.inference.storing import stamp
+
+        read_at, saved = stamp(path), read_model(path)
+    if isinstance(saved, Exported):
+        saved.raise_if_filtered()
+    return Model(saved, read_at)
+
+
+def run_evaluation(source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = ()) -> Metrics:
     """`arguments` are the overrides as typed, for the commands that the page suggests."""
     if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
         raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
-    evaluate = _evaluate_results if _is_results(source) else _evaluate_model
-    return evaluate(source, settings, arguments)
+    if model:
+        return _evaluate_model(source, model, settings, arguments)
+    return _evaluate_results(source, settings, arguments)
 
 
 @dataclass(frozen=True)
@@ -87,9 +110,9 @@ def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]
     if settings.eval.stores:
         raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
     rival = _read_rival(settings)
-    held_out = rival.held_out if rival else None
+    held_out, wanted, masks = rival.held_out if rival else None, [settings.data.split], holds_masks(source)
     dataset = open_dataset(
-        settings.data, settings.seed, [settings.data.split], need_images=bool(rival), held_out=held_out
+        settings.data, settings.seed, wanted, need_images=bool(rival), held_out=held_out, masks=masks
     )
     split = _usable_split(dataset, settings)
     ours, other = _score_file(source, split, settings), _rival_results(split, settings)
@@ -104,18 +127,16 @@ def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]
     return ours.metrics
 
 
-def _evaluate_model(source: Path, settings: Settings, arguments: Sequence[str]) -> Metrics:
+def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: Sequence[str]) -> Metrics:
     from fpn_det.distributed import on_first, pick_device, process_group
     from fpn_det.inference.evaluation import draw_samples, evaluate_split
-    from fpn_det.inference.storing import Store, stamp
+    from fpn_det.inference.storing import Store
     from fpn_det.reports.pictures import to_jpeg
 
-    read_at, saved, rival = stamp(source), _read_model(source), _read_rival(settings)
+    (saved, read_at), rival = model, _read_rival(settings)
     with process_group(pick_device(settings.device)):
-        wanted = [settings.data.split]
-        dataset = on_first(
-            lambda: open_dataset(settings.data, settings.seed, wanted, classes=saved.classes, held_out=saved.held_out)
-        )
+        read = partial(open_dataset, classes=saved.classes, held_out=saved.held_out, masks=settings.model.has_masks)
+        dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
         split = _usable_split(dataset, settings)
         # All that can refuse the command comes before the hours of work.
         other, detector = _rival_results(split, settings), _open(saved, split, settings)
@@ -143,16 +164,6 @@ def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
     return Evaluation(score(split, predictions, settings.eval), predictions)
 
 
-def _read_model(path: Path) -> "Checkpoint | Exported":
-    from fpn_det.inference.exported import Exported
-    from fpn_det.inference.opening import read_model
-
-    saved = read_model(path)
-    if isinstance(saved, Exported):
-        saved.raise_if_filtered()
-    return saved
-
-
 def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
     from fpn_det.data.tiles import detection_cap
     from fpn_det.fast.memory import keep_freed_memory
@@ -165,8 +176,8 @@ def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "
 
 def _read_rival(settings: Settings) -> "Checkpoint | Exported | None":
     """The model to compare with, unless there is none or it is a results file."""
-    other = settings.eval.compare
-    return _read_model(Path(other)) if other and not _is_results(Path(other)) else None
+    model = read_source(Path(settings.eval.compare)) if settings.eval.compare else None
+    return model.saved if model else None
 
 
 def _rival_results(split: Split, settings: Settings) -> Evaluation | None:

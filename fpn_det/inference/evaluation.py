@@ -8,7 +8,6 @@ import numpy as np
 from fpn_det.analysis.report import Evaluation
 from fpn_det.analysis.tracing import follow
 from fpn_det.distributed import gather, on_first, rank, world_size
-from fpn_det.errors import UserError
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.sources import read_pixels
 from fpn_det.inference.torch_network import TorchNetwork
@@ -20,14 +19,8 @@ from fpn_det.progress import track
 from fpn_det.records import Classes, Predictions, Rles, Split
 from fpn_det.reports.pictures import Picture, draw_boxes, sheet
 from fpn_det.schema.evaluation import EvalSettings
-from fpn_det.schema.model import ModelSettings
 
 SAMPLES, SAMPLE_SIDE, SAMPLE_THRESHOLD = 9, 512, 0.5
-
-
-def check_scoring(settings: EvalSettings, model: ModelSettings) -> None:
-    if settings.proposals and not model.has_rpn:
-        raise UserError(f"eval.proposals scores an RPN, and model.kind={model.kind} has none. Leave the key out.")
 
 
 def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, trace: bool = False) -> Evaluation:
@@ -36,7 +29,6 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     `trace` also follows each object through the network, where that is a torch model making one pass over an image.
     """
     is_torch, model = isinstance(detector.network, TorchNetwork), detector.model_settings
-    check_scoring(settings, model)
     with_recall = is_torch and (settings.proposals or model.proposals_only)
     trace = trace and is_torch and detector.is_plain
     if isinstance(detector.network, TorchNetwork):

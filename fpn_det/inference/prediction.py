@@ -74,6 +74,8 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
 def predict_files(detector: Detector, sources: Sequence[Path], settings: PredictSettings, output: Path) -> Outcome:
     """Whatever ends the stream, Ctrl-C included, the files are completed with the results so far."""
     outcome, folder = Outcome(output), OutputFolder(output)
+    if settings.format == "voc" and detector.model_settings.has_masks:
+        log.warning("VOC files hold only the boxes. For the masks too, choose predict.format=coco or yolo.")
     media = find_media(sources, outcome.skip)
     writers = choose_writers(folder, detector.classes, media, settings)
     folder.require_free(name for writer in writers for name in writer.names)

@@ -2,9 +2,10 @@
 
 Two tiles have found the same object when their boxes agree *within the strip that both tiles see*. That holds for
 two copies of a small object, for a piece and its whole, and for two pieces of a large one, but not for neighbours.
+The pieces of a slanted or bent object can have quite different boxes there, so masks that agree count as well.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import product
 
@@ -19,6 +20,7 @@ from fpn_det.ops.paste import Map, Maps, sample
 
 SAME_IOU = 0.5
 EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it
+PROBES = 48  # points a side at which two masks are compared
 
 
 def stitch(answers: Sequence[Answer], grid: Grid, nms_iou: float) -> Answer:
@@ -28,7 +30,7 @@ def stitch(answers: Sequence[Answer], grid: Grid, nms_iou: float) -> Answer:
     windows = grid.windows
     tiles = np.repeat(np.arange(len(answers)), [len(answer.scores) for answer in answers])
     seen = concatenate(answers)
-    found = _Seen(seen.boxes + windows[:, [0, 1, 0, 1]][tiles], seen.scores, seen.labels, tiles, grid)
+    found = _Seen(seen, tiles, grid)
 
     objects = sorted(map(found.pieces, found.groups()))
     rows = np.array([pieces[0] for pieces in objects], np.int64)
@@ -51,8 +53,20 @@ def _one_mask(masks: Maps, boxes: Boxes, pieces: list[int]) -> Map:
     whole, sides = _enclosing(boxes[pieces]), boxes[pieces, 2:] - boxes[pieces, :2]
     # Twice as fine as the largest piece, because resampling blurs.
     counts = np.ceil(2 * len(masks[pieces[0]]) * (whole[2:] - whole[:2]) / sides.max(0)).astype(int)
-    xs, ys = (np.linspace(whole[axis], whole[axis + 2], 2 * counts[axis] + 1)[1::2] for axis in (0, 1))
-    return reduce(np.maximum, (sample(masks[row], boxes[row].tolist(), xs, ys) for row in pieces))
+    return reduce(np.maximum, (_resampled(masks[row], boxes[row], whole, counts) for row in pieces))
+
+
+def _mask_iou(masks: Maps, boxes: Boxes, pair: list[int], low: Boxes, high: Boxes) -> float:
+    """Within the strip between these limits."""
+    window = _enclosing(boxes[pair]).clip(low, high)
+    one, other = (_resampled(masks[row], boxes[row], window, [PROBES] * 2) > 0.5 for row in pair)
+    return float((one & other).sum() / max((one | other).sum(), 1))
+
+
+def _resampled(cells: Map, box: Boxes, window: Boxes, counts: Iterable[int]) -> Map:
+    """A box's map as one that spans another window, with these numbers of columns and rows."""
+    xs, ys = (np.linspace(*window[axis::2], 2 * count + 1)[1::2] for axis, count in enumerate(counts))
+    return sample(cells, box.tolist(), xs, ys)
 
 
 def _suppressed(answer: Answer, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
@@ -71,13 +85,14 @@ def _suppressed(answer: Answer, tiles: Rows, grid: Grid, nms_iou: float) -> NDAr
 class _Seen:
     """Every tile's detections, one to a row, in the image's pixels."""
 
-    def __init__(self, boxes: Boxes, scores: NDArray[np.float32], labels: Rows, tiles: Rows, grid: Grid) -> None:
-        self.boxes, self.scores, self.labels, self.tiles, self.grid = boxes, scores, labels, tiles, grid
+    def __init__(self, seen: Answer, tiles: Rows, grid: Grid) -> None:
+        self.scores, self.labels, self.masks, self.tiles, self.grid = seen.scores, seen.labels, seen.masks, tiles, grid
         self.windows = windows = grid.windows
+        self.boxes: Boxes = seen.boxes + windows[:, [0, 1, 0, 1]][tiles]
         on_border = windows == [*windows[0, :2], *windows[-1, 2:]]
         self.seams = np.where(on_border, [-np.inf, -np.inf, np.inf, np.inf], windows)  # the image's border cuts nothing
         self.edge = EDGE * max(grid.height, grid.width)
-        self.room = self._room(boxes, tiles)
+        self.room = self._room(self.boxes, tiles)
         self.cut = self.room.min(1) < self.edge
 
     def groups(self) -> list[list[int]]:
@@ -115,7 +130,12 @@ class _Seen:
         both = self.windows[[first, second]]
         low, high = np.tile(both[:, :2].max(0), 2), np.tile(both[:, 2:].min(0), 2)
         iou = overlaps(self.boxes[ours].clip(low, high), self.boxes[theirs].clip(low, high))
-        i, j = np.nonzero((iou > SAME_IOU) & (self.labels[ours, None] == self.labels[theirs]))
+        iou *= self.labels[ours, None] == self.labels[theirs]
+        if self.masks is not None:
+            doubtful = (iou > 0) & (iou <= SAME_IOU) & (self.cut[ours, None] | self.cut[theirs])
+            for one, other in np.argwhere(doubtful):
+                iou[one, other] = _mask_iou(self.masks, self.boxes, [ours[one], theirs[other]], low, high)
+        i, j = np.nonzero(iou > SAME_IOU)
         weights = iou[i, j] * self.scores[ours[i]] * self.scores[theirs[j]]
         return list(zip(weights.tolist(), ours[i].tolist(), theirs[j].tolist(), strict=True))
 

@@ -5,13 +5,14 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import msgspec
 import numpy as np
 import yaml
+from numpy.typing import NDArray
 
 from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
@@ -20,6 +21,8 @@ from fpn_det.inference.media import Media, Shot, as_text
 from fpn_det.inference.output import OutputFolder
 from fpn_det.inference.video import VideoWriter
 from fpn_det.metrics.boxes import to_xywh
+from fpn_det.ops.outlines import as_one, outlines
+from fpn_det.ops.rle import Patch, encode
 from fpn_det.records import Classes
 from fpn_det.reports.pictures import colour, to_jpeg
 from fpn_det.schema.prediction import PredictSettings
@@ -38,7 +41,7 @@ class Writer(NamedTuple):
 def choose_writers(
     folder: OutputFolder, classes: Classes, media: Sequence[Media], settings: PredictSettings
 ) -> list[Writer]:
-    coco = Writer(_coco(folder, classes, settings.save_frames), ["predictions.json"])
+    coco = Writer(_coco(folder, classes, settings), ["predictions.json"])
     writers = {
         "coco": [coco],
         "csv": [coco, Writer(_csv(folder), ["predictions.csv"])],
@@ -51,7 +54,7 @@ def choose_writers(
 
 
 @contextmanager
-def _coco(folder: OutputFolder, classes: Classes, save_frames: bool) -> Iterator[Add]:
+def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> Iterator[Add]:
     """The two lists grow side by side, so the second waits in a file of its own."""
     image_ids, ids = count(1), count(1)
 
@@ -62,13 +65,17 @@ def _coco(folder: OutputFolder, classes: Classes, save_frames: bool) -> Iterator
             image["path"] = as_text(shot.media.path)
         else:
             image |= {"video": shot.media.name, "frame": shot.frame, "seconds": round(shot.seconds, 3)}
-            if save_frames:
+            if settings.save_frames:
                 _place_image(folder, "images", shot)
         file.write(b",\n"[image_id == 1 :] + msgspec.json.encode(image))
         boxes = to_xywh(found.boxes.astype(float)).tolist()  # not rounded, so they score as they did in `eval`
-        for box, label, score in zip(boxes, found.labels.tolist(), found.scores.tolist(), strict=True):
+        for box, label, score, patch in zip_longest(
+            boxes, found.labels.tolist(), found.scores.tolist(), found.patches()
+        ):
             row = {"id": (own := next(ids)), "image_id": image_id, "category_id": classes.ids[label], "bbox": box}
             row |= {"area": box[2] * box[3], "iscrowd": 0, "segmentation": [], "score": score}
+            if patch and (area := int(np.count_nonzero(patch.pixels))):
+                row |= {"area": area, "segmentation": _segmentation(patch, height, width, settings.masks)}
             annotations.write(b",\n"[own == 1 :] + msgspec.json.encode(row))
 
     categories = [{"id": own, "name": name} for own, name in zip(classes.ids, classes.names, strict=True)]
@@ -83,6 +90,12 @@ def _coco(folder: OutputFolder, classes: Classes, save_frames: bool) -> Iterator
         annotations.seek(0)
         shutil.copyfileobj(annotations, file)
         file.write(b"\n]}\n")
+
+
+def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
+    if form == "rle":
+        return {"size": [height, width], "counts": encode(patch, height, width).decode()}
+    return [polygon.ravel().tolist() for polygon in outlines(patch)]
 
 
 @contextmanager
@@ -137,22 +150,29 @@ def _element(tag: str, children: dict[str, object]) -> ElementTree.Element:
 
 @contextmanager
 def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
-    """Without scores: labelling tools take five columns."""
+    """Rows of boxes, or from a model with masks rows of polygons. Labelling tools take no column for a score."""
 
     def add(shot: Shot, found: Found) -> None:
         _place_image(folder, "images", shot)
-        boxes = found.boxes / np.tile(shot.pixels.shape[1::-1], 2)
-        centred = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]).tolist()
-        rows = [
-            f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n"
-            for label, (x, y, w, h) in zip(found.labels.tolist(), centred, strict=True)
-        ]
+        if found.maps is None:
+            starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
+            shapes = list(np.stack([(starts + ends) / 2, ends - starts], 1))
+        else:
+            shapes = list(map(_one_polygon, found.patches(), found.boxes))
+        shares = (" ".join(f"{x:.8f}" for x in (shape / found.size[::-1]).ravel().tolist()) for shape in shapes)
+        rows = [f"{label} {numbers}\n" for label, numbers in zip(found.labels.tolist(), shares, strict=True)]
         folder.write(f"labels/{shot.stem}.txt", "".join(rows).encode())
 
     description = {"train": "images", "nc": len(classes), "names": list(classes.names)}
     folder.write("data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False, encoding="utf-8"))
     folder.write("labels/classes.txt", "".join(f"{name}\n" for name in classes.names).encode())
     yield add
+
+
+def _one_polygon(patch: Patch, box: NDArray[np.float32]) -> NDArray[Any]:
+    """A row has room for one, and a file cannot mix them with boxes. So an empty mask becomes its box's outline."""
+    parts = outlines(patch)
+    return as_one(parts) if parts else box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)
 
 
 def _place_image(folder: OutputFolder, inner: str, shot: Shot) -> str:

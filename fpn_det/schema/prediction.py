@@ -12,8 +12,10 @@ class PredictSettings(Section):
     """The lowest score that is written and drawn. Unset: the model's stored thresholds by class, or else 0.5."""
     format: Literal["coco", "csv", "voc", "yolo"] = "coco"
     """`coco` is predictions.json, and `csv` adds predictions.csv. `voc` and `yolo` are a label file for each image."""
+    masks: Literal["polygons", "rle"] = "polygons"
+    """The form of masks in predictions.json: polygons for a labelling tool, or COCO's RLE, which keeps every pixel."""
     pictures: bool = True
-    """Also draw the boxes: a picture for each image, and a video for each video."""
+    """Also draw the detections: a picture for each image, and a video for each video."""
     frame_step: Count = 1
     """Take one frame in this many from a video."""
     save_frames: bool = False

@@ -10,6 +10,7 @@ import pytest
 import fpn_det
 from fpn_det.analysis import page as page_module
 from fpn_det.errors import UserError
+from fpn_det.reports.scores import figure
 from tests.check.sets import CocoSet
 
 NAMES = ["café", "no", "010", "${x}", "<b>", "=1+1", '"><img src=x onerror=alert(1)>', "{{ 7 * 7 }}"]
@@ -186,3 +187,25 @@ def test_a_mistake_is_refused_before_anything_is_written(keys, words):
     with pytest.raises(UserError, match=words):
         evaluate(*keys)
     assert not Path("out").exists()
+
+
+def test_mask_figures_stand_beside_those_of_boxes(scene, show):
+    def triangle(row):
+        x, y, width, height = row["bbox"]
+        return row | {"segmentation": [[x, y, x + width, y, x + width * (row.get("score") == 0.7), y + height]]}
+
+    Path("results.json").write_text(json.dumps(list(map(triangle, scene))))
+    evaluate()
+    assert "Masks are not scored" in show().inner_text("#masks")
+
+    labels = json.loads((file := Path("set/annotations/instances_val.json")).read_text())
+    file.write_text(json.dumps(labels | {"annotations": list(map(triangle, labels["annotations"]))}))
+    metrics, page = evaluate()[0], show()
+    names, segm = page.locator("#classes tbody .name").all_inner_texts(), metrics["segm"]
+    assert 0 < segm["AP"] < metrics["AP"]
+    wanted = [figure(row["AP"]) for row in (*map(segm["per_class"].get, names), segm)]
+    assert page.locator("#classes .mask").all_inner_texts() == wanted
+    assert "All else here judges boxes" in page.inner_text("#masks")
+    for role in "truth", "found":
+        assert page.locator(f".gallery path.{role}").count() == page.locator(f".gallery rect.{role}").count() > 0
+    assert page.eval_on_selector("#classes .scroll", "table => table.scrollWidth <= table.clientWidth")

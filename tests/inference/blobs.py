@@ -1,5 +1,6 @@
 """A network that is right by construction: every patch of one colour on black is an object."""
 
+import cv2
 import numpy as np
 
 from fpn_det.inference.detector import Detector
@@ -19,8 +20,8 @@ def paint(height, width, boxes, labels=None, scores=None):
 class Blobs:
     reads_ahead = False
 
-    def __init__(self, cap):
-        self.cap, self.seen = cap, []
+    def __init__(self, cap, masks):
+        self.cap, self.masks, self.seen = cap, masks, []
 
     def run(self, views):
         for pixels, side in views:
@@ -29,12 +30,18 @@ class Blobs:
             for mark in np.flatnonzero(np.bincount(red.ravel())[1:])[: self.cap] + 1 if red.any() else []:
                 y, x = np.nonzero(red == mark)
                 _, label, score = pixels[y[0], x[0]]
-                rows.append([x.min(), y.min(), x.max() + 1, y.max() + 1, score / 100, label])
-            table = np.array(sorted(rows, key=lambda row: -row[4]), np.float32).reshape(-1, 6)
-            yield Answer(table[:, :4], table[:, 4], table[:, 5].astype(np.int64), table[:, :4])
+                rows.append([x.min(), y.min(), x.max() + 1, y.max() + 1, score / 100, label, mark])
+            table = np.array(sorted(rows, key=lambda row: -row[4]), np.float32).reshape(-1, 7)
+            maps = [_map(red == mark, box) for *box, _, _, mark in table.astype(int)] if self.masks else None
+            yield Answer(table[:, :4], table[:, 4], table[:, 5].astype(np.int64), table[:, :4], maps)
 
 
-def blob_detector(names=("a", "b"), cap=100, thresholds=None, **sizes):
+def _map(mask, box):
+    x1, y1, x2, y2 = box
+    return cv2.resize(mask[y1:y2, x1:x2].astype(np.float32), (28, 28), interpolation=cv2.INTER_AREA)
+
+
+def blob_detector(names=("a", "b"), cap=100, thresholds=None, masks=False, **sizes):
     classes = Classes(tuple(names), tuple(range(5, 5 + len(names))))
-    model = ModelSettings(detect=DetectSettings(max_detections=cap))
-    return Detector(Blobs(cap), InputSettings(**sizes), model, classes, thresholds)
+    model = ModelSettings("mask_rcnn" if masks else "faster_rcnn", detect=DetectSettings(max_detections=cap))
+    return Detector(Blobs(cap, masks), InputSettings(**sizes), model, classes, thresholds)

@@ -81,7 +81,7 @@ def test_retinanet_has_stages_of_its_own(lose, tiny_retinanet, retina_root, key,
 
 
 def test_retinanet_has_no_proposals_to_score(tiny_retinanet, retina_root):
-    with pytest.raises(UserError, match="scores an RPN"):
+    with pytest.raises(UserError, match="RPN"):
         fpn_det.evaluate(tiny_retinanet, [f"data.root={retina_root}", "eval.proposals=true"])
 
 
