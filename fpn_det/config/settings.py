@@ -127,7 +127,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     # Pydantic also puts the names of a union's members in the location.
     key = ".".join(str(part) for part in error["loc"] if "[" not in str(part) and part not in ("int", "float", "str"))
     if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}"
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     if error["type"] == "dataclass_type":
         names = ", ".join(fields_of(follow(key)[1]))
         return f"{key} is a section, not a value. Set one of its keys: {names}"

@@ -39,6 +39,7 @@ class BoxHead(BoxPredictor):
     def __init__(self, channels: int, num_classes: int, settings: RoISettings) -> None:
         hidden = settings.hidden
         super().__init__(hidden, num_classes, settings)
+        self.channels = channels
         self.convs = nn.ModuleList(convolution(channels, channels, 3, settings.norm) for _ in range(settings.convs))
         self.fc1 = nn.Linear(settings.pool_size**2 * channels, hidden)
         self.fc2 = nn.Linear(hidden, hidden) if settings.fcs == 2 else None
@@ -52,8 +53,12 @@ class BoxHead(BoxPredictor):
     def describe(self, rois: Tensor) -> Tensor:
         for conv in self.convs:
             rois = F.relu(conv(rois))
-        hidden = F.relu(self.fc1(rois.permute(0, 2, 3, 1).flatten(1)))
+        hidden = F.relu(self.fc1(self.flatten(rois)))
         return hidden if self.fc2 is None else F.relu(self.fc2(hidden))
+
+    def flatten(self, rois: Tensor) -> Tensor:
+        """By row, column and channel."""
+        return rois.permute(0, 2, 3, 1).flatten(1)
 
 
 class Conv5Head(BoxPredictor):

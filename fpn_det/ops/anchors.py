@@ -42,13 +42,17 @@ class Anchors(nn.Module):
         levels = []
         for shapes, stride, (rows, columns) in zip(self.shapes, self.strides, grids, strict=True):
             step_y, step_x = (padded[0] // rows, padded[1] // columns) if self.like_torchvision else (stride, stride)
-            ys, xs = (torch.arange(count, device=shapes.device) for count in (rows, columns))
-            y, x = torch.meshgrid(ys * step_y, xs * step_x, indexing="ij")
-            centres = torch.stack([x, y, x, y], -1).view(-1, 1, 4).to(shapes.dtype)
-            levels.append((centres + shapes).view(-1, 4))
+            ys, xs = (torch.arange(count, device=shapes.device, dtype=shapes.dtype) for count in (rows, columns))
+            # One row, and then that row moved down: adding along a last axis of 4 is slow.
+            row = (shapes + step_x * xs[:, None, None] * (1 - _is_y(shapes))).flatten()
+            levels.append((row + step_y * ys[:, None] * _is_y(row)).view(-1, 4))
         return levels
 
     def over(self, pyramid: Sequence[Tensor], images: Images) -> tuple[Tensor, list[int]]:
         """All [B, A, 4] anchors of these maps, and how many each level has."""
         levels = self(images.pixels.shape[1:3], [features.shape[-2:] for features in pyramid])
         return torch.cat(levels).expand(len(images.sizes), -1, -1), [level.shape[0] for level in levels]
+
+
+def _is_y(coordinates: Tensor) -> Tensor:
+    return (torch.arange(coordinates.shape[-1], device=coordinates.device) % 2).to(coordinates.dtype)

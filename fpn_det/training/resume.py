@@ -2,15 +2,14 @@
 
 import filecmp
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
+from fpn_det.schema.changes import describe_changes
 from fpn_det.training.folder import RunFolder
 from fpn_det.training.schedule import Length
 from fpn_det.training.state import RunState
@@ -117,15 +116,3 @@ def _best_of_run(path: Path, state: RunState) -> Checkpoint | None:
         if read_state(best := read_checkpoint(path)).id == state.id:
             return best
     return None
-
-
-def describe_changes(old: Any, new: Any, prefix: str = "") -> dict[str, str]:
-    """A sentence for each key in which two groups of settings differ."""
-    before, after = dict(_flatten(asdict(old), prefix)), dict(_flatten(asdict(new), prefix))
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
-    return {key: f"{key} was {before.get(key)} and is now {after.get(key)}" for key in changed}
-
-
-def _flatten(settings: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
