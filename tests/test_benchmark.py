@@ -6,20 +6,33 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
+from torchvision.models.detection import roi_heads
 
 from fpn_det.benchmark import ours, race, theirs
 from fpn_det.benchmark.rows import BREADTH, HEADLINE, Row
 from fpn_det.cli import main
+from fpn_det.models import mask_rcnn
 
 OFFLINE = "model.backbone.pretrained=false", "model.backbone.norm=frozen", "model.backbone.frozen_stages=2"
 TINY = Row("predict", "laptop", (64, 96), batch=2, images=2, overrides=OFFLINE)
 
 
-def test_both_sides_find_the_same_boxes(tmp_path):
-    work = race._prepare(TINY, tmp_path, "cpu")
+@pytest.mark.parametrize("model", ["laptop", "retinanet_laptop", "mask_laptop"])
+def test_both_sides_find_the_same_objects(model, tmp_path):
+    work = race._prepare(replace(TINY, model=model), tmp_path, "cpu")
     [[found, _]], [[expected, _]] = ours.predict(work)(), theirs.predict(work)()
     assert len(found) == len(expected["scores"]) > 10
     assert_close(torch.from_numpy(found.scores), expected["scores"], rtol=0, atol=1e-4)
+    if "masks" in expected:
+        assert found.masks.shape == expected["masks"][:, 0].shape
+
+
+def test_both_sides_learn_from_as_many_masks(tmp_path, monkeypatch):
+    work, counts = race._prepare(replace(TINY, task="step", model="mask_laptop"), tmp_path, "cpu"), []
+    for side, module, loss in (ours, mask_rcnn, "mask_loss"), (theirs, roi_heads, "maskrcnn_loss"):
+        monkeypatch.setattr(module, loss, lambda logits, *_: counts.append(len(logits)) or logits.mean())
+        side.step(work)()
+    assert counts == [TINY.batch * work.settings.model.roi.samples / 4] * 2
 
 
 @pytest.mark.parametrize("task", ["step", "loader", "evaluate", "report", "folder", "score"])

@@ -15,6 +15,7 @@ from fpn_det.data.images import read_image
 from fpn_det.data.loader import TrainingData
 from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.inference.detector import Detector
+from fpn_det.inference.found import Found
 from fpn_det.inference.opening import open_detector
 from fpn_det.structures import Batch, to_device
 from fpn_det.training.step import TrainStep
@@ -31,7 +32,14 @@ def step(work: Workload) -> Turn:
 
 def predict(work: Workload) -> Turn:
     detector, images, batch = _load(work), [read_image(path) for path in work.images("train")], work.row.batch
-    return lambda: [detector(images[start : start + batch]) for start in range(0, len(images), batch)]
+
+    def detect(start: int) -> list[Found]:
+        results = detector(images[start : start + batch])
+        for found in results:
+            _ = found.masks  # they are pasted at first use, and torchvision pastes them always
+        return results
+
+    return lambda: list(map(detect, range(0, len(images), batch)))
 
 
 def loader(work: Workload) -> Turn:
@@ -100,7 +108,7 @@ def _load(work: Workload) -> Detector:
 
 
 def _data(work: Workload) -> TrainingData:
-    split = open_dataset(work.settings.data, 0, ["train"]).splits["train"]
+    split = open_dataset(work.settings.data, 0, ["train"], masks=work.settings.model.has_masks).splits["train"]
     return TrainingData(split, work.settings, torch.device(work.device))
 
 

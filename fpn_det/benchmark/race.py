@@ -13,18 +13,25 @@ import torch
 import torchvision
 
 from fpn_det.benchmark.peer import to_peer, with_peer_conventions
-from fpn_det.benchmark.rows import PRESETS, Row
+from fpn_det.benchmark.rows import MODELS, Row
 from fpn_det.benchmark.side import serve
 from fpn_det.benchmark.workload import Workload
 from fpn_det.config.settings import Overrides, compose
+from fpn_det.data.images import read_image
 from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import build_model, with_detection_cap
+from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.retinanet import RetinaNet
+from fpn_det.ops.resize import stack_images
 from fpn_det.records import Classes, detection_cap
 from fpn_det.weights.checkpoint import Checkpoint
+from fpn_det.weights.class_layers import ANCHOR_SCORES, SCORES
 
 SIDES = "ours", "theirs"
 VAL_SHARE = 8  # an epoch ends with one validation image for this many training images
 GPU_WORKERS = 8
+ANY_OVERLAP = 0.001  # as `positive_iou`, it gives the mask head its full share of RoIs from an untrained RPN
+CANDIDATES = 2000  # pairs of anchor and class that pass a RetinaNet's score threshold
 REST_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work
 LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8}"
 HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB")
@@ -88,10 +95,12 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
         "train.optim.lr=1e-9",  # the two sides keep the same weights, and so the same proposals
         *row.overrides,
     ]
-    settings = compose(PRESETS[row.model], Overrides.read(overrides))
+    settings = compose(MODELS[row.model][0], Overrides.read(overrides))
     settings.model = with_peer_conventions(with_detection_cap(settings.model, detection_cap(row.objects)))
     if settings.train.optim.name == "muon":  # both sides need the same maths
         settings.train.optim.name = "adamw"
+    if settings.model.has_masks:
+        settings.model.roi.positive_iou = ANY_OVERLAP
     work = Workload(row, settings, folder, device)
     if row.task in ("evaluate", "report", "score"):
         work.write_split("val", row.count)
@@ -103,9 +112,20 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
         torch.manual_seed(0)
         model = build_model(settings.model, work.classes)
         load_imagenet_weights(model.backbone, settings.model.backbone)
-        # Five classes are likely, so that there are detections to suppress and to score.
-        model.state_dict()["roi_head.head.classes.bias"][:5] += math.log(work.classes)
+        _encourage(model, work)
         classes = Classes(tuple(map(str, range(work.classes))), tuple(range(1, work.classes + 1)))
         Checkpoint(folder / "ours.pt", model.state_dict(), settings.model, settings.input, classes).write()
         torch.save(to_peer(model.state_dict(), settings.model), folder / "theirs.pth")
     return work
+
+
+@torch.no_grad()
+def _encourage(model: PyramidDetector, work: Workload) -> None:
+    """Raise an untrained model's scores, so that there are detections to suppress and to score."""
+    if isinstance(model, RetinaNet):
+        images = stack_images([torch.from_numpy(read_image(work.images("val")[0]))])
+        weakest = model.head(model.eval().pyramid(images)).logits.flatten().topk(CANDIDATES).values[-1]
+        threshold = torch.tensor(work.settings.model.detect.score_threshold)
+        model.get_parameter(f"{ANCHOR_SCORES}.bias").add_(threshold.logit() - weakest)
+    else:  # five classes are likely
+        model.get_parameter(f"{SCORES}.bias")[:5] += math.log(work.classes)

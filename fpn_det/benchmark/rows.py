@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 
-PRESETS = {"resnet50": "coco_r50_fpn_1x", "laptop": "laptop"}
-CLASSES = {"resnet50": 80, "laptop": 3}
+# A row's word for its model: the preset, and the number of classes.
+MODELS = {
+    "resnet50": ("coco_r50_fpn_1x", 80),
+    "retinanet": ("retinanet_r50_fpn_1x", 80),
+    "mask": ("mask_r50_fpn_1x", 80),
+    "laptop": ("laptop", 3),
+    "retinanet_laptop": ("retinanet_laptop", 3),
+    "mask_laptop": ("mask_laptop", 3),
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,20 @@ HEADLINE = [
     Row("predict", "resnet50", (800, 1216), batch=2),
     Row("step", "laptop", (320, 426), batch=2, images=10),
     Row("predict", "laptop", (320, 426), images=10),
+    Row("step", "retinanet", (800, 1216)),
+    Row("predict", "retinanet", (800, 1216)),
+    Row("step", "mask", (800, 1216)),
+    Row("predict", "mask", (800, 1216)),
 ]
 BREADTH = [
+    Row("step", "retinanet", (800, 1216), batch=2),
+    Row("predict", "retinanet", (800, 1216), batch=2),
+    Row("step", "mask", (800, 1216), batch=2),
+    Row("predict", "mask", (800, 1216), batch=2),
+    Row("step", "retinanet_laptop", (333, 517), batch=2, images=6),
+    Row("predict", "retinanet_laptop", (333, 517), images=6),
+    Row("step", "mask_laptop", (333, 517), batch=2, images=6),
+    Row("predict", "mask_laptop", (333, 517), images=6),
     Row("step", "resnet50", (320, 320), objects=3),
     Row("step", "resnet50", (333, 517), batch=4, objects=3),
     Row("step", "resnet50", (749, 1333), objects=500),

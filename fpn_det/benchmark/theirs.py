@@ -20,7 +20,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
 import fpn_det
-from fpn_det.benchmark.peer import build_peer
+from fpn_det.benchmark.peer import build_peer, first_label
 from fpn_det.benchmark.workload import Turn, Workload, run_python
 
 TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
@@ -117,7 +117,7 @@ def _loader(work: Workload, split: str) -> DataLoader[Any]:
     transforms = v2.Compose([v2.RandomHorizontalFlip(), TO_FLOAT]) if split == "train" else TO_FLOAT
     dataset = CocoDetection(work.folder / split, str(work.annotations(split)), transforms=transforms)
     return DataLoader(
-        wrap_dataset_for_transforms_v2(dataset),
+        wrap_dataset_for_transforms_v2(dataset, {"image_id", *_target_keys(work)}),
         work.row.batch,
         collate_fn=_collate,
         num_workers=work.settings.data.workers or 0,
@@ -125,12 +125,23 @@ def _loader(work: Workload, split: str) -> DataLoader[Any]:
     )
 
 
+def _target_keys(work: Workload) -> list[str]:
+    return ["boxes", "labels", "masks"] if work.settings.model.has_masks else ["boxes", "labels"]
+
+
+def _id_offset(work: Workload) -> int:
+    """The category id of the model's label 0."""
+    return 1 - first_label(work.settings.model)
+
+
 def _collate(samples: list[Any]) -> list[Any]:
     return list(zip(*samples, strict=True))
 
 
 def _move(work: Workload, images: Any, targets: Any) -> tuple[Any, Any]:
-    moved = [{key: target[key].to(work.device) for key in ("boxes", "labels")} for target in targets]
+    moved = [{key: target[key].to(work.device) for key in _target_keys(work)} for target in targets]
+    for target in moved:
+        target["labels"] = target["labels"] - _id_offset(work)
     return [image.to(work.device, non_blocking=True) for image in images], moved
 
 
@@ -154,7 +165,7 @@ def _evaluate(work: Workload, model: Any) -> None:
     results = []
     for images, targets in _loader(work, "val"):
         for found, target in zip(_detect(work, model, images), targets, strict=True):
-            columns = box_convert(found["boxes"], "xyxy", "xywh"), found["scores"], found["labels"]
+            columns = box_convert(found["boxes"], "xyxy", "xywh"), found["scores"], found["labels"] + _id_offset(work)
             for box, score, label in zip(*(column.tolist() for column in columns), strict=True):
                 results.append({"image_id": target["image_id"], "bbox": box, "score": score, "category_id": label})
     if results:  # pycocotools fails on none

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fpn_det.benchmark.rows import CLASSES, Row
+from fpn_det.benchmark.rows import MODELS, Row
 from fpn_det.schema import Settings
 
 RESULTS_PER_IMAGE = 100
+CORNERS = 24  # of an object's outline
 
 Turn = Callable[[], object]
 
@@ -29,7 +30,7 @@ class Workload:
 
     @property
     def classes(self) -> int:
-        return CLASSES[self.row.model]
+        return MODELS[self.row.model][1]
 
     def annotations(self, split: str) -> Path:
         return self.folder / "annotations" / f"instances_{split}.json"
@@ -46,7 +47,8 @@ class Workload:
         for image in range(1, count + 1):
             images.append({"id": image, "file_name": f"{image:06}.jpg", "height": height, "width": width})
             boxes, labels = self._boxes(rng, self.row.objects), rng.integers(self.classes, size=self.row.objects)
-            objects += _records(image, boxes, labels, area=boxes[:, 2] * boxes[:, 3])
+            outlines = {"segmentation": _ellipses(boxes)} if self.settings.model.has_masks else {}
+            objects += _records(image, boxes, labels, area=boxes[:, 2] * boxes[:, 3], **outlines)
             if self.row.task == "score":
                 # Half of the detections lie near an object, and the others anywhere.
                 near = rng.integers(len(boxes), size=RESULTS_PER_IMAGE // 2)
@@ -86,6 +88,13 @@ class Workload:
 
 def run_python(*arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], check=True)
+
+
+def _ellipses(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each x y w h box, a list of one polygon that touches its sides."""
+    angles = np.linspace(0, 2 * np.pi, CORNERS, endpoint=False)
+    shares = (1 + np.c_[np.cos(angles), np.sin(angles)]) / 2
+    return (boxes[:, None, :2] + shares * boxes[:, None, 2:]).reshape(len(boxes), 1, -1).round(2)
 
 
 def _records(image: int, boxes: NDArray[Any], labels: NDArray[Any], **columns: NDArray[Any]) -> list[dict[str, Any]]:

@@ -24,8 +24,10 @@ TORCHVISION_KEYS = {
     "model.roi.aligned": False,
     "model.detect.min_side": 1e-2,
     "model.roi.smooth_l1_beta": 1 / 9,
+    "model.mask.paste": "torchvision",
     "input.rounding": "torchvision",
 }
+TORCHVISION_RETINANET_KEYS = TORCHVISION_KEYS | {"model.detect.min_side": 0}
 
 
 @dataclass(frozen=True)

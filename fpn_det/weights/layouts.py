@@ -18,7 +18,7 @@ class Layout:
     library: str
     layer: Callable[[list[str], bool], str]  # their name for the parts of ours, or for the norm that follows it
     standardise: Callable[[Weights], Weights]  # gives a layer that has had several names the one that `layer` uses
-    background_first: bool = False  # and with a box of its own, which nothing reads
+    background_first: bool = False  # and with a box and a mask of its own, which nothing reads
 
     def key(self, ours: str) -> str:
         *parts, tensor = ours.split(".")
@@ -50,6 +50,16 @@ def _torchvision(parts: list[str], norm: bool) -> str:
             return f"roi_heads.box_head.fc{int(fc[2:]) + 5}"
         case "roi_head", "head", output:
             return f"roi_heads.box_predictor.{'cls_score' if output == 'classes' else 'bbox_pred'}"
+        case "mask_head", "convs", index:
+            return f"roi_heads.mask_head.{index}.{int(norm)}"
+        case "mask_head", output:
+            return f"roi_heads.mask_predictor.{'conv5_mask' if output == 'enlarge' else 'mask_fcn_logits'}"
+        case "neck", extra:
+            return f"backbone.fpn.extra_blocks.{extra}"
+        case "head", tower, index:
+            return f"head.{'classification' if tower == 'class_convs' else 'regression'}_head.conv.{index}.{int(norm)}"
+        case "head", output:
+            return "head.classification_head.cls_logits" if output == "classes" else "head.regression_head.bbox_reg"
     return ".".join(parts)
 
 
@@ -71,6 +81,10 @@ def _detectron2(parts: list[str], norm: bool) -> str:
             return f"roi_heads.box_head.conv{int(index) + 1}{suffix}"
         case "roi_head", "head", "fc1" | "fc2" as fc:
             return f"roi_heads.box_head.{fc}"
+        case "mask_head", "convs", index:
+            return f"roi_heads.mask_head.mask_fcn{int(index) + 1}{suffix}"
+        case "mask_head", output:
+            return f"roi_heads.mask_head.{'deconv' if output == 'enlarge' else 'predictor'}"
     return _torchvision(parts, norm)
 
 
@@ -91,6 +105,10 @@ def _mmdetection(parts: list[str], norm: bool) -> str:
             return f"roi_head.bbox_head.shared_fcs.{int(fc[2:]) - 1}"
         case "roi_head", "head", output:
             return f"roi_head.bbox_head.fc_{'cls' if output == 'classes' else 'reg'}"
+        case "mask_head", "convs", index:
+            return f"roi_head.mask_head.convs.{index}.{inner}"
+        case "mask_head", output:
+            return f"roi_head.mask_head.{'upsample' if output == 'enlarge' else 'conv_logits'}"
     return ".".join(parts)
 
 
@@ -108,6 +126,10 @@ def _standard_torchvision(weights: Weights) -> Weights:
     linear = [found for key in weights if (found := re.fullmatch(r"(roi_heads\.box_head\.(\d+))\.weight", key))]
     linear.sort(key=lambda found: int(found[2]))
     names = {block: f"{block}.0" for block in blocks} | {"rpn.head.conv": "rpn.head.conv.0.0"}
+    for index in range(8):
+        names[f"roi_heads.mask_head.mask_fcn{index + 1}"] = f"roi_heads.mask_head.{index}.0"
+        for tower in "head.classification_head.conv", "head.regression_head.conv":
+            names[f"{tower}.{2 * index}"] = f"{tower}.{index}.0"
     return _renamed(weights, names | {found[1]: f"roi_heads.box_head.fc{n}" for n, found in enumerate(linear, 6)})
 
 
