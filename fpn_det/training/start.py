@@ -8,12 +8,13 @@ import torch
 
 from fpn_det.data.loader import largest_input
 from fpn_det.data.tiles import detection_cap, in_tiles
+from fpn_det.errors import UserError
 from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import with_detection_cap
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
-from fpn_det.training.resume import describe_changes
+from fpn_det.schema.changes import describe_changes
 from fpn_det.weights.adoption import ANCHOR_KEYS, adopt_architecture, adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint
 from fpn_det.weights.importing import read_weights
@@ -34,6 +35,11 @@ def follow_init(
     if not asked.init:
         return asked, None
     first = read_weights(asked.init, asked, [key for key in ANCHOR_KEYS if key in chosen])
+    if asked.model.has_rpn and not first.model_settings.has_rpn and "model.kind" not in chosen:
+        raise UserError(
+            f"init={asked.init} is a RetinaNet, and this run is not. Add model.kind=retinanet to train one, "
+            f"or model.kind={asked.model.kind} to take only the backbone."
+        )
     settings = adopt_architecture(asked, first, chosen)
     if taken := describe_changes(asked, settings):
         log.info(f"To suit init: {'; '.join(taken.values())}.")
