@@ -35,7 +35,7 @@ class Sample(NamedTuple):
         if self.masks is None:
             return self
         moved = list(map(move, self.masks, self.boxes))
-        left = [new.pixels.any() or not old.pixels.size for old, new in zip(self.masks, moved, strict=True)]
+        left = [bool(new.pixels.any()) or not old.pixels.size for old, new in zip(self.masks, moved, strict=True)]
         return self._replace(masks=moved).select(np.flatnonzero(left))
 
 

@@ -126,6 +126,8 @@ def _build_all(
         report = findings.within(name)
         names = choose_classes(draft, settings, report) if names is None else names
         own_classes, category_labels = align_labels(draft, names, settings, report)
+        if settings.crowds_as_objects:
+            draft.objects.crowd[:] = False
         check_boxes(draft, report)
         if masks:
             draw_masks(draft, training and name == "train", report)
@@ -172,7 +174,7 @@ def _check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
     """CVAT marks every object that was drawn as a mask as a crowd."""
     labels, size = split.objects.labels, len(split.classes)
     crowds, totals = np.bincount(labels[split.objects.crowd], minlength=size), np.bincount(labels, minlength=size)
-    action = "They are neither taught nor scored. If they are single objects, drawn as masks, set iscrowd to 0."
+    action = "They are neither taught nor scored. If they are single objects, add data.crowds_as_objects=true."
     for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
         what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
         findings.add("warning", "many_crowds", draft.source, what, action)

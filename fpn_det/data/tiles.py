@@ -95,7 +95,7 @@ def in_tiles(split: Split, settings: InputSettings) -> Split:
         np.minimum(split.sizes, settings.tile)[images],
         split.ignore_exif[images],
         np.concatenate([[0], *counts]).cumsum(),
-        replace(split.objects[np.concatenate(rows)], boxes=np.concatenate(boxes)),
+        replace(split.objects[np.concatenate(rows)], boxes=np.concatenate(boxes), masks=None),  # cut from `whole`
         whole=split,
         images=images,
         corners=np.concatenate(windows)[:, [1, 0]],

@@ -27,14 +27,14 @@ def coco_figures(split: Split, predictions: Predictions, cap: int, scorer: Score
     objects = split.objects
     images = _rows({"id": image_ids, "height": split.sizes[:, 0], "width": split.sizes[:, 1]})
     categories = [{"id": number, "name": name} for number, name in enumerate(split.classes.names, 1)]
-    truth = {
+    truth: Columns = {
         "id": np.arange(len(objects)) + 1,
         "image_id": image_ids[split.owners],
         "category_id": objects.labels + 1,
         "area": np.where(objects.difficult, IGNORED_AREA, objects.areas),
         "iscrowd": objects.crowd,
     }
-    found = {
+    found: Columns = {
         "image_id": image_ids[predictions.images],
         "category_id": predictions.labels + 1,
         "score": predictions.scores,

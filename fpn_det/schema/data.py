@@ -30,6 +30,8 @@ class DataSettings(Section):
     """New names for classes, as `{puppy: dog, Dog: dog}`. Classes given one name are merged."""
     one_class: bool = False
     """Take all the classes that are kept as one, called `object`."""
+    crowds_as_objects: bool = False
+    """Take what is marked `iscrowd` as single objects. CVAT marks so every mask that was painted with a brush."""
     val_fraction: Annotated[float, Gt(0), Lt(1)] = 0.2
     """The share of the training images held out when there is no validation split (at most 5,000 images)."""
     rescale_boxes: bool = False

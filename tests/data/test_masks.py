@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 from pycocotools import mask as reference
 
 from fpn_det.data.dataset import open_dataset
@@ -108,6 +109,22 @@ def test_masks_that_are_empty_or_away_from_their_boxes_are_named(tmp_path):
     assert [problem.kind for problem in few.problems] == ["empty_mask", "mask_outside_box"]
     few.raise_if_unusable()
     assert problems(load(with_fields(tmp_path, *[doubled] * 5)), "mask_outside_box")[0].severity == "error"
+
+
+def test_painted_masks_that_are_marked_as_crowds_can_be_taken_as_objects(tmp_path):
+    root = with_fields(tmp_path, *[{"segmentation": RLE, "iscrowd": 1, "category_id": 1}] * 5)
+    assert "data.crowds_as_objects=true" in problems(load(root), "many_crowds")[0].action
+    assert len(load(root, crowds_as_objects=True).splits["train"][0].teachable_masks()) == 5
+
+
+@pytest.mark.parametrize("stored", [(WIDTH, HEIGHT), (HEIGHT, WIDTH)])
+def test_a_mask_lies_in_the_frame_that_was_annotated_however_exif_turns_it(tmp_path, stored):
+    root, exif = with_fields(tmp_path, {"segmentation": RLE}), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", stored).save(root / "train/a.jpg", exif=exif)
+    [record], [bitmap] = load(root).splits["train"], bitmaps(load(root))
+    assert read_image(record.path, record.ignore_exif).shape[:2] == bitmap.shape
+    assert np.array_equal(bitmap, FILLED)
 
 
 def test_a_polygon_past_the_edge_is_clipped(tmp_path):
