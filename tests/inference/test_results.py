@@ -143,12 +143,7 @@ def test_class_names_stay_text(capsys):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_other_encodings_and_spellings_give_the_same_result(encoding):
-    row = found(
-        category_id="1",
-        bbox=["10", "1e1", "100,0", 100],
-        score="0.9",
-        segmentation={"size": [480, 640], "counts": [480 * 640]},
-    )
+    row = found(category_id="1", bbox=["10", "1e1", "100,0", 100], score="0.9", extra={"size": [1, 1]})
     evaluate([truth()], json.dumps([row], indent=1).replace("\n", "\r\n").encode(encoding))
     assert written() == [found()]
 
