@@ -16,14 +16,14 @@ from fpn_det.inference.torch_network import TorchNetwork
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
 
-PIXELS, SCORE = 0.5, 0.001
+PIXELS, SCORE, MASK = 0.5, 0.001, 0.01
 NEAR_TIES = 0.02  # the share of detections that may differ: rounding decides between boxes of almost equal score
 NO_FLOOR = -1.0
 
-Answers = dict[str, Answer]
+Probes, Answers = dict[str, View], dict[str, Answer]
 
 
-def probes(sizes: InputSettings) -> dict[str, NDArray[np.uint8]]:
+def paint_probes(sizes: InputSettings) -> Probes:
     """Some must be enlarged and some shrunk. Only the blank one has flat areas, where all scores tie."""
     rng, side = np.random.default_rng(0), sizes.inference_side
 
@@ -32,7 +32,7 @@ def probes(sizes: InputSettings) -> dict[str, NDArray[np.uint8]]:
         picture = cv2.resize(np.vstack([np.hstack(row) for row in tiles]), (int(width), int(height)))
         return (picture + rng.normal(0, 8, picture.shape)).clip(0, 255).astype(np.uint8)
 
-    return {
+    images = {
         "portrait": scenes(1.5 * side + 5, 1.2 * side + 1),
         "landscape": scenes(0.6 * side + 3, 0.9 * side + 7),
         "tiny": scenes(13, 17),
@@ -40,20 +40,20 @@ def probes(sizes: InputSettings) -> dict[str, NDArray[np.uint8]]:
         "crowded": scenes(side + 9, side + 9, count=6),
         "blank": np.full((side // 2, side // 2 + 1, 3), 255, np.uint8),
     }
+    return {name: View(image, side) for name, image in images.items()}
 
 
-def ask(network: Network, sizes: InputSettings) -> Answers:
-    images = probes(sizes)
-    return dict(zip(images, network.run(View(image, sizes.inference_side) for image in images.values()), strict=True))
+def ask(network: Network, probes: Probes) -> Answers:
+    return dict(zip(probes, network.run(probes.values()), strict=True))
 
 
-def ask_checkpoint(checkpoint: Checkpoint) -> Answers:
+def ask_checkpoint(checkpoint: Checkpoint, probes: Probes) -> Answers:
     """The plain model's best guesses however low they score, so that there is always something to compare."""
     model = checkpoint.model_settings
     eager = replace(checkpoint, model_settings=replace(model, detect=replace(model.detect, score_threshold=NO_FLOOR)))
     network = TorchNetwork.from_checkpoint(eager, "cpu", fast=False)
     with _FirstOfEquals():
-        return ask(network, checkpoint.input_settings)
+        return ask(network, probes)
 
 
 class _FirstOfEquals(TorchFunctionMode):
@@ -85,17 +85,21 @@ class Agreement:
 def compare(expected: Answers, found: Answers) -> Agreement:
     compared = {name: len(answer.scores) + len(found[name].scores) for name, answer in expected.items()}
     # Any place on a blank image is as good as another.
-    reach = {name: np.inf if name == "blank" else PIXELS for name in expected}
-    return Agreement(compared, {name: count_unmatched(expected[name], found[name], reach[name]) for name in expected})
+    unmatched = {name: count_unmatched(expected[name], found[name], anywhere=name == "blank") for name in expected}
+    return Agreement(compared, unmatched)
 
 
-def count_unmatched(first: Answer, second: Answer, pixels: float = PIXELS) -> int:
+def count_unmatched(first: Answer, second: Answer, anywhere: bool = False) -> int:
     """The detections of either side that have no twin on the other."""
 
     def lonely(ours: Answer, theirs: Answer) -> Iterator[bool]:
-        for box, score, label in zip(ours.boxes, ours.scores, ours.labels, strict=True):
-            near = (abs(theirs.boxes - box) <= pixels).all(1) & (abs(theirs.scores - score) <= SCORE)
-            yield not (near & (theirs.labels == label)).any()
+        for row, (box, score, label) in enumerate(zip(ours.boxes, ours.scores, ours.labels, strict=True)):
+            near = anywhere | (abs(theirs.boxes - box) <= PIXELS).all(1)
+            twins = np.flatnonzero(near & (abs(theirs.scores - score) <= SCORE) & (theirs.labels == label))
+            if ours.masks is None or theirs.masks is None:
+                yield not len(twins) or ours.masks is not theirs.masks
+            else:
+                yield not any(anywhere or abs(theirs.masks[twin] - ours.masks[row]).max() <= MASK for twin in twins)
 
     return sum(lonely(first, second)) + sum(lonely(second, first))
 

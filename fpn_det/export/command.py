@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.errors import UserError
-from fpn_det.export.agreement import NO_FLOOR, PIXELS, SCORE, ask, ask_checkpoint, compare, is_part_above
+from fpn_det.export.agreement import (
+    MASK,
+    NO_FLOOR,
+    PIXELS,
+    SCORE,
+    ask,
+    ask_checkpoint,
+    compare,
+    is_part_above,
+    paint_probes,
+)
 from fpn_det.export.int8_cost import open_data, report_cost
 from fpn_det.files import atomic_write
 from fpn_det.inference.exported import Exported, ExportedNetwork, import_extra, read_exported
@@ -124,10 +134,11 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
     from fpn_det.export.graph import with_constant
 
     eager = replace(exported, content=with_constant(model, "score_floor", NO_FLOOR))
-    expected, floor = ask_checkpoint(checkpoint), exported.model_settings.detect.score_threshold
+    probes = paint_probes(checkpoint.input_settings)
+    expected, floor = ask_checkpoint(checkpoint, probes), exported.model_settings.detect.score_threshold
 
     def answers(file: Exported, runtime: Runtime) -> dict[str, Answer]:
-        return ask(ExportedNetwork(file, runtime=runtime), file.input_settings)
+        return ask(ExportedNetwork(file, runtime=runtime), probes)
 
     found = answers(eager, "onnxruntime")
     agreement = compare(expected, found)
@@ -136,7 +147,8 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
             f"On onnxruntime, the graph of {checkpoint.path} does not give the checkpoint's results: {agreement}. "
             "Nothing was written. Use the checkpoint itself, or a model with another model.backbone.name."
         )
-    show(f"Boxes within {PIXELS} px and scores within {SCORE}, on {', '.join(expected)} images:")
+    masks = f", masks within {MASK}" * checkpoint.model_settings.has_masks
+    show(f"Boxes within {PIXELS} px{masks} and scores within {SCORE}, on {', '.join(expected)} images:")
     show(f"  onnxruntime  {agreement}")
     if exported.input_settings.antialias:
         log.warning("OpenVINO ignores input.antialias, so run the file on onnxruntime, or set that key to false.")

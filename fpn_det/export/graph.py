@@ -1,6 +1,6 @@
 """Trace a plain model, with its resizing, into an ONNX graph for an image of any size."""
 
-from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import onnx
@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from fpn_det.errors import UserError
-from fpn_det.export.operators import OPSET, TRANSLATIONS, make_traceable, resize_and_pad
+from fpn_det.export.operators import OPSET, TRANSLATIONS, places, prepare
 from fpn_det.export.sizes import ResizedSize
+from fpn_det.export.swaps import OnnxSelection, make_traceable
 from fpn_det.ops.boxes import clip_boxes
 from fpn_det.ops.resize import COARSEST_STRIDE
 from fpn_det.structures import Images
 from fpn_det.weights.checkpoint import Checkpoint
 
-OUTPUTS = {"boxes": [4], "scores": [], "labels": []}  # the shape of each, for one detection
+OUTPUTS = "boxes", "scores", "labels", "masks"  # the last for a model that has them
 
 
 class WholeDetector(nn.Module):
@@ -28,19 +29,19 @@ class WholeDetector(nn.Module):
         self.resized_size = ResizedSize(checkpoint.input_settings)
         make_traceable(self.model)
 
-    def forward(self, image: Tensor, padded: Tensor, score_floor: Tensor, thresholds: Tensor) -> tuple[Tensor, ...]:
-        """`padded` stands in for the last output, and `trace` joins the two.
+    def forward(self, image: Tensor, planes: Tensor, score_floor: Tensor, thresholds: Tensor) -> tuple[Tensor, ...]:
+        """`planes` stands in for the first output, and `trace` joins the two.
 
         The network is thus traced at plain multiples of 32, not at formulas of the image's sides.
         """
-        size, own = self.resized_size(image), torch.tensor(image.shape[:2])
-        head = self.model.select
-        head.settings = replace(head.settings, score_threshold=score_floor)  # type: ignore[arg-type]
-        boxes, scores, labels, valid = (part[0] for part in self.model.detect(Images(padded, size[None]))[:4])
-        boxes = clip_boxes(boxes[None] * own.flip(0).repeat(2) / size.flip(0).repeat(2), own[None])[0]
-        kept = (valid & (scores >= thresholds[labels])).nonzero()[:, 0]
-        found = (part.index_select(0, kept) for part in (boxes, scores, labels))
-        return *found, resize_and_pad(image, size, padded, self.antialias)
+        size, own, backbone = self.resized_size(image), torch.tensor(image.shape[:2]), self.model.backbone
+        statistics = backbone.mean[:, None, None], backbone.std[:, None, None]
+        cast(OnnxSelection, self.model.select).limit(score_floor, thresholds)
+        boxes, scores, labels, valid, masks = self.model.detect(Images(planes.permute(0, 2, 3, 1), size[None]))
+        boxes = clip_boxes(boxes * own.flip(0).repeat(2) / size.flip(0).repeat(2), own[None])
+        kept = places(valid[0])
+        found = (part[0].index_select(0, kept) for part in (boxes, scores, labels, masks) if part is not None)
+        return prepare(planes, image, size, *statistics, self.antialias), *found
 
 
 def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
@@ -49,19 +50,16 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
         "score_floor": torch.tensor([checkpoint.model_settings.detect.score_threshold]),
         "thresholds": torch.zeros(len(checkpoint.classes)),
     }
-    image, padded = (
-        torch.zeros(37, 53, 3, dtype=torch.uint8),
-        torch.zeros(1, 7 * COARSEST_STRIDE, 9 * COARSEST_STRIDE, 3),
-    )
+    image = torch.zeros(37, 53, 3, dtype=torch.uint8)
+    planes = torch.zeros(1, 3, 7 * COARSEST_STRIDE, 9 * COARSEST_STRIDE)
     rows, columns = (COARSEST_STRIDE * Dim(name, min=1) for name in ("rows", "columns"))
     whole = WholeDetector(checkpoint).eval()
     try:
         program = torch.onnx.export(
             whole,
-            (image, padded, *constants.values()),
-            input_names=["image", "padded", *constants],
-            output_names=[*OUTPUTS, "prepared"],
-            dynamic_shapes=({0: Dim("height"), 1: Dim("width")}, {1: rows, 2: columns}, None, None),
+            (image, planes, *constants.values()),
+            input_names=["image", "planes", *constants],
+            dynamic_shapes=({0: Dim("height"), 1: Dim("width")}, {2: rows, 3: columns}, None, None),
             custom_translation_table=TRANSLATIONS,
             opset_version=OPSET,
             dynamo=True,
@@ -77,12 +75,13 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
     graph = program.model.graph
     _, stand_in, *settable = graph.inputs
     del graph.inputs[1:]
-    ir.convenience.replace_all_uses_with(stand_in, graph.outputs.pop())
+    ir.convenience.replace_all_uses_with(stand_in, graph.outputs.pop(0))
     for value, tensor in zip(settable, constants.values(), strict=True):
         value.const_value = ir.tensor(tensor.numpy(), name=value.name)
         graph.register_initializer(value)
-    for output, shape in zip(graph.outputs, OUTPUTS.values(), strict=True):
-        output.shape = ir.Shape(["detections", *shape])
+    for output, name in zip(graph.outputs, OUTPUTS, strict=False):
+        assert output.shape is not None
+        output.name, output.shape = name, ir.Shape(["detections", *output.shape[1:]])
     graph.sort()
     return _without_notes(ir.to_proto(program.model))
 

@@ -13,6 +13,7 @@ from fpn_det.inference.evaluation import evaluate_split
 from fpn_det.inference.exported import Exported
 from fpn_det.inference.opening import open_detector
 from fpn_det.inference.sources import read_pixels
+from fpn_det.metrics.scoring import flat_figures, headline
 from fpn_det.progress import show
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -21,6 +22,7 @@ from fpn_det.weights.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 TIMED_TURNS = 5
+COLUMNS = {"AP": "AP", "AP50": "AP50", "AP75": "AP75", "segm_AP": "mask AP"}
 
 
 def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]:
@@ -29,7 +31,8 @@ def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]
     if not (data.root or data.generated or data.train.annotations):
         raise UserError("export.int8 is calibrated on your training images. Add data.root=DIR.")
     wanted = ["train", data.split]
-    dataset = open_dataset(data, settings.seed, wanted, classes=checkpoint.classes, held_out=checkpoint.held_out)
+    classes, held_out, masks = checkpoint.classes, checkpoint.held_out, checkpoint.model_settings.has_masks
+    dataset = open_dataset(data, settings.seed, wanted, classes=classes, held_out=held_out, masks=masks)
     dataset.raise_if_unusable()
     log.info("%s", dataset.summary())
     return dataset.splits["train"], dataset.splits[data.split]
@@ -48,17 +51,21 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
             detector(image)
             turns.append(time.perf_counter() - begun)
 
-    keys = [key for key in ("AP", "AP50", "AP75") if metrics[0].get(key) is not None]
-    table = Table("", *(Column(name, justify="right") for name in [*keys, "ms an image", "MB"]), box=None)
-    for (name, file), figures, turns in zip(files.items(), metrics, seconds, strict=True):
+    figures = [{COLUMNS[k]: v for k, v in flat_figures(m).items() if k in COLUMNS and v is not None} for m in metrics]
+    table = Table("", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
+    for (name, file), row, turns in zip(files.items(), figures, seconds, strict=True):
         latency, size = f"{1000 * statistics.median(turns[1:]):.1f}", f"{len(file.content) / 1e6:.1f}"
-        table.add_row(name, *(f"{figures[key]:.3f}" for key in keys), latency, size)
+        table.add_row(name, *(f"{figure:.3f}" for figure in row.values()), latency, size)
     show(f"\n{split.name}, {len(split):,} images, {metrics[0]['protocol']} protocol, on {runtime}:")
     show(table)
-    if not keys:
+    if reason := metrics[0].get("segm_skipped"):
+        log.warning("What int8 costs the masks is unknown: %s.", reason)
+    if not figures[0]:
         raise UserError(f"{split.name} has no objects, so the cost of int8 is unknown. Choose another data.split.")
-    if (loss := metrics[0][keys[0]] - metrics[1][keys[0]]) > settings.export.max_ap_loss:
+    judged = figures[0].keys() & {headline(metrics[0]), "mask AP"}
+    loss, key = max((figures[0][key] - figures[1][key], key) for key in judged)
+    if loss > settings.export.max_ap_loss:
         raise UserError(
-            f"int8 loses {loss:.3f} {keys[0]}, which is more than export.max_ap_loss={settings.export.max_ap_loss}. "
+            f"int8 loses {loss:.3f} {key}, which is more than export.max_ap_loss={settings.export.max_ap_loss}. "
             "Nothing was written. Export without export.int8, or raise that limit."
         )

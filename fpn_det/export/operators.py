@@ -1,7 +1,7 @@
-"""What the exporter cannot trace, in ONNX's standard operators, and swapping that into a plain model.
+"""What the exporter cannot trace, in ONNX's standard operators.
 
-Each is a torch operator that has only an output shape, and a function that writes its ONNX nodes. So no size in the
-trace depends on the data. All of them serve a batch of one.
+Each is a torch operator that has only an output shape, and a function that writes its ONNX nodes. All of them serve a
+batch of one.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,17 +11,12 @@ import torch
 from onnx import TensorProto
 from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops.core import aten_expand
-from timm.layers import unfreeze_batch_norm_2d
-from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
+from torch import Tensor
 
-from fpn_det.ops.nms import NMS
 from fpn_det.ops.resize import COARSEST_STRIDE
-from fpn_det.ops.roi_align import PyramidRoIAlign
 
 OPSET = 18
 LOWEST_SCORE = -1e30  # of a box that takes no part in NMS
-GROUPS_IN_A_ROW = 8
 
 op: Any = opset18
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -42,17 +37,34 @@ def _ints(*values: int) -> Any:
     return op.Constant(value_ints=values)
 
 
-@_operator("(Tensor image, Tensor size, Tensor like, bool antialias) -> Tensor", lambda *a: torch.empty_like(a[2]))
-def resize_and_pad(image: Any, size: Any, like: Any, antialias: bool) -> Any:
-    """A uint8 [H, W, 3] image at the [2] `size`, as `ops.resize` makes it: float [1, H', W', 3]."""
-    # Three planes to resize, and whole rows to pad: a last axis of 3 makes OpenVINO go pixel by pixel.
+def _places(wanted: Any) -> Any:
+    return op.Squeeze(op.NonZero(wanted), _ints(0))
+
+
+@_operator(
+    "(Tensor like, Tensor image, Tensor size, Tensor mean, Tensor std, bool antialias) -> Tensor",
+    lambda like, *_: torch.empty_like(like),
+)
+def prepare(like: Any, image: Any, size: Any, mean: Any, std: Any, antialias: bool) -> Any:
+    """A uint8 [H, W, 3] image resized to the [2] `size`, normalised and padded: [1, 3, H', W']."""
+    # As three planes without a batch, or OpenVINO puts the 3 channels last and goes pixel by pixel.
     planes = op.Cast(op.Transpose(image, perm=[2, 0, 1]), to=TensorProto.FLOAT)
     resized = op.Resize(planes, None, None, op.Concat(_ints(3), size, axis=0), mode="linear", antialias=int(antialias))
-    rows = op.Flatten(op.Transpose(resized, perm=[1, 2, 0]))
     stride = _ints(COARSEST_STRIDE)
-    margins = op.Mod(op.Sub(stride, op.Mod(size, stride)), stride)
-    padded = op.Pad(rows, op.Concat(_ints(0, 0), op.Mul(margins, _ints(1, 3)), axis=0))
-    return op.Reshape(padded, op.Concat(_ints(1), op.Add(size, margins), _ints(3), axis=0))
+    # Told the least size, OpenVINO sees that a lateral and its enlarged map are alike, and adds them without copies.
+    whole = op.Mul(op.Max(op.Div(op.Add(size, _ints(COARSEST_STRIDE - 1)), stride), _ints(1)), stride)
+    padded = op.Pad(op.Div(op.Sub(resized, mean), std), op.Concat(_ints(0, 0, 0, 0), op.Sub(whole, size), axis=0))
+    return op.Reshape(padded, op.Concat(_ints(1, 3), whole, axis=0))
+
+
+# Traced as two or more, so that no layer makes a special case of one.
+@_operator(
+    "(Tensor wanted) -> Tensor",
+    lambda wanted: wanted.new_empty(torch.library.get_ctx().new_dynamic_size(min=2), dtype=torch.int64),
+)
+def places(wanted: Any) -> Any:
+    """The indices of what is true among [N]."""
+    return _places(wanted)
 
 
 @_operator(
@@ -69,22 +81,19 @@ def suppress(boxes: Any, scores: Any, iou: float, cap: int) -> Any:
 
 @_operator(
     "(Tensor[] pyramid, Tensor boxes, Tensor levels, int finest, int size, int sampling_ratio, bool aligned) -> Tensor",
-    lambda pyramid, boxes, levels, finest, size, *_: boxes.new_empty(boxes.shape[0], size, size, pyramid[0].shape[1]),
+    lambda pyramid, boxes, levels, finest, size, *_: boxes.new_empty(boxes.shape[0], pyramid[0].shape[1], size, size),
 )
 def pool(pyramid: Sequence[Any], boxes: Any, levels: Any, finest: int, size: int, ratio: int, aligned: bool) -> Any:
-    """[N, 4] boxes, each from its own level -> [N, size, size, C]."""
-    grid = {"output_height": size, "output_width": size, "sampling_ratio": ratio}
+    """[N, 4] boxes, each from its own level -> [N, C, size, size]."""
     mode = "half_pixel" if aligned else "output_half_pixel"
-    bins, places = [], []
+    how = {"output_height": size, "output_width": size, "sampling_ratio": ratio, "coordinate_transformation_mode": mode}
+    bins, indices = [], []
     for level, features in enumerate(pyramid, finest):
-        index = op.Squeeze(op.NonZero(op.Equal(levels, _ints(level))), _ints(0))
-        rois, images = op.Gather(boxes, index), op.Mul(index, _ints(0))
-        own = op.RoiAlign(
-            features, rois, images, spatial_scale=2.0**-level, coordinate_transformation_mode=mode, **grid
+        indices.append(index := _places(op.Equal(levels, _ints(level))))
+        bins.append(
+            op.RoiAlign(features, op.Gather(boxes, index), op.Mul(index, _ints(0)), spatial_scale=2.0**-level, **how)
         )
-        bins.append(op.Transpose(own, perm=[0, 2, 3, 1]))  # free just here, where OpenVINO has the channels last
-        places.append(index)
-    _, back = op.TopK(op.Concat(*places, axis=0), op.Shape(levels), largest=0)
+    _, back = op.TopK(op.Concat(*indices, axis=0), op.Shape(levels), largest=0)
     return op.Gather(op.Concat(*bins, axis=0), back)
 
 
@@ -96,33 +105,3 @@ def _expand(values: Any, size: Sequence[Any], implicit: bool = False) -> Any:
 
 
 TRANSLATIONS[torch.ops.aten.expand.default] = _expand
-
-
-class OnnxNMS(NMS):
-    def forward(self, boxes: Tensor, scores: Tensor, groups: Tensor, valid: Tensor, cap: int) -> tuple[Tensor, Tensor]:
-        boxes = torch.where(valid[..., None], boxes, 0)
-        # Each group moves to a cell of its own. In a grid, not a line: small coordinates keep float32's digits.
-        row = (groups / GROUPS_IN_A_ROW).floor()
-        cells = torch.stack([groups - GROUPS_IN_A_ROW * row, row] * 2, 2)
-        index = suppress(boxes + cells * boxes.max(), torch.where(valid, scores, LOWEST_SCORE), self.iou, cap)[None]
-        return index.clamp(min=0), index >= 0
-
-
-class OnnxRoIAlign(PyramidRoIAlign):
-    def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        levels = self.levels(pyramid, boxes[0])
-        return pool(list(pyramid), boxes[0], levels, self.finest, self.size, self.sampling_ratio, self.aligned)[None]
-
-
-SWAPS = {NMS: OnnxNMS, PyramidRoIAlign: OnnxRoIAlign}
-
-
-def make_traceable(model: nn.Module) -> None:
-    """Change a plain model in place. It can then be exported, and no longer run."""
-    for module in model.modules():
-        module.__class__ = SWAPS.get(type(module), type(module))
-    # The exporter folds BatchNorm into the convolution before it, but not the frozen form's scale and shift.
-    for module in model.modules():
-        if isinstance(module, FrozenBatchNorm2d):  # timm expects two attributes that only its own freezing sets
-            module.num_features, module.affine = len(module.weight), True
-    unfreeze_batch_norm_2d(model).eval()

@@ -14,8 +14,8 @@ from fpn_det.inference.sources import read_pixels
 from fpn_det.records import Split
 from fpn_det.schema.model import InputSettings
 
-LAYERS = {"Conv", "Gemm", "MatMul"}
-NOT_FEATURES = {"Shape", "RoiAlign"}  # sizes and boxes pass through these
+LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+NOT_FEATURES = {"Shape", "NonZero", "RoiAlign"}  # sizes and boxes pass through these
 
 
 def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterator[NDArray[np.uint8]]:
@@ -38,19 +38,43 @@ def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onn
     optimizer.fold_constants(folded, should_fold=lambda node: node.op_type == "Cast")
     model = ir.to_proto(folded)
     inner = _network(model.graph)
-    return nncf.quantize(
+    model = nncf.quantize(
         model,
         nncf.Dataset(images, lambda image: {"image": image}),
         subset_size=len(images),
         ignored_scope=nncf.IgnoredScope(names=[node.name for node in model.graph.node if node.name not in inner]),
         advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
     )
+    return _rounded_once(model)
+
+
+def _rounded_once(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Keep the pyramid's maps in int8 from layer to layer. In float32, a pass over P2 costs as much as a 1x1 layer."""
+    changed = ir.from_proto(model)
+    for node in changed.graph:
+        if node.op_type == "RoiAlign" and (rounded := _rounded(node.inputs[0])):
+            node.replace_input_with(0, rounded)
+        elif node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
+            source = node.inputs[0].producer()
+            if source.op_type == "DequantizeLinear" and (again := _rounded(node.outputs[0])):
+                again.replace_all_uses_with(node.outputs[0])
+    optimizer.remove_unused_nodes(changed)
+    return ir.to_proto(changed)
+
+
+def _rounded(value: ir.Value) -> ir.Value | None:
+    """What a value becomes on its way through int8, if it takes one."""
+    pairs = (user.successors()[0] for user in value.consumers() if user.op_type == "QuantizeLinear")
+    return next((dequantise.outputs[0] for dequantise in pairs), None)
 
 
 def _network(graph: onnx.GraphProto) -> set[str]:
     """The layers and the nodes between them. Resizing and all arithmetic on boxes stay in float32."""
-    nodes = [node for node in graph.node if node.op_type not in NOT_FEATURES]
-    after: set[str] = set()
+    pooled = {node.output[0] for node in graph.node if node.op_type == "RoiAlign"}
+    # RoIs count as features once their levels are joined: a level may get none, and then has no range of its own.
+    joins = [node for node in graph.node if node.op_type == "Concat" and node.input[0] in pooled]
+    nodes = [node for node in graph.node if node.op_type not in NOT_FEATURES and node not in joins]
+    after = pooled | {node.output[0] for node in joins}
     before: set[str] = set()
     for node in nodes:
         if node.op_type in LAYERS or after.intersection(node.input):

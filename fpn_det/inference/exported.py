@@ -138,8 +138,8 @@ class ExportedNetwork:
 
     def run(self, views: Iterable[View]) -> Iterator[Answer]:
         for view in views:
-            boxes, scores, labels = self.session(np.ascontiguousarray(view.pixels))
-            yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32))
+            boxes, scores, labels, *masks = self.session(np.ascontiguousarray(view.pixels))
+            yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32), masks[0] if masks else None)
 
 
 def _open_onnxruntime(content: bytes) -> Session:
