@@ -11,7 +11,7 @@ from fpn_det.schema.section import NonNegative, Positive, Section
 @dataclass
 class ConvertSettings(Section):
     classes: list[str] | None = None
-    """The names of the file's classes, in order. Unset: the file's own, COCO's where their number fits, or numbers."""
+    """Its classes in order, with `N/A` for an unused output. Unset: its own, COCO's if they are as many, or numbers."""
     style: Literal["caffe", "pytorch"] | None = None
     """`caffe` is BGR input with the stride on a block's 1x1; `pytorch` is RGB, and on its 3x3. Unset: the library's."""
     mean: Annotated[list[float], Len(3, 3)] | None = None

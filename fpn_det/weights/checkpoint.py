@@ -134,7 +134,10 @@ def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
     path = Path(path).expanduser()
-    content = _load(path)
+    return checkpoint_from(_load(path), path)
+
+
+def checkpoint_from(content: Any, path: Path) -> Checkpoint:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise UserError(f"{path} is not an fpn_det checkpoint. {GIVE_OURS}")
     if content["format"] > FORMAT:

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from fpn_det.schema.model import ModelSettings
+
 SCORES = "roi_head.head.classes"  # with background last
 BOXES = "roi_head.head.deltas"
 MASKS = "mask_head.masks"
@@ -11,6 +13,10 @@ CLASS_LAYERS = SCORES, BOXES, MASKS, ANCHOR_SCORES
 
 def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def serves_all_classes(name: str, model: ModelSettings) -> bool:
+    return {BOXES: model.roi.class_agnostic, MASKS: model.mask.class_agnostic}.get(layer_of(name), False)
 
 
 def by_class(name: str, weight: Tensor, anchors: int) -> Tensor:

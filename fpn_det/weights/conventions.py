@@ -11,8 +11,8 @@ from torch import Tensor
 from fpn_det.ops.boxes import box_sides
 from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.section import Positive
-from fpn_det.weights.foreign import CLASSIFIER, Foreign
-from fpn_det.weights.naming import COCO_SLOTS
+from fpn_det.weights.foreign import Foreign
+from fpn_det.weights.naming import LAST_COCO_ID
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,11 @@ TORCHVISION_KEYS = {
     "input.rounding": "torchvision",
 }
 TORCHVISION_RETINANET_KEYS = TORCHVISION_KEYS | {"model.detect.min_side": 0}
+# What its RetinaNet has unless it is given other arguments.
+TORCHVISION_RETINANET_DEFAULTS = {
+    "model.anchors.sizes": [[int(size * 2 ** (step / 3)) for step in range(3)] for size in (32, 64, 128, 256, 512)],
+    "model.detect.max_detections": 300,
+}
 
 
 @dataclass(frozen=True)
@@ -55,12 +60,13 @@ class Conventions:
 
 
 def torchvision_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
-    conventions = Conventions(STYLES[asked.style or "pytorch"], TORCHVISION_KEYS)
+    keys = TORCHVISION_KEYS if model.has_rpn else TORCHVISION_RETINANET_KEYS | TORCHVISION_RETINANET_DEFAULTS
+    conventions = Conventions(STYLES[asked.style or "pytorch"], keys)
     # A model that is built with the v1 COCO weights has frozen BatchNorm, whose epsilon torchvision then sets to 0.
     like_v1 = model.architecture()["model.backbone.name"] == "resnet50" and not any(
         map(model.has, ["backbone.body.bn1.num_batches_tracked", "neck.laterals.0.norm.weight"])
     )
-    if like_v1 and len(model[CLASSIFIER]) == len(COCO_SLOTS) + 1 and "optimizer" not in model.wrapper:
+    if like_v1 and model.outputs == LAST_COCO_ID + 1 and "optimizer" not in model.wrapper:
         return replace(conventions, norm_eps=0.0)
     if like_v1 and asked.norm_eps is None:
         log.info(f"If {model.path} was trained from torchvision's COCO weights, add convert.norm_eps=0 to match it.")

@@ -29,7 +29,8 @@ def run_conversion(source: Path, settings: Settings, chosen: Collection[str] = (
     if is_checkpoint(content):
         raise UserError(f"{source} is already an fpn_det checkpoint. Use it as it is.")
     told = values_of(settings, [key for key in chosen if key.startswith(("model.", "input."))])
-    replace(import_model(find_model(content, source), settings.convert, told), path=output).write()
+    model = find_model(content, source, masks=told.get("model.kind") != "faster_rcnn")
+    replace(import_model(model, settings.convert, told), path=output).write()
     log.info(f"Wrote {output}. To try it: fpn-det predict {shlex.quote(str(output))} IMAGE")
     return output
 

@@ -1,4 +1,4 @@
-"""Read a Faster R-CNN from a file of ours or of another library."""
+"""Read a detector from a file of ours or of another library."""
 
 import logging
 from collections.abc import Collection
@@ -15,12 +15,13 @@ from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.weights import published
 from fpn_det.weights.adoption import values_of, with_values
-from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse, read_checkpoint
+from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
+from fpn_det.weights.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
 from fpn_det.weights.conventions import NORM_EPS, Conventions, Style, detectron2_conventions, torchvision_conventions
-from fpn_det.weights.foreign import CLASSIFIER, OBJECTNESS, Foreign, find_model
-from fpn_det.weights.layouts import CLASS_LAYERS, DETECTRON2, FIRST_FC, MMDETECTION, STATISTICS, TORCHVISION, Weights
+from fpn_det.weights.foreign import Foreign, find_model
+from fpn_det.weights.layouts import DETECTRON2, FIRST_FC, MMDETECTION, STATISTICS, TORCHVISION, Weights
 from fpn_det.weights.mmdetection import mmdetection_conventions
-from fpn_det.weights.naming import UNUSED, classes_of, name_rows
+from fpn_det.weights.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
 from fpn_det.weights.unpickling import load_inert
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ CONVENTIONS = {
     DETECTRON2: detectron2_conventions,
     MMDETECTION: mmdetection_conventions,
 }
+TITLES = {"faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN", "retinanet": "RetinaNet"}
 # Counters, what follows from the settings, and mmdetection 2's copy of a moving average.
 NOT_WEIGHTS = ("num_batches_tracked", "cell_anchors", "pixel_mean", "pixel_std", "ema_")
 
@@ -38,8 +40,11 @@ def read_weights(source: str | Path, settings: Settings, told: Collection[str]) 
     """`told` are the keys of `settings` that describe a foreign file, where its library's habits do not."""
     path, content = Path(source), open_source(source)
     if is_checkpoint(content):
-        return replace(read_checkpoint(path), training=None)
-    return import_model(find_model(content, path), settings.convert, values_of(settings, told))
+        return replace(checkpoint_from(content, path), training=None)
+    model = find_model(content, path, settings.model.has_masks)
+    # RetinaNet's anchors say nothing of an RPN's, nor the reverse.
+    described = values_of(settings, told) if model.has_rpn == settings.model.has_rpn else {}
+    return import_model(model, settings.convert, described)
 
 
 def open_source(source: str | Path) -> Any:
@@ -52,11 +57,13 @@ def is_checkpoint(content: Any) -> bool:
 
 def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -> Checkpoint:
     """A checkpoint that detects what the model does in its own library."""
-    shown, first_id = model.architecture(), int(model.layout.background_first)
-    conventions = _conventions(model, asked)
-    rows = name_rows(len(model[CLASSIFIER]) - 1, first_id, asked.classes, conventions.names, str(model.path))
-    classes = classes_of(rows, first_id)
-    shown["model.roi.unused_classes"] = len(rows) - len(classes)
+    shown, conventions = model.architecture(), _conventions(model, asked)
+    if model.has_rpn:
+        rows = name_rows(model.outputs - 1, model.first_id, asked.classes, conventions.names, str(model.path))
+        shown["model.roi.unused_classes"] = rows.count(UNUSED)
+    else:  # its scores do not depend on each other, so the unused ones can go
+        rows = name_retinanet_rows(model.outputs, asked.classes, str(model.path))
+    classes = classes_of(rows, model.first_id)
     for key, value in told.items():
         if key in shown and str(shown[key]) != str(value).partition(".")[0]:
             raise UserError(f"{key}={value} does not fit {model.path}, which has {shown[key]}. Leave the key out.")
@@ -68,7 +75,7 @@ def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -
     if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
         raise UserError(f"{model.path} has numbers that are not finite, in {broken[0]}. Use an earlier checkpoint.")
     log.info(
-        f"Read {model.path}: {model.layout.library}'s Faster R-CNN on {shown['model.backbone.name']}, with "
+        f"Read {model.path}: {model.layout.library}'s {TITLES[model.kind]} on {shown['model.backbone.name']}, with "
         f"{len(classes)} classes, {'BGR' if conventions.style.bgr else 'RGB'} input and a BatchNorm epsilon of "
         f"{conventions.norm_eps:g}."
     )
@@ -84,12 +91,6 @@ def _conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
 
 def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights:
     """Every weight under our name and in our order. One too many is as wrong as one too few."""
-    sizes, ratios = len(settings.anchors.sizes[0]), len(settings.anchors.ratios)
-    if len(model[OBJECTNESS]) != sizes * ratios:
-        raise UserError(
-            f"{model.path} has {len(model[OBJECTNESS])} anchors at each position, not {sizes * ratios}. "
-            "Give the model.anchors.sizes (a list for each of five levels) and model.anchors.ratios of its training."
-        )
     with torch.device("meta"):
         expected = build_model(settings, len(rows) - rows.count(UNUSED)).state_dict()
     expected = {name: weight for name, weight in expected.items() if name not in STATISTICS}
@@ -97,13 +98,19 @@ def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights
     read = set(map(model.layout.key, weights))
     if extra := [key for key in model.weights if key not in read and not any(word in key for word in NOT_WEIGHTS)]:
         raise model.unsupported(f"it has {len(extra)} weights of unknown layers, such as {extra[0]}")
+    sizes, ratios = len(settings.anchors.sizes[0]), len(settings.anchors.ratios)
+    if model.anchors != sizes * ratios:
+        raise UserError(
+            f"{model.path} has {model.anchors} anchors at each position, not {sizes * ratios}. "
+            "Give the model.anchors.sizes (a list for each of five levels) and model.anchors.ratios of its training."
+        )
 
     for name, weight in weights.items():
         try:
             if name == FIRST_FC:  # they flatten a RoI channel by channel, and we pixel by pixel
                 weights[name] = weight.unflatten(1, (settings.neck.channels, -1)).mT.flatten(1)
-            elif name.startswith(CLASS_LAYERS):
-                weights[name] = _class_rows(name, weight, rows, model.layout.background_first)
+            elif layer_of(name) in CLASS_LAYERS:
+                weights[name] = _class_rows(name, weight, rows, model)
             elif name.startswith(("rpn.head.objectness.", "rpn.head.deltas.")) and model.layout is DETECTRON2:
                 weights[name] = weight.unflatten(0, (sizes, ratios, -1)).transpose(0, 1).flatten(0, 2)
         except (RuntimeError, IndexError) as error:
@@ -113,14 +120,14 @@ def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights
     return weights | {name: torch.tensor(0) for name in expected if name not in weights}
 
 
-def _class_rows(name: str, weight: torch.Tensor, rows: list[str], background_first: bool) -> torch.Tensor:
-    """The classes, then the unused rows, then background. Only the classes have boxes."""
-    used = [row + background_first for row, label in enumerate(rows) if label != UNUSED]
-    if ".classes." in name:
-        unused = [row + background_first for row, label in enumerate(rows) if label == UNUSED]
-        return weight[[*used, *unused, 0 if background_first else -1]]
-    boxes = weight.unflatten(0, (-1, 4))  # one for each row, or one for all
-    return boxes.expand(len(rows) + background_first, *boxes.shape[1:])[used].flatten(0, 1)
+def _class_rows(name: str, weight: torch.Tensor, rows: list[str], model: Foreign) -> torch.Tensor:
+    """The classes' outputs. A softmax goes on with the unused rows, and then background."""
+    used = [row for row, label in enumerate(rows, model.first_id) if label != UNUSED]
+    if layer_of(name) == SCORES:
+        unused = [row for row, label in enumerate(rows, model.first_id) if label == UNUSED]
+        return weight[[*used, *unused, model.first_id - 1]]
+    outputs = by_class(name, weight, model.anchors)  # for each row, or the same for all
+    return outputs.expand(-1, model.first_id + len(rows), *outputs.shape[2:])[:, used].flatten(0, 2)
 
 
 def _fold_conventions(weights: Weights, conventions: Conventions) -> None:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 Weights = dict[str, Tensor]
 
-CLASS_LAYERS = ("roi_head.head.classes.", "roi_head.head.deltas.")
 FIRST_FC = "roi_head.head.fc1.weight"
 STATISTICS = ("backbone.mean", "backbone.std")  # the others keep them outside the weights
 

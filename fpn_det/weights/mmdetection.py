@@ -41,8 +41,18 @@ REQUIRED = {
     r"model\.roi_head\.bbox_head\.loss_cls\.use_sigmoid": [False],
     r"model\.roi_head\.bbox_head\..*_predictor_cfg\.type": ["Linear"],
 }
+REQUIRED_FOR_MASKS = {
+    r"model\.roi_head\.mask_roi_extractor\.type": ["SingleRoIExtractor"],
+    r"model\.roi_head\.mask_roi_extractor\.roi_layer\.type": ["RoIAlign"],
+    r"model\.roi_head\.mask_head\.type": ["FCNMaskHead"],
+    r"model\.roi_head\.mask_head\.predictor_cfg\.type": ["Conv", "Conv2d"],
+}
 # These leave the weights usable, with somewhat other detections.
-EXPECTED = {TEST_PIPELINE + "keep_ratio": [True], r"(model\.)?test_cfg\.rcnn\.nms\.type": ["nms"]}
+EXPECTED = {
+    TEST_PIPELINE + "keep_ratio": [True],
+    r"(model\.)?test_cfg\.rcnn\.nms\.type": ["nms"],
+    r"(model\.)?test_cfg\.rcnn\.mask_thr_binary": [0.5],
+}
 SETTINGS = {
     "model.anchors.ratios": r"model\.rpn_head\.anchor_generator\.ratios",
     "model.rpn.test_candidates": r"(model\.)?test_cfg\.rpn\.nms_pre",
@@ -50,6 +60,7 @@ SETTINGS = {
     "model.rpn.nms_iou": r"(model\.)?test_cfg\.rpn\.(nms\.iou_threshold|nms_thr)",
     "model.roi.sampling_ratio": r"model\.roi_head\.bbox_roi_extractor\.roi_layer\.(sampling_ratio|sample_num)",
     "model.roi.aligned": r"model\.roi_head\.bbox_roi_extractor\.roi_layer\.aligned",
+    "model.mask.pool_size": r"model\.roi_head\.mask_roi_extractor\.roi_layer\.out(put)?_size",
     "model.detect.score_threshold": r"(model\.)?test_cfg\.rcnn\.score_thr",
     "model.detect.nms_iou": r"(model\.)?test_cfg\.rcnn\.nms\.iou_thr(eshold)?",
     "model.detect.max_detections": r"(model\.)?test_cfg\.rcnn\.max_per_img",
@@ -99,9 +110,9 @@ def _entries(node: ast.expr, path: str) -> Iterator[tuple[str, Any]]:
 def mmdetection_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
     meta = _section(model.wrapper, "meta")
     config = Config(meta.get("cfg") or meta.get("config"))
-    if departures := config.departures(REQUIRED):
+    if departures := config.departures(REQUIRED | (REQUIRED_FOR_MASKS if model.kind == "mask_rcnn" else {})):
         raise model.unsupported(f"its config has {departures[0]}")
-    for departure in config.departures(EXPECTED):
+    for departure in config.departures(EXPECTED | _pooling_of_boxes(config)):
         log.warning(f"{model.path} has {departure}, which is not followed, so its detections will differ somewhat.")
     if not config.find(r"model\.type"):
         log.warning(f"{model.path} holds no config, so mmdetection's usual anchors and input sizes are assumed.")
@@ -109,6 +120,16 @@ def mmdetection_conventions(model: Foreign, asked: ConvertSettings) -> Conventio
     names = dataset.get("classes") or dataset.get("CLASSES") or meta.get("CLASSES")
     names = [names] if isinstance(names, str) else names  # ("cat") without its comma
     return Conventions(STYLES[asked.style] if asked.style else _style(model, config), _keys(config), names=names)
+
+
+def _pooling_of_boxes(config: Config) -> dict[str, Any]:
+    """What a mask head's RoIAlign must have, because ours differs from the box head's only in size."""
+    usual = {r"roi_layer\.sampling_ratio": 0, r"roi_layer\.aligned": True, "finest_scale": 56}
+    stated = {name: config.find(rf"model\.roi_head\.bbox_roi_extractor\.{name}") for name in usual}
+    return {
+        rf"model\.roi_head\.mask_roi_extractor\.{name}": [usual[name] if value is None else value]
+        for name, value in stated.items()
+    }
 
 
 def _section(parent: dict[Any, Any], name: str) -> dict[Any, Any]:

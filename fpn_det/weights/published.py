@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchvision.models import get_model_weights
 
 from fpn_det.errors import UserError
 
 PREFIX = "torchvision:"
-MODELS = ("fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2")
+MODELS = [f"{kind}_resnet50_fpn{v2}" for kind in ("fasterrcnn", "maskrcnn", "retinanet") for v2 in ("", "_v2")]
 PATIENCE_SECONDS = 10
 
 
 def fetch(name: str) -> dict[str, Any]:
     """The state dict for a name such as `torchvision:fasterrcnn_resnet50_fpn`."""
+    from torchvision.models import get_model_weights  # slow, and `train` seldom needs it
+
     if (model := name.removeprefix(PREFIX)) not in MODELS:
-        raise UserError(f"There are no weights called {name}. Use {' or '.join(PREFIX + known for known in MODELS)}.")
+        raise UserError(f"There are no weights called {name}. After {PREFIX} put one of {', '.join(MODELS)}.")
     weights = get_model_weights(model)["COCO_V1"]
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(PATIENCE_SECONDS)  # torch sets none, and would wait for minutes behind a firewall
@@ -32,7 +33,7 @@ def fetch(name: str) -> dict[str, Any]:
             raise UserError(f"{cached} is damaged. Delete it, and run the command again.") from error
         raise UserError(
             f"torchvision's COCO weights could not be fetched ({' '.join(str(error).split())[:200]}). "
-            f"Download {weights.url} elsewhere and save it as {cached}; or give init=FILE, with a Faster R-CNN file "
+            f"Download {weights.url} elsewhere and save it as {cached}; or give init=FILE, with a detector's file "
             "from torchvision, detectron2 or mmdetection; or start from ImageNet weights, with `laptop` or no preset."
         ) from error
     finally:

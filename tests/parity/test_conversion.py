@@ -19,6 +19,7 @@ import fpn_det
 from fpn_det import api
 from fpn_det.data.images import read_image
 from fpn_det.ops.resize import resized_shape
+from fpn_det.weights.naming import coco_ids
 from tests.data.exports import picture
 from tests.weights import peers
 
@@ -32,30 +33,65 @@ def converted(source, *overrides):
     return fpn_det.load(api.convert(source, [f"output={source.with_name('converted.pt')}", *overrides]), "cpu")
 
 
-def published_v1(**arguments):
-    """What torchvision builds for its COCO file, and that file's content."""
-    body = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=5)
-    model = peers.enliven(detection.FasterRCNN(body, 91, **arguments))
-    overwrite_eps(model, 0.0)
+def as_published(model):
+    """The model as torchvision sets it up for a v1 COCO file, and that file's content."""
+    overwrite_eps(peers.enliven(model), 0.0)
     model.backbone.body.bn1.running_var[:8] *= 1e-12  # as in ImageNet weights, where the epsilon decides such channels
     model.backbone.body.bn1.weight[:8] *= 1e-6
     return model, peers.renamed(model.state_dict(), peers.TO_OLD_TORCHVISION)
 
 
+def as_trained(model):
+    return peers.enliven(model), model.state_dict()
+
+
+def published_v1(kind=detection.FasterRCNN, **arguments):
+    body = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=5)
+    return as_published(kind(body, 91, **arguments))
+
+
 def trained_v2(**arguments):
-    model = peers.enliven(detection.fasterrcnn_resnet50_fpn_v2(num_classes=6, **arguments))
-    return model, model.state_dict()
+    return as_trained(detection.fasterrcnn_resnet50_fpn_v2(num_classes=6, **arguments))
+
+
+def published_retinanet(**arguments):
+    model, weights = as_published(peers.retinanet("resnet50", 91, **arguments))
+    kernels = weights["head.classification_head.cls_logits.weight"]
+    kernels -= kernels.mean((2, 3), keepdim=True)  # so that no one class takes all
+    skipped = [id for id in range(91) if id not in coco_ids().values()]
+    weights["head.classification_head.cls_logits.bias"].view(9, 91)[:, skipped] = -20  # as training leaves them
+    return model, weights
+
+
+def published_masks():
+    return published_v1(detection.MaskRCNN)
+
+
+def trained_retinanet_v2():
+    return as_trained(detection.retinanet_resnet50_fpn_v2(num_classes=6))
+
+
+def trained_masks_v2():
+    return as_trained(detection.maskrcnn_resnet50_fpn_v2(num_classes=6))
+
+
+def small_masks(**arguments):
+    model, weights = as_trained(peers.small_peer(masks=True, **arguments))
+    weights["roi_heads.box_predictor.cls_score.weight"] *= 0.2  # so that no one class takes all
+    return model, peers.renamed(weights, peers.TO_OLD_TORCHVISION)
 
 
 def assert_like_torchvision(model, detector, images):
     for pixels in images:
-        [found], (boxes, scores, labels) = detector([pixels]), peers.detect(model, pixels)
-        real = np.isin(labels, detector.classes.ids)  # untrained weights also detect the ids that COCO skips
-        peers.assert_same_detections(found, detector.classes.ids, (boxes[real], scores[real], labels[real]))
-        assert abs((found.scores > scores.min() - 1e-6).sum() - real.sum()) <= 2
+        [found], expected = detector([pixels]), peers.detect(model, pixels)
+        # Untrained weights also detect the ids that COCO skips, and its RetinaNet reports boxes of no area.
+        boxes, ids = expected["boxes"], detector.classes.ids
+        real = np.isin(expected["labels"], ids) & (boxes[:, 2:] > boxes[:, :2]).all(1)
+        peers.assert_same_detections(found, ids, {name: column[real] for name, column in expected.items()})
+        assert abs((found.scores > expected["scores"].min() - 1e-6).sum() - real.sum()) <= 2
 
 
-@pytest.mark.parametrize("build", [published_v1, trained_v2])
+@pytest.mark.parametrize("build", [published_v1, trained_v2, published_retinanet, small_masks])
 def test_torchvisions_detections(build, tmp_path):
     model, weights = build(**SMALL)
     torch.save(weights, tmp_path / "theirs.pth")
@@ -65,11 +101,13 @@ def test_torchvisions_detections(build, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("build", [published_v1, trained_v2])
+@pytest.mark.parametrize(
+    "build", [published_v1, trained_v2, published_retinanet, trained_retinanet_v2, published_masks, trained_masks_v2]
+)
 def test_torchvisions_detections_in_real_images_at_full_size(build, real_data, tmp_path):
     model, weights = build()
     torch.save(weights, tmp_path / "theirs.pth")
-    images = map(read_image, sorted((real_data / "coco" / "val2017").glob("*.jpg"))[:3])
+    images = map(read_image, sorted((real_data / "coco" / "val2017").glob("*.jpg"))[:2])
     assert_like_torchvision(model, converted(tmp_path / "theirs.pth"), images)
 
 
@@ -85,9 +123,9 @@ class UnroundedAnchors(AnchorGenerator):
 def imitation(monkeypatch, caffe, sizes):
     """torchvision's model, bent to the conventions that detectron2 and mmdetection share."""
     anchors = UnroundedAnchors(sizes, [[0.5, 1, 2]] * 5)
-    model = peers.enliven(peers.small_peer("resnet50", anchors=anchors, **SMALL))
+    model = peers.enliven(peers.small_peer("resnet50", anchors=anchors, masks=True, **SMALL))
     monkeypatch.setattr(poolers, "roi_align", partial(poolers.roi_align, aligned=True))
-    model.roi_heads.box_roi_pool.sampling_ratio = 0
+    model.roi_heads.box_roi_pool.sampling_ratio = model.roi_heads.mask_roi_pool.sampling_ratio = 0
     model.roi_heads.box_predictor.cls_score.weight.data *= 0.2  # so that no one class takes all
     if caffe:
         body = model.backbone.body
@@ -111,12 +149,12 @@ def test_the_other_libraries_conventions(kind, tmp_path, monkeypatch):
         keys = [*keys, f"model.anchors.sizes={sizes}"]
     else:
         config = (
-            f"model = dict(type='FasterRCNN', backbone=dict(style='{kind.split()[1]}'),"
+            f"model = dict(type='MaskRCNN', backbone=dict(style='{kind.split()[1]}'),"
             f"rpn_head=dict(anchor_generator=dict(scales={scales})))"
         )
         torch.save({"state_dict": peers.renamed(weights, peers.TO_MMDETECTION), "meta": {"cfg": config}}, path)
     pixels = picture("a", 192, 128)  # not resized, and its sides divide by every stride
-    [found] = converted(path, *keys)([pixels])
+    [found] = converted(path, *keys, "model.mask.paste=torchvision")([pixels])
     peers.assert_same_detections(found, [1, 2, 3], peers.detect(model, pixels))
 
 

@@ -8,6 +8,8 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 # Written from each library's module definitions, apart from the importer's own map and in the other direction.
 TO_DETECTRON2 = [
@@ -23,6 +25,9 @@ TO_DETECTRON2 = [
     (r"^rpn\.head\.bbox_pred", "proposal_generator.rpn_head.anchor_deltas"),
     (r"fc6", "fc1"),
     (r"fc7", "fc2"),
+    (r"mask_head\.(\d)\.0", lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}"),
+    (r"mask_predictor\.conv5_mask", "mask_head.deconv"),
+    (r"mask_predictor\.mask_fcn_logits", "mask_head.predictor"),
 ]
 TO_MMDETECTION = [
     (r"^backbone\.body", "backbone"),
@@ -35,10 +40,18 @@ TO_MMDETECTION = [
     (r"^roi_heads\.box_head\.fc7", "roi_head.bbox_head.shared_fcs.1"),
     (r"^roi_heads\.box_predictor\.cls_score", "roi_head.bbox_head.fc_cls"),
     (r"^roi_heads\.box_predictor\.bbox_pred", "roi_head.bbox_head.fc_reg"),
+    (r"^roi_heads\.mask_head\.(\d)\.0", r"roi_head.mask_head.convs.\1.conv"),
+    (r"^roi_heads\.mask_predictor\.conv5_mask", "roi_head.mask_head.upsample"),
+    (r"^roi_heads\.mask_predictor\.mask_fcn_logits", "roi_head.mask_head.conv_logits"),
 ]
 # So that the scores depend on the image even after four more convolutions, and boxes stay near their anchors.
-GAINS = {"box_head": 1.7, "cls_score": 2, "bbox_pred": 0.3}
-TO_OLD_TORCHVISION = [(r"(_blocks\.\d)\.0\.", r"\1."), (r"^rpn\.head\.conv\.0\.0", "rpn.head.conv")]
+GAINS = {"box_head": 1.7, "cls_score": 2, "bbox_pred": 0.3, "bbox_reg": 0.3, "mask": 2}
+TO_OLD_TORCHVISION = [
+    (r"(_blocks\.\d)\.0\.", r"\1."),
+    (r"^rpn\.head\.conv\.0\.0", "rpn.head.conv"),
+    (r"mask_head\.(\d)\.0", lambda m: f"mask_head.mask_fcn{int(m[1]) + 1}"),
+    (r"_head\.conv\.(\d)\.0", lambda m: f"_head.conv.{2 * int(m[1])}"),
+]
 
 
 def renamed(weights, rules):
@@ -48,20 +61,37 @@ def renamed(weights, rules):
 
 
 def background_last(weights):
-    """As detectron2 and mmdetection have it, and without a box."""
-    return {
-        key: weight.roll(-1, 0) if "predictor.cls_score" in key else weight[4:] if "predictor.bbox" in key else weight
-        for key, weight in weights.items()
-    }
+    """As detectron2 and mmdetection have it, and without a box or a mask."""
+
+    def moved(key, weight):
+        if "predictor.cls_score" in key:
+            return weight.roll(-1, 0)
+        return weight[4:] if "predictor.bbox" in key else weight[1:] if "mask_fcn_logits" in key else weight
+
+    return {key: moved(key, weight) for key, weight in weights.items()}
 
 
-def small_peer(backbone="resnet18", classes=3, anchors=None, **arguments):
+def small_peer(backbone="resnet18", classes=3, anchors=None, masks=False, **arguments):
     """On the meta device: `enliven` or `blank` gives it numbers. The heads are narrow, to keep the files small."""
     with torch.device("meta"):
         body = resnet_fpn_backbone(backbone_name=backbone, weights=None, trainable_layers=5)
-        head, predictor = TwoMLPHead(256 * 49, 16), FastRCNNPredictor(16, classes + 1)
+        arguments |= {"box_head": TwoMLPHead(256 * 49, 16), "box_predictor": FastRCNNPredictor(16, classes + 1)}
+        if masks:
+            arguments |= {
+                "mask_head": MaskRCNNHeads(256, [8, 8], 1),
+                "mask_predictor": MaskRCNNPredictor(8, 8, classes + 1),
+            }
     anchors = anchors or AnchorGenerator([[32], [64], [128], [256], [512]], [[0.5, 1, 2]] * 5)
-    return detection.FasterRCNN(body, box_head=head, box_predictor=predictor, rpn_anchor_generator=anchors, **arguments)
+    return (detection.MaskRCNN if masks else detection.FasterRCNN)(body, rpn_anchor_generator=anchors, **arguments)
+
+
+def retinanet(backbone="resnet18", outputs=3, **arguments):
+    """As `retinanet_resnet50_fpn` builds it for trained weights."""
+    with torch.device("meta"):
+        levels = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)}
+        body = resnet_fpn_backbone(backbone_name=backbone, weights=None, trainable_layers=5, **levels)
+        head = detection.retinanet.RetinaNetHead(256, 9, outputs)
+    return detection.RetinaNet(body, outputs, head=head, **arguments)
 
 
 def blank(model):
@@ -90,18 +120,18 @@ def enliven(model, seed=0):
 def detect(model, pixels):
     with torch.no_grad():
         [found] = model([torch.from_numpy(pixels.copy()).permute(2, 0, 1) / 255])
-    return found["boxes"].numpy(), found["scores"].numpy(), found["labels"].numpy()
-
-
-def distances(found, ids, expected):
-    """For each expected detection, how far the nearest box of its class is, and how far off its score."""
-    boxes, scores, labels = expected
-    gaps = np.abs(boxes[:, None] - found.boxes).max(2)
-    gaps[labels[:, None] != np.array(ids)[found.labels]] = np.inf
-    return gaps.min(1), np.abs(scores - found.scores[gaps.argmin(1)])
+    return {name: column.numpy() for name, column in found.items()}
 
 
 def assert_same_detections(found, ids, expected):
-    boxes, scores = distances(found, ids, expected)
-    assert len(boxes) >= 20 and len(set(expected[2])) > 1
-    assert np.mean((boxes < 0.01) & (scores < 1e-4)) >= 0.98  # a near-tie in NMS may fall the other way
+    """Each expected detection has one of its class with its box, its score and its mask."""
+    gaps = np.abs(expected["boxes"][:, None] - found.boxes).max(2)
+    gaps[expected["labels"][:, None] != np.array(ids)[found.labels]] = np.inf
+    nearest = gaps.argmin(1)
+    same = (gaps.min(1) < 0.01) & (np.abs(expected["scores"] - found.scores[nearest]) < 1e-4)
+    if "masks" in expected:
+        soft = expected["masks"][:, 0]
+        assert (soft > 0.5).any((1, 2)).mean() > 0.2
+        same &= ((found.masks[nearest] == (soft > 0.5)) | (np.abs(soft - 0.5) < 1e-3)).all((1, 2))
+    assert len(same) >= 20 and len(set(expected["labels"])) > 1
+    assert same.mean() >= 0.98  # a near-tie in NMS may fall the other way

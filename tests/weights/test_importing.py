@@ -21,6 +21,7 @@ from fpn_det import api, cli
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import read_checkpoint
 from fpn_det.weights.importing import read_weights
 from fpn_det.weights.unpickling import as_tensor, load_inert
@@ -61,19 +62,24 @@ class Program:
 
 
 @cache
-def torchvision(classes=3, backbone="resnet18"):
-    return peers.blank(peers.small_peer(backbone, classes))
+def torchvision(classes=3, backbone="resnet18", masks=False):
+    return peers.blank(peers.small_peer(backbone, classes, masks=masks))
 
 
-def detectron2(classes=3, backbone="resnet18"):
-    weights = torchvision(classes, backbone)
+@cache
+def retinanet(outputs=3):
+    return peers.blank(peers.retinanet(outputs=outputs))
+
+
+def detectron2(classes=3, backbone="resnet18", masks=False):
+    weights = torchvision(classes, backbone, masks)
     return peers.renamed(peers.background_last(weights), peers.TO_DETECTRON2)
 
 
-def mmdetection(classes=3, **meta):
+def mmdetection(classes=3, masks=False, **meta):
     return {
         "meta": meta,
-        "state_dict": peers.renamed(peers.background_last(torchvision(classes)), peers.TO_MMDETECTION),
+        "state_dict": peers.renamed(peers.background_last(torchvision(classes, masks=masks)), peers.TO_MMDETECTION),
     }
 
 
@@ -81,9 +87,10 @@ def mmdetection(classes=3, **meta):
 def read(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("fpn_det"), "propagate", True)
 
-    def read(content, zipped=True, **keys):
+    def read(content, zipped=True, kind="faster_rcnn", **keys):
         torch.save(content, tmp_path / "theirs.pth", _use_new_zipfile_serialization=zipped)
-        return read_weights(tmp_path / "theirs.pth", Settings(convert=ConvertSettings(**keys)), ())
+        settings = Settings(model=ModelSettings(kind), convert=ConvertSettings(**keys))
+        return read_weights(tmp_path / "theirs.pth", settings, ())
 
     return read
 
@@ -172,6 +179,23 @@ def test_class_names(read, caplog):
             read(torchvision(), classes=names)
 
 
+def test_a_retinanets_first_output_is_never_guessed(read):
+    weights = retinanet() | {"head.classification_head.cls_logits.bias": torch.arange(3.0).repeat(9)}
+    for names, expected, ids in [
+        (None, "0 1 2", (0, 1, 2)),
+        (["background noise", "b", "c"], "background noise b c", (0, 1, 2)),
+        (["__background__", "b", "c"], "b c", (1, 2)),
+        (["a", "b", "N/A"], "a b", (0, 1)),
+    ]:
+        found = read(weights, classes=names)
+        assert (" ".join(found.classes.names), found.classes.ids) == (expected, ids)
+        assert found.model["head.classes.bias"].tolist() == list(ids) * 9
+    with pytest.raises(UserError, match=r"2 names.*3 outputs.*\[N/A,cat,dog\]"):
+        read(weights, classes=["a", "b"])
+    listed = detection.RetinaNet_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    assert read(retinanet(91)).classes == read(retinanet(91), classes=listed).classes == read(torchvision(90)).classes
+
+
 @pytest.mark.parametrize("key", ["cfg", "config"])
 def test_mmdetections_config_is_followed(read, key):
     found = read(mmdetection(**{key: MM3 if key == "cfg" else MM2}))
@@ -229,6 +253,27 @@ def test_a_mask_head_is_left_out_and_one_box_serves_all_classes(read):
     assert torch.equal(found.build().roi_head.head.deltas.bias, box.repeat(3))
 
 
+def test_mask_heads_of_other_shapes(read, caplog):
+    one_for_all = {
+        "roi_heads.mask_head.predictor.weight": torch.ones(1, 8, 1, 1),
+        "roi_heads.mask_head.predictor.bias": torch.tensor([7.0]),
+    }
+    found = read(detectron2(masks=True) | one_for_all, kind="mask_rcnn")
+    assert (found.model["mask_head.masks.bias"].tolist(), found.model_settings.mask.paste) == ([7] * 3, "exact")
+
+    pooling = "mask_roi_extractor=dict(roi_layer=dict(output_size=28, sampling_ratio=0)), bbox_head="
+    found = read(mmdetection(masks=True, cfg=MM3.replace("bbox_head=", pooling)), kind="mask_rcnn")
+    assert found.model_settings.mask.pool_size == 28 and "sampling_ratio=0, which is not followed" in caplog.text
+
+    with pytest.raises(UserError, match=r"has no roi_heads\.mask_head\.mask_fcn1.*model\.kind=faster_rcnn"):
+        read(detectron2() | {"roi_heads.mask_head.coarse_head.fc1.weight": torch.ones(1)}, kind="mask_rcnn")
+
+
+def fcos():
+    with torch.device("meta"):
+        return peers.blank(detection.fcos_resnet50_fpn(weights_backbone=None))
+
+
 def mobilenet():
     with torch.device("meta"):
         return peers.blank(detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None))
@@ -239,6 +284,9 @@ def mobilenet():
     [
         (lambda: {"fc.weight": torch.ones(1)}, "holds no Faster R-CNN"),
         (lambda: torch.nn.Linear(1, 1), "whole pickled model.*state_dict"),
+        (fcos, "unknown layers"),
+        (lambda: {"model": {"head.cls_subnet.0.weight": torch.ones(1)}}, "one-stage detectron2 model"),
+        (lambda: {"state_dict": {"bbox_head.retina_cls.weight": torch.ones(1)}}, "one-stage mmdetection model"),
         (mobilenet, "backbone is of another kind"),
         (lambda: {f"{who}.{k}": w for who in "ab" for k, w in torchvision().items()}, "several models"),
         (lambda: torchvision() | {"backbone.body.layer1.0.se.weight": torch.ones(1)}, "unknown layers.*se.weight"),
@@ -281,6 +329,7 @@ def test_the_command_replaces_only_its_own_output(tmp_path, monkeypatch):
         ("theirs.pth", "output=trained.pt", "exists"),
         ("theirs.pth", "output=model.onnx", r"ends in \.pt"),
         ("theirs.pth", "model.neck.channels=64", "channels=64 does not fit.*256"),
+        ("theirs.pth", "model.kind=mask_rcnn", "kind=mask_rcnn does not fit.*faster_rcnn"),
         ("trained.pt", "output=new.pt", "already an fpn_det checkpoint"),
     ]:
         with pytest.raises(UserError, match=words):

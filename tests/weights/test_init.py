@@ -1,5 +1,6 @@
 """`init=` and `finetune`: the weights bring their architecture, and classes of the same name keep their rows."""
 
+import logging
 import socket
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +21,10 @@ from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.training.start import initial_weights
-from fpn_det.weights.adoption import ARCHITECTURE, adopt_weights
+from fpn_det.training.start import follow_init, initial_weights
+from fpn_det.weights.adoption import PARTS, adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from tests.models.small import KINDS, small_settings
 from tests.weights import peers
 
 QUICK = [
@@ -92,7 +94,9 @@ def test_finetune_goes_through_torchvisions_cache(train, tmp_path):
 
 def test_chosen_keys_are_the_users_and_not_the_defaults(tmp_path):
     def chosen(config, *overrides):
-        return chosen_keys(config, Overrides.read(overrides)) & set(ARCHITECTURE)
+        return chosen_keys(config, Overrides.read(overrides)) & {
+            key for part in PARTS["faster_rcnn"] for key in part.keys
+        }
 
     (tmp_path / "mine.yaml").write_text("model: {neck: {channels: 256}}")
     assert chosen(None) == chosen("finetune") == set()
@@ -109,7 +113,12 @@ def test_rows_follow_their_names(old, new, unused):
     def head(classes, unused, value):
         rows = torch.tensor([value(name) for name in classes.names])
         scores = torch.cat([rows, torch.full([unused], -1.0), torch.tensor([value("~")])])
-        return {"roi_head.head.classes.bias": scores, "roi_head.head.deltas.bias": rows.repeat_interleave(4)}
+        return {
+            "roi_head.head.classes.bias": scores,
+            "roi_head.head.deltas.bias": rows.repeat_interleave(4),
+            "mask_head.masks.bias": rows,
+            "head.classes.bias": torch.cat([rows, 2 * rows, 3 * rows]),  # of three anchors
+        }
 
     settings = Settings()
     source = Checkpoint(Path(), head(old, unused, lambda name: float(ord(name))), settings.model, settings.input, old)
@@ -117,13 +126,49 @@ def test_rows_follow_their_names(old, new, unused):
     torch.testing.assert_close(adopt_weights(head(new, 0, lambda _: 0.0), settings, new, source), expected)
 
 
-def test_a_shared_box_layer_is_kept_whatever_the_classes():
+@pytest.mark.parametrize("old", KINDS)
+@pytest.mark.parametrize("new", KINDS)
+def test_another_kind_of_detector_gives_the_parts_that_both_have(old, new, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("fpn_det"), "propagate", True)
+    caplog.set_level(logging.INFO, "fpn_det")
+    asked, theirs, classes = (
+        Settings(model=small_settings(kind=new)),
+        small_settings("test_resnet", old),
+        Classes(("a",), (1,)),
+    )
+    theirs.neck.channels, theirs.mask.norm, theirs.retina.convs, asked.init = 16, "group", 1, str(tmp_path / "old.pt")
+    trained = {name: torch.full_like(weight, 7) for name, weight in build_model(theirs, 1).state_dict().items()}
+    Checkpoint(Path(asked.init), trained, theirs, asked.input, classes).write()
+
+    settings, first = follow_init(asked, ["model.kind"], None)
+    weights = initial_weights(build_model(settings.model, 1), settings, classes, first)
+    anew = {name.split(".")[0] for name, weight in weights.items() if (weight != 7).any()}
+    assert settings.model.kind == new and (f"model.kind={old}, and this run {new}" in caplog.text) == (old != new)
+    if theirs.has_rpn == settings.model.has_rpn:
+        assert anew == ({"mask_head"} if (old, new) == ("faster_rcnn", "mask_rcnn") else set())
+        assert (settings.model.mask.norm == "group") == (old == new == "mask_rcnn")
+    else:
+        assert anew == {name.split(".")[0] for name in weights} - {"backbone"}
+        assert settings.model.neck == asked.model.neck
+
+
+def test_a_foreign_retinanet_is_trained_only_on_request(train, tmp_path):
+    theirs, path = peers.enliven(peers.retinanet()).state_dict(), tmp_path / "theirs.pth"
+    torch.save(theirs, path)
+    keys = f"init={path}", f"convert.classes=[N/A,b,{list(SHAPES)[1]}]"
+    with pytest.raises(UserError, match=r"is a RetinaNet.*Add model\.kind=retinanet"):
+        train("finetune", *keys)
+    rows = read_checkpoint(train("finetune", *keys, "model.kind=retinanet").last).model["head.classes.bias"]
+    torch.testing.assert_close(rows.view(9, -1)[:, 1], theirs["head.classification_head.cls_logits.bias"][2::3])
+
+
+def test_a_shared_box_or_mask_is_kept_whatever_the_classes():
     settings, old, new = Settings(), Classes(("a",), (1,)), Classes(("b", "c"), (1, 2))
-    settings.model.roi.class_agnostic = True
-    trained = {"roi_head.head.deltas.bias": torch.arange(4.0)}
+    settings.model.roi.class_agnostic = settings.model.mask.class_agnostic = True
+    trained = {"roi_head.head.deltas.bias": torch.arange(4.0), "mask_head.masks.bias": torch.ones(1)}
     source = Checkpoint(Path(), trained, settings.model, settings.input, old)
     torch.testing.assert_close(
-        adopt_weights({name: torch.zeros(4) for name in trained}, settings, new, source), trained
+        adopt_weights({name: 0 * bias for name, bias in trained.items()}, settings, new, source), trained
     )
 
 
