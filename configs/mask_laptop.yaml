@@ -3,4 +3,4 @@ defaults:
   - laptop
 model:
   kind: mask_rcnn
-  mask: {channels: 64, norm: group}
+  mask: {channels: 64, norm: group, class_agnostic: true}

@@ -140,6 +140,7 @@ class FastMaskHead(MaskHead):
         weight, bias = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2), cast(Tensor, self.enlarge.bias).repeat(4)
         fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)
         # Only each RoI's own class is computed.
-        weight, bias = self.masks.weight.flatten(1)[labels], cast(Tensor, self.masks.bias)[labels]
+        own = self.outputs_of(labels)
+        weight, bias = self.masks.weight.flatten(1)[own], cast(Tensor, self.masks.bias)[own]
         logits = weight[:, None] @ fours.unflatten(3, (4, -1)).flatten(1, 3).mT + bias[:, None, None]
         return full_precision(logits.view(*pooled.shape[:3], 2, 2).transpose(2, 3).flatten(3).flatten(1, 2))

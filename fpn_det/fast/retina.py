@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.fast.cpu.pool import empty
@@ -22,29 +23,27 @@ class FastRetinaHead(RetinaHead):
 
 
 class FastFocalLoss(FocalLoss):
-    """An image has millions of logits. Taking the gradient piece by piece keeps none of their temporaries."""
-
-    def forward(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    def background(self, logits: Tensor, weights: Tensor) -> Tensor:
         if not (kernels_suit(logits) and logits.requires_grad):
-            return super().forward(logits, labels, weights)
-        return _InPieces.apply(super().forward, logits.flatten(0, -2), labels.flatten(), weights.flatten())
+            return super().background(logits, weights)
+        return _Background.apply(logits.flatten(0, -2), weights.flatten(), self.gamma)
 
 
-class _InPieces(torch.autograd.Function):
-    """A loss that is a sum over the rows of its arguments, with a gradient for the first."""
+class _Background(torch.autograd.Function):
+    """An image has millions of logits. The gradient is taken piece by piece with the loss, so nothing else is kept."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Any, rows: Tensor, *others: Tensor) -> Tensor:
-        gradient, total, step = empty(rows, *rows.shape), rows.new_zeros(()), max(PIECE // rows.shape[1], 1)
-        for slot, piece, *rest in zip(*(part.split(step) for part in (gradient, rows.detach(), *others)), strict=True):
-            with torch.enable_grad():
-                value = loss(piece.requires_grad_(), *rest)
-            slot.copy_(torch.autograd.grad(value, piece)[0])
-            total += value
+    def forward(ctx: Any, logits: Tensor, weights: Tensor, gamma: float) -> Tensor:
+        gradient, total, rows = empty(logits, *logits.shape), logits.new_zeros(()), max(PIECE // logits.shape[1], 1)
+        for x, weight, slot in zip(logits.split(rows), weights.split(rows), gradient.split(rows), strict=True):
+            score = x.sigmoid()
+            factor = (score**gamma).mul_(weight[:, None])
+            cost = F.softplus(x).mul_(factor)
+            total += cost.sum()
+            torch.lerp(cost.mul_(gamma), factor, score, out=slot)
         ctx.save_for_backward(gradient)
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        [gradient] = ctx.saved_tensors
-        return None, gradient if scale == 1 else gradient * scale, None, None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * scale, None, None

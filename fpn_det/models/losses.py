@@ -46,11 +46,17 @@ class FocalLoss(nn.Module):
 
     def forward(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum over [..., K] logits. The label of background is -1."""
-        is_class = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-        log_right = F.logsigmoid(torch.where(is_class, logits, -logits))
-        log_wrong = log_right - torch.where(is_class, logits, -logits)
-        terms = -log_right * (self.gamma * log_wrong).exp()
-        return (weights * torch.where(is_class, self.alpha * terms, (1 - self.alpha) * terms).sum(-1)).sum()
+        # Every logit counts as background first. Then an object's own class changes sides.
+        own = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        change = self.alpha * self.cost(-own) - (1 - self.alpha) * self.cost(own)
+        return (1 - self.alpha) * self.background(logits, weights) + (weights * (labels >= 0) * change).sum()
+
+    def background(self, logits: Tensor, weights: Tensor) -> Tensor:
+        return (weights * self.cost(logits).sum(-1)).sum()
+
+    def cost(self, logits: Tensor) -> Tensor:
+        """Of scores that should be 0."""
+        return logits.sigmoid() ** self.gamma * F.softplus(logits)
 
 
 @dataclass(frozen=True)

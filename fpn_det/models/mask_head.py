@@ -17,13 +17,13 @@ class MaskHead(nn.Module):
         inputs = [channels, *[width] * (settings.convs - 1)]
         self.convs = nn.ModuleList(convolution(count, width, 3, settings.norm) for count in inputs)
         self.enlarge = nn.ConvTranspose2d(width, width, 2, stride=2)
-        self.masks = nn.Conv2d(width, num_classes, 1)
+        self.masks = nn.Conv2d(width, 1 if settings.class_agnostic else num_classes, 1)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-        nn.init.normal_(self.masks.weight, std=0.001)
+        nn.init.normal_(self.masks.weight, std=width**-0.5)
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         """[R, size, size, C] and [R] -> [R, 2 size, 2 size] logits of each RoI's own class."""
@@ -31,4 +31,8 @@ class MaskHead(nn.Module):
         for conv in self.convs:
             hidden = F.relu(conv(hidden))
         logits = self.masks(F.relu(self.enlarge(hidden)))
-        return full_precision(take(logits, labels[:, None])[:, 0])
+        return full_precision(take(logits, self.outputs_of(labels)[:, None])[:, 0])
+
+    def outputs_of(self, labels: Tensor) -> Tensor:
+        """Where the classes share one mask, that serves every label."""
+        return labels.clamp(max=self.masks.out_channels - 1)

@@ -184,6 +184,8 @@ class MaskSettings(Section):
     """Their width."""
     norm: Norm | None = None
     """The normalisation after each of those."""
+    class_agnostic: bool = False
+    """One mask for all classes, so that a rare class learns it from the others."""
     paste: Literal["exact", "torchvision"] = "exact"
     """How a mask is laid over the image. `torchvision` first cuts its box to whole pixels."""
 

@@ -23,6 +23,7 @@ close = partial(assert_close, rtol=1e-8, atol=1e-10)
 def model_of(kind, norm=None, dtype=torch.float64):
     settings = small_settings("test_resnet", kind)
     settings.mask.norm = settings.retina.norm = norm
+    settings.mask.class_agnostic = bool(norm)
     settings.detect.max_detections = 40
     return lively_model(settings, dtype)
 
