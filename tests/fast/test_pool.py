@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,8 @@ FLOAT = torch.empty(0)
 def test_live_tensors_never_share_memory_and_all_of_it_comes_back(requests):
     memory, live = pool.Pool(), {}
     for number, (slot, size) in enumerate(requests):
-        live[slot] = number, memory.empty(FLOAT, 2, size).fill_(number)[1]  # a view keeps its block
+        with mock.patch.object(pool, "LARGE", 2**20):
+            live[slot] = number, memory.empty(FLOAT, 2, size).fill_(number)[1]  # a view keeps its block
         assert all((tensor == value).all() for value, tensor in live.values())
     live.clear()
     whole = memory.empty(FLOAT, pool.REGION // pool.GRAIN * pool.GRAIN // 4)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 SMALLEST = 2**18  # bytes; the C allocator does well below this
+LARGE = 2**25  # such blocks come from the far end of a hole, so that small ones that outlive them do not split it
 REGION = 2**30  # asked of the system at once; only the pages that are used take memory
 GRAIN = 4096 + 256  # not whole pages, or all tensors would start in the same sets of the cache
 ROOM = 2**27  # bytes in use, below which it is better to keep a result than to make it again
@@ -63,8 +64,12 @@ class Pool:
                 self.regions.append(_new_region(max(size, REGION)))
                 self.free.append((len(self.regions) - 1, 0, len(self.regions[-1])))
             region, start, end = self.free[fits]
-            self.free[fits : fits + 1] = [(region, start + size, end)] if start + size < end else []
-            return region, start, start + size
+            if size >= LARGE and end < len(self.regions[region]):
+                taken, left = (region, end - size, end), (region, start, end - size)
+            else:
+                taken, left = (region, start, start + size), (region, start + size, end)
+            self.free[fits : fits + 1] = [left] if size < end - start else []
+            return taken
 
     def _release(self, region: int, start: int, end: int) -> None:
         self.used -= end - start
