@@ -21,6 +21,7 @@ MOST_ROWS, MOST_PLOTTED = 2000, 100  # classes in the table, and in the curves a
 CURVE_POINTS, CURVE_MARKS = 50, 10
 STRICT = 5  # the place of IoU 0.75
 WEAK_AP50 = 0.4
+LAGGING_MASKS = 0.75  # of the boxes' AP50
 NOT_REPEATED = ("output=", "eval.compare=", "eval.store_")
 
 
@@ -79,6 +80,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
             "images": FEWEST_IMAGES,
             "plotted": MOST_PLOTTED,
             "weak": WEAK_AP50,
+            "lagging": LAGGING_MASKS,
             "confident": CONFIDENT,
         },
     )

@@ -1,5 +1,6 @@
 """All that the report says, apart from its pictures, and its forms as JSON and as text."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,7 @@ class Report:
         names, mistakes, found = self.split.classes.names, self.mistakes, self.mistakes.matches.found
         suspects = mistakes.detections[mistakes.suspects]
         columns = found.images[suspects], found.labels[suspects], to_xywh(found.boxes[suspects]), found.scores[suspects]
-        records = {image: self.split[image] for image in set(columns[0].tolist())}
+        ids, paths = self.split.ids.tolist(), self.split.paths
         other = self.comparison
         return {
             "figure": self.key,
@@ -102,8 +103,8 @@ class Report:
             },
             "likely_missing_labels": [
                 {
-                    "image_id": records[i].id,
-                    "file": str(records[i].path),
+                    "image_id": ids[i],
+                    "file": os.fsdecode(paths[i]),
                     "class": names[k],
                     "bbox": box,
                     "score": score,

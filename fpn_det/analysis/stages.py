@@ -165,7 +165,7 @@ def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Ad
 def _advise_on_anchors(fault: str, lost: np.ndarray, settings: Settings) -> Advice:
     smallest = min(min(level) for level in settings.model.anchors.sizes)
     tiny = int((lost["side"] < smallest).sum())
-    facts = f"{fault} Once resized, {tiny:,} are below the smallest anchor ({smallest:g} px)."
+    facts = f"{fault} Below the smallest anchor ({smallest:g} px) once resized: {tiny:,} of them."
     if 2 * tiny < len(lost):
         return Advice(f"{facts} For the others, train longer, with the model.anchors that the check command suggests.")
     sides = {"test_side": settings.input.inference_side, "max_side": settings.input.max_side}

@@ -65,7 +65,7 @@ def _mask_iou(masks: Maps, boxes: Boxes, pair: list[int], low: Boxes, high: Boxe
 
 def _resampled(cells: Map, box: Boxes, window: Boxes, counts: Iterable[int]) -> Map:
     """A box's map as one that spans another window, with these numbers of columns and rows."""
-    xs, ys = (np.linspace(*window[axis::2], 2 * count + 1)[1::2] for axis, count in enumerate(counts))
+    xs, ys = (np.linspace(window[axis], window[axis + 2], 2 * count + 1)[1::2] for axis, count in enumerate(counts))
     return sample(cells, box.tolist(), xs, ys)
 
 
@@ -88,7 +88,7 @@ class _Seen:
     def __init__(self, seen: Answer, tiles: Rows, grid: Grid) -> None:
         self.scores, self.labels, self.masks, self.tiles, self.grid = seen.scores, seen.labels, seen.masks, tiles, grid
         self.windows = windows = grid.windows
-        self.boxes: Boxes = seen.boxes + windows[:, [0, 1, 0, 1]][tiles]
+        self.boxes: Boxes = seen.boxes.astype(np.float64) + windows[:, [0, 1, 0, 1]][tiles]
         on_border = windows == [*windows[0, :2], *windows[-1, 2:]]
         self.seams = np.where(on_border, [-np.inf, -np.inf, np.inf, np.inf], windows)  # the image's border cuts nothing
         self.edge = EDGE * max(grid.height, grid.width)

@@ -5,7 +5,8 @@ import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -111,7 +112,7 @@ def colour(label: int) -> Colour:
 
 def _draw_mask(canvas: Image.Image, patch: Patch, scale: float, fill: Colour) -> None:
     """A tint, and a solid edge that tells neighbours of one class apart."""
-    x1, y1, x2, y2 = window = tuple(round(edge * scale) for edge in patch.window)
+    x1, y1, x2, y2 = (round(edge * scale) for edge in patch.window)
     if x1 < x2 and y1 < y2:
         inside = patch.pixels * np.uint8(255)
         if scale != 1:
@@ -119,8 +120,8 @@ def _draw_mask(canvas: Image.Image, patch: Patch, scale: float, fill: Colour) ->
                 inside, (x2 - x1, y2 - y1), interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
             )
             inside = (smooth > 127) * np.uint8(255)
-        core = cv2.erode(inside, np.ones((3, 3), np.uint8), borderValue=[0])
-        canvas.paste(fill, window, Image.fromarray(inside - (core & np.uint8(255 - TINT))))
+        core = cv2.erode(inside, np.ones((3, 3), np.uint8), borderValue=[0]) > 0
+        canvas.paste(fill, (x1, y1, x2, y2), Image.fromarray(np.where(core, np.uint8(TINT), inside)))
 
 
 def _draw_tag(
@@ -156,7 +157,10 @@ def _legible(name: str, label: int) -> str:
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
     """The font that comes with matplotlib, so that pictures are the same on every machine."""
-    return ImageFont.truetype(str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), size)
+    package = find_spec("matplotlib")  # found, not imported, which would take longer than most pictures
+    if not (package and package.origin):
+        raise ModuleNotFoundError("matplotlib")
+    return ImageFont.truetype(Path(package.origin).with_name("mpl-data") / "fonts/ttf/DejaVuSans.ttf", size)
 
 
 def _scaled(image: Image.Image, scale: float) -> Image.Image:
