@@ -78,8 +78,8 @@ class Optimizer:
             momenta = state["momentum_buffer"]
             sgd(weights, gradients, momenta, momentum=self.optim.momentum, dampening=0, nesterov=False, **fused)
         elif group.rule == "adamw":
-            (beta1, beta2), moments = self.optim.betas, (state["exp_avg"], state["exp_avg_sq"], [], state["step"])
-            adamw(weights, gradients, *moments, beta1=beta1, beta2=beta2, eps=ADAM_EPS, amsgrad=False, **fused)
+            fused |= {"beta1": self.optim.betas[0], "beta2": self.optim.betas[1], "eps": ADAM_EPS, "amsgrad": False}
+            adamw(weights, gradients, state["exp_avg"], state["exp_avg_sq"], [], state["step"], **fused)
         elif not overflow:
             muon(weights, gradients, state["momentum_buffer"], product=self.product, **shared)
 
