@@ -6,9 +6,13 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from timm.layers import unfreeze_batch_norm_2d
+from timm.models import swin_transformer
 from torch import Tensor, nn
 
+from fpn_det.errors import UserError
 from fpn_det.export.operators import LOWEST_SCORE, places, pool, suppress
+from fpn_det.export.swin import OnnxSwinBlock
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.box_head import BoxHead
 from fpn_det.models.dense import Guesses
@@ -107,6 +111,7 @@ class OnnxMaskRCNN(MaskRCNN):
 SWAPS: dict[type, type] = {
     Backbone: OnnxBackbone,
     FrozenBatchNorm2d: OnnxFrozenNorm,
+    swin_transformer.SwinTransformerBlock: OnnxSwinBlock,
     FPN: OnnxFPN,
     NMS: OnnxNMS,
     PyramidRoIAlign: OnnxRoIAlign,
@@ -119,10 +124,13 @@ SWAPS: dict[type, type] = {
 
 def make_traceable(model: nn.Module) -> None:
     """Change a plain model in place. It can then be exported, and no longer run."""
-    from timm.layers import unfreeze_batch_norm_2d
-
     unfreeze_batch_norm_2d(model).eval()  # timm's own frozen layers, which have an activation inside
     for module in list(model.modules()):
+        if hasattr(module, "window_size") and type(module).__module__ != swin_transformer.__name__:
+            raise UserError(
+                "model.backbone.name: of the backbones that attend in windows, only Swin V1 can be exported for images "
+                "of any size. Use the checkpoint itself, or train with another, such as resnet50."
+            )
         module.__class__ = SWAPS.get(type(module), type(module))
         if isinstance(module, OnnxRPNHead | OnnxBoxHead):
             module.rearrange()

@@ -15,7 +15,7 @@ class ExportSettings(Section):
     calibration_images: Count = 64
     """The most training images, or tiles, that int8 is calibrated on."""
     max_ap_loss: Fraction = 0.05
-    """Write no int8 file that loses more AP than this, on the scale of 0 to 1."""
+    """Write no int8 file that loses more AP, of boxes or of masks, than this, on the scale of 0 to 1."""
     thresholds: bool = False
     """Build `predict.threshold`, or else the stored thresholds, into the graph. Such a file cannot be scored."""
     runtime: Runtime | None = None

@@ -1,14 +1,19 @@
-"""Tracing takes seconds, so the tests share one trace of one small trained model."""
+"""Tracing takes seconds, so the tests share one trace of one small trained model, with and without masks."""
 
+import json
 import lzma
 from dataclasses import replace
 
 import onnx
 import pytest
+import torch
+from onnxscript import optimizer
 
 from fpn_det import api
 from fpn_det.export import graph
+from fpn_det.models.build import build_model
 from fpn_det.records import Classes
+from fpn_det.schema.model import MaskSettings
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.weights.test_format_1 import STORED, write_boxes
 
@@ -33,21 +38,51 @@ def checkpoint(folder):
 
 
 @pytest.fixture(scope="session")
-def boxes_root(folder):
-    return write_boxes(folder / "boxes")
+def mask_checkpoint(checkpoint, folder):
+    """The same, with a random mask head that fills most of a box."""
+    settings = replace(checkpoint.model_settings, kind="mask_rcnn", mask=MaskSettings(convs=1, channels=8))
+    torch.manual_seed(0)
+    weights = build_model(settings, len(NAMES)).state_dict() | checkpoint.model
+    weights["mask_head.masks.bias"] += 1
+    saved = replace(checkpoint, path=folder / "mask.pt", model=weights, model_settings=settings)
+    saved.write()
+    return saved
 
 
 @pytest.fixture(scope="session")
-def exported(checkpoint, folder):
-    return api.export(checkpoint.path, [f"output={folder / 'model.onnx'}"])
+def boxes_root(folder):
+    """Each object's mask is its box."""
+    root = write_boxes(folder / "boxes")
+    for file in (root / "annotations").iterdir():
+        document = json.loads(file.read_text())
+        for thing in document["annotations"]:
+            x, y, w, h = thing["bbox"]
+            thing["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+        file.write_text(json.dumps(document))
+    return root
+
+
+@pytest.fixture(scope="session")
+def mask_exported(mask_checkpoint, folder):
+    return api.export(mask_checkpoint.path, [f"output={folder / 'mask.onnx'}"])
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, mask_exported, folder):
+    model = onnx.load(mask_exported)
+    model.graph.output.pop()
+    optimizer.remove_unused_nodes(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graph, "trace", lambda checkpoint: model)
+        return api.export(checkpoint.path, [f"output={folder / 'model.onnx'}"])
 
 
 @pytest.fixture
-def traced(exported, monkeypatch):
-    """The graph that the next export takes for its trace. A test may spoil it."""
-    model = onnx.load(exported)
-    monkeypatch.setattr(graph, "trace", lambda checkpoint: model)
-    return model
+def traced(exported, mask_exported, monkeypatch):
+    """By kind, the graph that the next export takes for its trace. A test may spoil it."""
+    models = {"faster_rcnn": onnx.load(exported), "mask_rcnn": onnx.load(mask_exported)}
+    monkeypatch.setattr(graph, "trace", lambda checkpoint: models[checkpoint.model_settings.kind])
+    return models
 
 
 @pytest.fixture(autouse=True)

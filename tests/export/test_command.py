@@ -22,14 +22,15 @@ def export(checkpoint, *overrides):
     return main(["export", str(checkpoint.path), "output=new.onnx", *overrides])
 
 
-def test_the_file_has_the_fixed_interface_and_standard_operators(exported):
-    model = onnx.load(exported)
+def test_the_file_has_the_fixed_interface_and_standard_operators(exported, mask_exported):
+    model = onnx.load(mask_exported)
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""} and not model.functions
     [image] = model.graph.input
     assert image.type.tensor_type.elem_type == onnx.TensorProto.UINT8
     assert [axis.dim_param or axis.dim_value for axis in image.type.tensor_type.shape.dim] == ["height", "width", 3]
-    assert [output.name for output in model.graph.output] == ["boxes", "scores", "labels"]
+    sides = {part.name: [axis.dim_value for axis in part.type.tensor_type.shape.dim[1:]] for part in model.graph.output}
+    assert list(sides.items()) == [("boxes", [4]), ("scores", []), ("labels", []), ("masks", [28, 28])]
     assert [path.name for path in exported.parent.glob("*model*")] == ["model.onnx"]
 
 
@@ -44,16 +45,16 @@ def test_metadata_keeps_names_as_they_are_and_no_path(exported, checkpoint, fold
         assert str(place).encode() not in saved.content
 
 
-@pytest.mark.parametrize("weight", ["roi_head.head.deltas.bias", "roi_head.head.classes.bias"])
-def test_a_wrong_graph_is_refused_even_where_nothing_is_detected(checkpoint, traced, weight, capsys):
-    for tensor in traced.graph.initializer:
+@pytest.mark.parametrize("weight", ["roi_head.head.deltas.bias", "roi_head.head.classes.bias", "masks.bias"])
+def test_a_wrong_graph_is_refused_even_where_nothing_is_detected(mask_checkpoint, traced, weight, capsys):
+    for tensor in traced["mask_rcnn"].graph.initializer:
         values = onnx.numpy_helper.to_array(tensor).copy()
         if tensor.name == "score_floor":
             values[:] = 1
         elif tensor.name.endswith(weight):
             values[0] += 0.5
         tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    assert export(checkpoint, "model.detect.score_threshold=1") == 2
+    assert export(mask_checkpoint, "model.detect.score_threshold=1") == 2
     assert "does not give the checkpoint's results" in capsys.readouterr().err
     assert not list(Path().iterdir())
 
@@ -102,16 +103,27 @@ def test_thresholds_from_other_settings_are_named(checkpoint, unchecked, caplog,
     assert "chosen under other settings" in caplog.text + capsys.readouterr().err
 
 
-def test_int8_is_printed_beside_float_and_can_be_scored(checkpoint, boxes_root, unchecked, capsys):
-    assert export(checkpoint, "export.int8=true", f"data.root={boxes_root}", "export.max_ap_loss=0.3") == 0
+def test_int8_is_printed_beside_float_and_can_be_scored(mask_checkpoint, boxes_root, unchecked, capsys):
+    assert export(mask_checkpoint, "export.int8=true", f"data.root={boxes_root}", "export.max_ap_loss=0.3") == 0
     rows = {words[0]: words[1:] for words in map(str.split, capsys.readouterr().out.splitlines()) if words}
     metrics = fpn_det.evaluate("new.onnx", [f"data.root={boxes_root}", "eval.report=false"])
     assert float(rows["int8"][0]) == pytest.approx(metrics["AP"], abs=1e-3)
     assert float(rows["int8"][1]) == pytest.approx(float(rows["float32"][1]), abs=0.1) and metrics["AP50"] > 0.1
+    assert float(rows["int8"][3]) == pytest.approx(metrics["segm"]["AP"], abs=1e-3) and metrics["segm"]["AP50"] > 0.1
+    detectors = [fpn_det.load("new.onnx", runtime=name) for name in runtime.SESSIONS]
+    first, second = (detector(boxes_root / "val" / "7.bmp")[0] for detector in detectors)
+    assert first.scores[0] == pytest.approx(second.scores[0], abs=0.05)
     nodes = onnx.load("new.onnx").graph.node
     makers = {name: node.op_type for node in nodes for name in node.output}
-    assert {makers.get(node.input[1]) for node in nodes if node.op_type == "Conv"} == {"DequantizeLinear"}
+    assert {makers.get(node.input[1]) for node in nodes if "Conv" in node.op_type} == {"DequantizeLinear"}
     assert {node.domain for node in nodes} == {""}
+    # Nothing is rounded between a layer and the boxes, their levels or the outputs.
+    exact = {node.input[1] for node in nodes if node.op_type == "RoiAlign"} | {"boxes", "scores", "masks"}
+    exact |= {node.input[0] for node in nodes if node.op_type == "NonZero"}
+    for node in reversed(nodes):
+        if exact.intersection(node.output) and node.op_type not in ("Conv", "Gemm", "MatMul", "Shape"):
+            assert node.op_type != "DequantizeLinear", node.name
+            exact.update(node.input)
 
 
 def test_int8_that_loses_too_much_is_not_written(checkpoint, boxes_root, unchecked, monkeypatch, capsys):

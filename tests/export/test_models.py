@@ -2,14 +2,19 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
+import timm
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from timm.models.swin_transformer_v2 import SwinTransformerV2Block
 
 from fpn_det import api
 from fpn_det.config.settings import Overrides, compose
+from fpn_det.errors import UserError
 from fpn_det.export.sizes import ResizedSize
+from fpn_det.export.swaps import make_traceable
 from fpn_det.inference.exported import read_exported
 from fpn_det.models.build import build_model
 from fpn_det.ops.resize import resized_shape
@@ -29,22 +34,44 @@ KINDS = {
     "model.roi.sampling_ratio=0 model.roi.class_agnostic=true",
     "proposals": "model.kind=rpn model.neck.kind=finest",
     "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral model.neck.upsample=bilinear",
+    "mobilenet": "model.backbone.name=mobilenetv3_small_050",
+    "swin": "model.backbone.name=swin_for_tests",
     "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",
 }
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_is_exported(kind):
-    base = Settings(model=small_settings("test_resnet"), input=InputSettings([97], 200))
-    settings = compose(None, Overrides.read(KINDS[kind].split()), base)
+@timm.models.register_model
+def swin_for_tests(**options):
+    return timm.models.swin_tiny_patch4_window7_224(embed_dim=12, depths=(1, 1, 2, 1), **options)
+
+
+def write_model(overrides, kind="faster_rcnn"):
+    base = Settings(model=small_settings("test_resnet", kind), input=InputSettings([97], 200))
+    settings = compose(None, Overrides.read(overrides.split()), base)
     torch.manual_seed(0)
     model = build_model(settings.model, 1) if settings.model.proposals_only else lively_model(settings.model).float()
     count = 1 if settings.model.proposals_only else CLASSES
     weights, classes = model.state_dict(), Classes(tuple(map(str, range(count))), tuple(range(count)))
     Checkpoint(Path("model.pt"), weights, settings.model, settings.input, classes).write()
-    runtimes = read_exported(api.export("model.pt")).runtimes
-    assert runtimes == (("onnxruntime",) if settings.input.antialias else ("openvino", "onnxruntime"))
+    return "model.pt"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_exported(kind):
+    saved = read_exported(api.export(write_model(KINDS[kind])))
+    assert saved.runtimes == (("onnxruntime",) if saved.input_settings.antialias else ("openvino", "onnxruntime"))
+
+
+def test_retinanet_is_exported():
+    file = api.export(write_model("model.retina.convs=1", "retinanet"))
+    assert read_exported(file).runtimes == ("openvino", "onnxruntime")
+    assert [output.name for output in onnx.load(file).graph.output] == ["boxes", "scores", "labels"]
+
+
+def test_other_windows_than_swins_are_refused():
+    with pytest.raises(UserError, match="only Swin V1"):
+        make_traceable(SwinTransformerV2Block(8, (8, 8), 1))
 
 
 @pytest.fixture(scope="module")

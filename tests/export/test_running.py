@@ -19,14 +19,25 @@ import fpn_det
 from fpn_det.cli import main
 from fpn_det.export.agreement import NEAR_TIES, count_unmatched
 from fpn_det.inference.exported import read_exported
+from fpn_det.inference.network import Answer
 from tests.export.conftest import NAMES, THRESHOLDS
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deploy.md"
+EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
 
 
 @pytest.fixture(scope="module", params=["openvino", "onnxruntime"])
-def detector(exported, request):
-    return fpn_det.load(exported, runtime=request.param)
+def detector(mask_exported, request):
+    return fpn_det.load(mask_exported, runtime=request.param)
+
+
+@pytest.fixture(scope="module")
+def plain(mask_checkpoint):
+    return fpn_det.load(mask_checkpoint.path, "cpu", fast=False)
+
+
+def unmatched(*pair):
+    return count_unmatched(*(Answer(one.boxes, one.scores, one.labels, one.proposals, one.maps) for one in pair))
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +60,13 @@ def run_python(program, home):
     return done.stdout
 
 
-def test_any_size_gives_the_checkpoints_boxes(detector, checkpoint, photo):
+def test_any_size_gives_the_checkpoints_boxes_and_masks(detector, plain, photo):
     sizes = np.exp(np.random.default_rng(0).uniform(2.5, 6.5, (20, 2))).astype(int).tolist()
     images = [cv2.resize(photo, size) for size in sizes]
-    pairs = list(zip(fpn_det.load(checkpoint.path, "cpu", fast=False)(images), detector(images), strict=True))
+    pairs = list(zip(plain(images), detector(images), strict=True))
     total = sum(len(expected) + len(found) for expected, found in pairs)
     assert total > 100
-    assert sum(count_unmatched(*pair) for pair in pairs) <= NEAR_TIES * total
+    assert sum(unmatched(*pair) for pair in pairs) <= NEAR_TIES * total
     for (width, height), (_, found) in zip(sizes, pairs, strict=True):
         assert (found.boxes >= 0).all() and (found.boxes <= [width, height] * 2).all()
         assert (np.diff(found.scores) <= 0).all()
@@ -63,30 +74,32 @@ def test_any_size_gives_the_checkpoints_boxes(detector, checkpoint, photo):
 
 @pytest.mark.parametrize("shape", [(70, 90), (1, 1), (1, 3000)])
 def test_a_blank_image_gives_empty_arrays(detector, shape):
-    boxes, scores, labels = detector.network.session(np.full((*shape, 3), 110, np.uint8))
-    assert [(part.shape, part.dtype) for part in (boxes, scores, labels)] == [
+    outputs = detector.network.session(np.full((*shape, 3), 110, np.uint8))
+    assert [(part.shape, part.dtype) for part in outputs] == [
         ((0, 4), np.float32),
         ((0,), np.float32),
         ((0,), np.int64),
+        ((0, 28, 28), np.float32),
     ]
 
 
-def test_every_kind_of_image_file_is_read_as_for_the_checkpoint(detector, checkpoint, photo):
+def test_every_kind_of_image_file_is_read_as_for_the_checkpoint(detector, plain, photo):
     picture = Image.fromarray(photo)
     files = {"L.png": "L", "P.png": "P", "RGBA.png": "RGBA", "CMYK.jpg": "CMYK"}
     for name, mode in files.items():
         picture.convert(mode).save(name)
     cv2.imwrite("16.png", photo[..., ::-1].astype(np.uint16) << 8)
     names = [*files, "16.png"]
-    expected, found = fpn_det.load(checkpoint.path, "cpu", fast=False)(names), detector(names)
-    assert not sum(map(count_unmatched, expected, found))
-    assert len(found[-1]) and not count_unmatched(found[-1], detector(photo)[0])
+    expected, found = plain(names), detector(names)
+    assert not sum(map(unmatched, expected, found))
+    assert len(found[-1]) and not unmatched(found[-1], detector(photo)[0])
 
 
-def test_eval_gives_the_checkpoints_figures(checkpoint, exported, boxes_root):
+def test_eval_gives_the_checkpoints_figures(mask_checkpoint, mask_exported, boxes_root):
     overrides = [f"data.root={boxes_root}", "fast=false", "eval.report=false"]
-    expected, found = (fpn_det.evaluate(path, overrides) for path in (checkpoint.path, exported))
+    expected, found = (fpn_det.evaluate(path, overrides) for path in (mask_checkpoint.path, mask_exported))
     assert found["AP"] == pytest.approx(expected["AP"], abs=1e-3) and found["AP50"] > 0.1
+    assert found["segm"]["AP"] == pytest.approx(expected["segm"]["AP"], abs=1e-3) and found["segm"]["AP50"] > 0.1
     assert tuple(found["per_class"]) == NAMES
 
 
@@ -121,7 +134,7 @@ def test_a_signal_is_handled_after_detectors_were_freed_in_any_order(exported, t
 
 
 def test_the_manuals_example_runs(exported, photo, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    example = EXAMPLES[0]
     assert len([line for line in example.splitlines() if line]) <= 10
     shutil.copy(exported, "cells.onnx")
     Image.fromarray(photo).save("photo.jpg", quality=95)
@@ -131,6 +144,13 @@ def test_the_manuals_example_runs(exported, photo, tmp_path):
     assert [row[0] for row in rows] == expected.names != []
     assert np.array([row[2:] for row in rows], float) == pytest.approx(expected.boxes, abs=0.01)
     assert not list((tmp_path / "home").iterdir())
+
+
+def test_the_manuals_pasting_gives_our_masks(detector, photo):
+    [found], names = detector(photo), {"cv2": cv2, "np": np}
+    exec(EXAMPLES[1], names)
+    pasted = np.array([names["paste"](*pair, *photo.shape[:2]) for pair in zip(found.maps, found.boxes, strict=True)])
+    assert (pasted != found.masks).sum() < 0.005 * found.masks.sum()
 
 
 def test_thresholds_can_be_changed_and_nothing_else_does(exported):
