@@ -6,3 +6,8 @@ class UserError(Exception):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+def in_brief(error: BaseException) -> str:
+    """A library's error, short enough to quote in a message of ours."""
+    return " ".join(str(error).split())[:200] or type(error).__name__

@@ -18,9 +18,9 @@ from fpn_det.benchmark.side import serve
 from fpn_det.benchmark.workload import Workload
 from fpn_det.config.settings import Overrides, compose
 from fpn_det.data.images import read_image
-from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import build_model, with_detection_cap
 from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.models.retinanet import RetinaNet
 from fpn_det.ops.resize import stack_images
 from fpn_det.records import Classes, detection_cap

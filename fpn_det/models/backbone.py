@@ -1,6 +1,5 @@
 """The bottom-up pathway: a classifier's layers, which give C2..C5."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from fpn_det.errors import UserError
 from fpn_det.models import resnet
 from fpn_det.models.body import Body
 from fpn_det.models.layers import frozen
-from fpn_det.schema.model import BackboneSettings
 from fpn_det.structures import Images
 
 
@@ -74,20 +72,6 @@ class Backbone(nn.Module):
         # Whole rows at a time: broadcasting over a last axis of 3 is several times slower.
         values = (pixels.flatten(2) - self.mean.repeat(width)) * (columns / self.std.repeat(width))[:, None]
         return (values * rows[..., None]).view(count, height, width, 3).permute(0, 3, 1, 2)
-
-
-def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> None:
-    """Fill the backbone from the hub or from a local file, unless it is to start at random."""
-    if not settings.pretrained:
-        return
-    file = Path(settings.weights).expanduser() if settings.weights else None
-    if file and not file.is_file():
-        raise UserError(f"model.backbone.weights: {file} is not a file. Give the path of the ImageNet weights.")
-    from fpn_det.models.timm_body import imagenet_weights
-
-    trained = imagenet_weights(settings.name, file)
-    for part in backbone.body, backbone.last_stage:
-        part.load_state_dict({key: trained[key] for key in part.state_dict()})
 
 
 def _create(name: str) -> Body:

@@ -9,7 +9,7 @@ import torch
 from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
 
-from fpn_det.errors import UserError
+from fpn_det.errors import UserError, in_brief
 from fpn_det.models.body import STRIDES, Body
 from fpn_det.models.resnet import BasicBlock, Bottleneck
 
@@ -27,7 +27,7 @@ def timm_body(name: str) -> Body:
     try:
         network = _features(name)
     except Exception as error:  # each family fails in its own way
-        raise _refusal(f"timm cannot build {name} as a backbone for any image size ({_brief(error)})") from error
+        raise _refusal(f"timm cannot build {name} as a backbone for any image size ({in_brief(error)})") from error
     strides, widths = network.feature_info.reduction(), network.feature_info.channels()
     if not set(STRIDES) <= set(strides):
         raise _refusal(f"{name} has maps at strides {strides}, and the pyramid needs 4, 8, 16 and 32")
@@ -54,19 +54,13 @@ def timm_body(name: str) -> Body:
     return Body(network, stages, channels, [stem, *weights], last_stage, *statistics, channels_last, unnormalised)
 
 
-def imagenet_weights(name: str, file: Path | None) -> dict[str, Tensor]:
+def pretrained_weights(name: str, file: Path | None) -> dict[str, Tensor]:
     """From the file, or else from the hub."""
     source: dict[str, Any] = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(file)} if file else None}
-    try:
-        if file:
-            # Only as a whole classifier does every timm model refuse a file that lacks some of its layers.
-            timm.create_model(name, **source)
-        return _features(name, **source).state_dict()
-    except Exception as error:  # timm passes on whatever the network, the hub or the file's reader raised
-        raise UserError(
-            f"The ImageNet weights of {name} could not be read from {file or 'huggingface.co'} ({_brief(error)}). "
-            "Give a file of them with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
-        ) from error
+    if file:
+        # Only as a whole classifier does every timm model refuse a file that lacks some of its layers.
+        timm.create_model(name, **source)
+    return _features(name, **source).state_dict()
 
 
 def _features(name: str, **options: Any) -> Any:
@@ -83,7 +77,7 @@ def _trial(name: str, network: nn.Module, stages: list[int], channels: list[int]
         try:
             maps = network(torch.zeros(1, 3, height, width))
         except Exception as error:
-            raise _refusal(f"{name} does not take images of any size ({_brief(error)})") from error
+            raise _refusal(f"{name} does not take images of any size ({in_brief(error)})") from error
         found += [tuple(maps[stage].shape[1:]) for stage in stages]
         wanted += [(c, height // stride, width // stride) for c, stride in zip(channels, STRIDES, strict=True)]
     network.train()
@@ -113,7 +107,3 @@ def _is_plain(block: nn.Module) -> bool:
 
 def _refusal(reason: str) -> UserError:
     return UserError(f"model.backbone.name: {reason}. Try resnet50.tv_in1k, or see docs/backbones.md.")
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__

@@ -9,9 +9,9 @@ import torch
 from fpn_det.data.loader import largest_input
 from fpn_det.data.tiles import detection_cap, in_tiles
 from fpn_det.errors import UserError
-from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import with_detection_cap
 from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import describe_changes

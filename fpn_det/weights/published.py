@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fpn_det.errors import UserError
+from fpn_det.errors import UserError, in_brief
 
 PREFIX = "torchvision:"
 MODELS = [f"{kind}_resnet50_fpn{v2}" for kind in ("fasterrcnn", "maskrcnn", "retinanet") for v2 in ("", "_v2")]
@@ -32,7 +32,7 @@ def fetch(name: str) -> dict[str, Any]:
         if cached.exists():
             raise UserError(f"{cached} is damaged. Delete it, and run the command again.") from error
         raise UserError(
-            f"torchvision's COCO weights could not be fetched ({' '.join(str(error).split())[:200]}). "
+            f"torchvision's COCO weights could not be fetched ({in_brief(error)}). "
             f"Download {weights.url} elsewhere and save it as {cached}; or give init=FILE, with a detector's file "
             "from torchvision, detectron2 or mmdetection; or start from ImageNet weights, with `laptop` or no preset."
         ) from error

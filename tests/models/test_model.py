@@ -9,8 +9,8 @@ from torchvision.ops import FeaturePyramidNetwork
 import fpn_det
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.models.backbone import load_imagenet_weights
 from fpn_det.models.build import build_backbone, with_detection_cap
+from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.schema.model import BackboneSettings, ModelSettings
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
 

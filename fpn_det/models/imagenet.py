@@ -1,0 +1,40 @@
+"""A backbone's first weights, from the hub or from a local file."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from fpn_det.errors import UserError, in_brief
+from fpn_det.models import resnet
+from fpn_det.models.backbone import Backbone
+from fpn_det.schema.model import BackboneSettings
+
+
+def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> None:
+    """Fill the backbone, unless it is to start at random."""
+    if not settings.pretrained:
+        return
+    file = Path(settings.weights).expanduser() if settings.weights else None
+    if file and not file.is_file():
+        raise UserError(f"model.backbone.weights: {file} is not a file. Give the path of the ImageNet weights.")
+    try:
+        trained = _read(settings.name, file)
+    except Exception as error:  # whatever the network, the hub or the file's reader raised
+        raise UserError(
+            f"The ImageNet weights of {settings.name} could not be read from {file or 'huggingface.co'} "
+            f"({in_brief(error)}). "
+            "Give a file of them with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
+        ) from error
+    for part in backbone.body, backbone.last_stage:
+        part.load_state_dict({key: trained[key] for key in part.state_dict()})
+
+
+def _read(name: str, file: Path | None) -> dict[str, Tensor]:
+    if name in resnet.NAMES and "." in name and not file:  # the file that timm would fetch, without its import
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+
+        return load_file(hf_hub_download(f"timm/{name}", "model.safetensors"))
+    from fpn_det.models.timm_body import pretrained_weights
+
+    return pretrained_weights(name, file)
