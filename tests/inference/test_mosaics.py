@@ -1,11 +1,6 @@
-"""Tiling against the same real images taken one by one. Run with -s for the figures.
-
-FPN_DET_TEST_MODELS names a folder with bccd.pt and aquarium.pt, each the best.pt of `train laptop`.
-"""
+"""Tiling against the same real images taken one by one. Run with -s for the figures."""
 
 import json
-import os
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -36,26 +31,27 @@ def write_sheets(root, records, names, height, width):
         cv2.imwrite(str(root / f"{number}.bmp"), sheet)
         images.append({"id": number, "file_name": f"{number}.bmp", "height": height, "width": width})
     categories = [{"id": label, "name": name} for label, name in enumerate(names)]
-    (root / "val.json").write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    (root / "labels.json").write_text(
+        json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    )
     return root
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "height", "width"), [("bccd", 480, 640), ("aquarium", 512, 384)])
 def test_tiles_of_a_mosaic_score_within_3_ap_of_its_images(real_data, tmp_path, name, height, width):
-    if not (models := os.environ.get("FPN_DET_TEST_MODELS")):
-        pytest.skip("FPN_DET_TEST_MODELS is not set")
-    split = open_dataset(DataSettings(str(real_data / name)), 0, ["val"]).splits["val"]
-    records = [record for record in split if (record.height, record.width) == (height, width)]
+    splits = open_dataset(DataSettings(str(real_data / name)), 0, ["train", "val"]).splits
 
-    def score(folder, shape, *overrides):
-        root = write_sheets(tmp_path / folder, records, split.classes.names, *shape)
-        scoring = ["eval.report=false", f"output={root / 'scores'}", *overrides]
-        return fpn_det.evaluate(Path(models, f"{name}.pt"), [f"data.root={root}", *scoring])["AP"]
+    def paths(split, shape):
+        records = [record for record in splits[split] if (record.height, record.width) == (height, width)]
+        root = write_sheets(tmp_path / f"{split}{shape[0]}", records, splits[split].classes.names, *shape)
+        return f"data.{split}.annotations={root / 'labels.json'}", f"data.{split}.images={root}"
 
-    alone = score("alone", (height, width))
-    tiled = score("mosaics", (SIDE, SIDE), f"input.tile={min(height, width)}", "eval.max_detections=10000")
-    print(f"{name}, {len(records)} images: AP {alone:.3f} one by one, {tiled:.3f} in tiles")
-    if alone < 0.1:
-        pytest.skip("the model is too weak for a loss of 3 AP to show")
+    mosaics = *paths("train", (SIDE, SIDE)), *paths("val", (SIDE, SIDE)), "eval.max_detections=10000"
+    length = "train.max_steps=900", "train.eval_every_steps=900"
+    run = fpn_det.train("laptop", [*mosaics, *length, f"input.tile={min(height, width)}", f"output={tmp_path / 'run'}"])
+    whole = "input.tile=null", "eval.max_detections=null", "eval.report=false", f"output={tmp_path / 'scores'}"
+    alone, tiled = fpn_det.evaluate(run.best, [*paths("val", (height, width)), *whole])["AP"], run.metrics["AP"]
+    print(f"{name}: AP {alone:.3f} one by one, {tiled:.3f} in tiles")
+    assert alone > 0.15  # or a loss of 3 AP could not show
     assert tiled > alone - 0.03
