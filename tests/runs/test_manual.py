@@ -1,0 +1,142 @@
+"""The manual's commands and examples run as they are written, but with a tiny model on generated images."""
+
+import contextlib
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import cv2
+import pytest
+import torch
+
+import fpn_det
+from fpn_det import api, cli
+from fpn_det.config.keys import all_keys, follow
+from fpn_det.data.generated import SHAPES, write_shapes
+from tests.runs.harness import TINY
+from tests.weights.peers import blank, small_peer
+
+PROJECT = Path(__file__).parents[2]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+SHORT = *TINY, "model.mask.channels=8", "train.max_steps=2", "model.detect.score_threshold=0.001"
+
+# What sets a machine up, needs a cluster or a download, or takes minutes by its nature.
+NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate.py data")
+COMMAND = re.compile(r"(?:python|torchrun(?: --\S+)*) tools/(\w+)\.py(.*)|fpn-det (\w+)(.*)")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@contextlib.contextmanager
+def shrunk(folder):
+    """Work in `folder`, and train on SHORT. A command's own keys come after those, but for its length and backbone."""
+    settings = api._training_settings
+
+    def tiny(config, overrides, *suffix):
+        if config is None and any(word.startswith("resume=") for word in overrides):
+            return settings(config, overrides, *suffix)
+        kept = [word for word in overrides if not word.startswith(("train.max_steps", "model.backbone.name"))]
+        return settings(config, [*SHORT, *kept], *suffix)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("HOME", str(folder))
+        patch.setattr(api, "_training_settings", tiny)
+        yield
+
+
+def run_line(line):
+    """`torchrun` is left out: one process does the work."""
+    if found := COMMAND.fullmatch(line):
+        name, words = filter(None, found.groups())
+        assert cli.main([name, *shlex.split(words, comments=True)]) == 0, line
+        return
+    python, *words = shlex.split(line, comments=True)
+    assert python == "python", line
+    with mock.patch.object(sys, "argv", words), pytest.raises(SystemExit) as ended:
+        runpy.run_path(words[0], run_name="__main__")
+    assert ended.value.code == 0, line
+
+
+def run_page(page, start=None, done=()):
+    """A page's `train` commands are alternatives, so each finds its folder empty, and `start`'s runs are put back."""
+    names = {"fpn_det": fpn_det, "torch": torch, "frames": [cv2.imread("a.jpg")]}
+    for language, text in blocks(page):
+        if named := re.match(r"# (\w+\.(py|yaml))", text):
+            Path(named[1]).write_text(text)
+        elif language == "python":
+            exec(text, names)
+        elif language == "yaml":
+            Path("block.yaml").write_text(text)
+            api._training_settings("block.yaml", ["data.root=cells"])
+        elif language in ("sh", "bash") and "#SBATCH" not in text:
+            for line in filter(None, (line.partition("  #")[0].strip() for line in text.splitlines())):
+                if NOT_RUN.search(line) or line in done:
+                    continue
+                if start and re.search(r"\btrain(\.py)? ", line) and "resume=" not in line:
+                    shutil.rmtree("runs")
+                run_line(line)
+                for run in (start / "runs").iterdir() if start else ():
+                    if not Path("runs", run.name).exists():
+                        shutil.copytree(run, Path("runs", run.name))
+
+
+@pytest.fixture(scope="module")
+def after_readme(tmp_path_factory, one_thread):
+    """A user's folder once the README has been followed, with the other files that the manual speaks of."""
+    folder = tmp_path_factory.mktemp("user")
+    with shrunk(folder):
+        cells = write_shapes(Path("cells"), {"train": 4, "val": 2, "test": 1})
+        for labels in cells.rglob("*.json"):
+            labels.write_text(labels.read_text().replace(next(iter(SHAPES)), "Platelets"))
+        for name in "more", "other", "drone", "aquarium", "datasets/coco", "data/cells":
+            shutil.copytree(cells, name)
+        shutil.copytree(cells / "val", "photos")
+        shutil.copy(cells / "annotations" / "instances_val.json", ".")
+        picture = cv2.imread("photos/0001.jpg")
+        for name in "a.jpg", "photo.jpg", "slide.tif":
+            cv2.imwrite(name, picture)
+        video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (64, 48))
+        video.write(cv2.resize(picture, (64, 48)))
+        video.release()
+        torch.save(blank(small_peer(classes=2)), "model_final.pth")
+
+        run_page(PAGES[0])
+        for name in "best.pt", "sent.pt", "other/best.pt":
+            shutil.copy("runs/laptop-cells/best.pt", name)
+        shutil.copy(next(Path("runs/eval").rglob("predictions.json")), "results.json")
+    return folder
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the README ends with an export")
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.name)
+def test_a_page_runs_after_the_readme(page, after_readme, tmp_path):
+    exports = [line for _, text in blocks(PAGES[0]) for line in text.splitlines() if "fpn-det export" in line]
+    with shrunk(shutil.copytree(after_readme, tmp_path / "user")):
+        run_page(
+            page, after_readme, done=[line.replace("fpn-det export", "python tools/export.py") for line in exports]
+        )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_keys_files_and_links_exist(page):
+    text = page.read_text(encoding="utf-8")
+    if page.name != "coming-from.md":  # it also has the keys of other libraries
+        sections = "|".join({key.partition(".")[0] for key in all_keys() if "." in key})
+        for key in re.findall(rf"(?<=[` '])(?:{sections})(?:\.[a-z_0-9]+)+(?=[`=])", text):
+            if not key.endswith((".py", ".pt", ".onnx", ".yaml", ".json", ".txt")):
+                follow(key)
+    for path in re.findall(r"`((?:models|ops|fast|data|training|inference|export|tests)/[\w/]+\.py)`", text):
+        assert (PROJECT / "fpn_det" / path).exists() or (PROJECT / path).exists(), path
+    for target, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], heading
