@@ -16,7 +16,7 @@ demo: install  ## Train and evaluate on generated images
 	$(BIN)/python tools/eval.py runs/demo/best.pt
 
 test: install  ## Run the tests
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: install  ## Check style, types and the order of imports
 	$(BIN)/ruff check

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # or each worker's idle threads spin on the other's core
+
 collect_ignore = ["export"] if sys.version_info < (3, 11) else []  # where that extra cannot be installed
 
 settings.register_profile(
