@@ -7,6 +7,8 @@ from annotated_types import Gt, Lt
 
 from fpn_det.schema.section import Natural, Section
 
+SPLITS = ("train", "val", "test")  # the sections of `data` that take explicit paths
+
 
 @dataclass
 class SplitSettings(Section):
