@@ -1,4 +1,4 @@
-"""Writing a file so that it is whole or absent, whatever happens."""
+"""Where files are, and writing one so that it is whole or absent, whatever happens."""
 
 import os
 from collections.abc import Iterator
@@ -46,3 +46,8 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[Binary
 def cache_folder() -> Path:
     """Where this user's demo data, image checks and compiled kernels are kept. All of it can be made again."""
     return user_cache_path("fpn_det")
+
+
+def user_path(typed: str | Path) -> Path:
+    """With `~` expanded. pathlib's own method raises for a name such as `~data`."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111

@@ -25,6 +25,11 @@ def show(result: RenderableType) -> None:
         Console(markup=False, emoji=False, highlight=False).print(result, soft_wrap=isinstance(result, str))
 
 
+def printable(text: str) -> str:
+    """Control characters from a user's file must not act on the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 class _Count(MofNCompleteColumn):
     def render(self, task: Task) -> Text:
         return Text(f"{task.percentage:.0f}%") if task.total == 1 else super().render(task)
