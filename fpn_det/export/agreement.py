@@ -20,7 +20,8 @@ PIXELS, SCORE, MASK = 0.5, 0.001, 0.01
 NEAR_TIES = 0.02  # the share of detections that may differ: rounding decides between boxes of almost equal score
 NO_FLOOR = -1.0
 
-Probes, Answers = dict[str, View], dict[str, Answer]
+Probes = dict[str, View]
+Answers = dict[str, Answer]
 
 
 def paint_probes(sizes: InputSettings) -> Probes:
@@ -95,7 +96,7 @@ def count_unmatched(first: Answer, second: Answer, anywhere: bool = False) -> in
     def lonely(ours: Answer, theirs: Answer) -> Iterator[bool]:
         for row, (box, score, label) in enumerate(zip(ours.boxes, ours.scores, ours.labels, strict=True)):
             near = anywhere | (abs(theirs.boxes - box) <= PIXELS).all(1)
-            twins = np.flatnonzero(near & (abs(theirs.scores - score) <= SCORE) & (theirs.labels == label))
+            twins = np.flatnonzero(near & (abs(theirs.scores - score) <= SCORE) & (theirs.labels == label)).tolist()
             if ours.masks is None or theirs.masks is None:
                 yield not len(twins) or ours.masks is not theirs.masks
             else:

@@ -10,7 +10,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 from torch.export import Dim
 
-from fpn_det.errors import UserError
+from fpn_det.errors import UserError, in_brief
 from fpn_det.export.operators import OPSET, TRANSLATIONS, places, prepare
 from fpn_det.export.sizes import ResizedSize
 from fpn_det.export.swaps import OnnxSelection, make_traceable
@@ -66,7 +66,7 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        reason = " ".join(str(error.__cause__ or error).split())[:200]
+        reason = in_brief(error.__cause__ or error)
         raise UserError(
             f"torch cannot export {checkpoint.model_settings.backbone.name} for images of any size ({reason}). "
             "Use the checkpoint itself, or train with another model.backbone.name, such as resnet50."

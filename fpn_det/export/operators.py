@@ -51,10 +51,9 @@ def prepare(like: Any, image: Any, size: Any, mean: Any, std: Any, antialias: bo
     planes = op.Cast(op.Transpose(image, perm=[2, 0, 1]), to=TensorProto.FLOAT)
     resized = op.Resize(planes, None, None, op.Concat(_ints(3), size, axis=0), mode="linear", antialias=int(antialias))
     stride = _ints(COARSEST_STRIDE)
-    # Told the least size, OpenVINO sees that a lateral and its enlarged map are alike, and adds them without copies.
-    whole = op.Mul(op.Max(op.Div(op.Add(size, _ints(COARSEST_STRIDE - 1)), stride), _ints(1)), stride)
-    padded = op.Pad(op.Div(op.Sub(resized, mean), std), op.Concat(_ints(0, 0, 0, 0), op.Sub(whole, size), axis=0))
-    return op.Reshape(padded, op.Concat(_ints(1, 3), whole, axis=0))
+    margins = op.Mod(op.Sub(stride, op.Mod(size, stride)), stride)
+    padded = op.Pad(op.Div(op.Sub(resized, mean), std), op.Concat(_ints(0, 0, 0, 0), margins, axis=0))
+    return op.Unsqueeze(padded, _ints(0))
 
 
 # Traced as two or more, so that no layer makes a special case of one.

@@ -15,7 +15,7 @@ from fpn_det.records import Split
 from fpn_det.schema.model import InputSettings
 
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-NOT_FEATURES = {"Shape", "NonZero", "RoiAlign"}  # sizes and boxes pass through these
+NOT_FEATURES = {"Shape", "NonZero", "RoiAlign"}  # sizes, levels and boxes pass through these
 
 
 def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterator[NDArray[np.uint8]]:
@@ -49,23 +49,22 @@ def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onn
 
 
 def _rounded_once(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Keep the pyramid's maps in int8 from layer to layer. In float32, a pass over P2 costs as much as a 1x1 layer."""
+    """Let the pyramid's layers write int8 alone, by sharing a rounded map that NNCF would leave beside a float one."""
     changed = ir.from_proto(model)
     for node in changed.graph:
         if node.op_type == "RoiAlign" and (rounded := _rounded(node.inputs[0])):
             node.replace_input_with(0, rounded)
-        elif node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest":
-            source = node.inputs[0].producer()
-            if source.op_type == "DequantizeLinear" and (again := _rounded(node.outputs[0])):
-                again.replace_all_uses_with(node.outputs[0])
+        is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+        if is_nearest and node.predecessors()[0].op_type == "DequantizeLinear" and (again := _rounded(node.outputs[0])):
+            again.replace_all_uses_with(node.outputs[0])
     optimizer.remove_unused_nodes(changed)
     return ir.to_proto(changed)
 
 
-def _rounded(value: ir.Value) -> ir.Value | None:
+def _rounded(value: ir.Value | None) -> ir.Value | None:
     """What a value becomes on its way through int8, if it takes one."""
-    pairs = (user.successors()[0] for user in value.consumers() if user.op_type == "QuantizeLinear")
-    return next((dequantise.outputs[0] for dequantise in pairs), None)
+    users = value.consumers() if value else ()
+    return next((user.successors()[0].outputs[0] for user in users if user.op_type == "QuantizeLinear"), None)
 
 
 def _network(graph: onnx.GraphProto) -> set[str]:

@@ -91,11 +91,11 @@ class OnnxSelection(Selection):
     def limit(self, score_floor: Tensor, thresholds: Tensor) -> None:
         """Both become constants of the graph."""
         self.settings = replace(self.settings, score_threshold=score_floor)  # type: ignore[arg-type]
-        self.limits = [thresholds]
+        self.thresholds = [thresholds]  # torch warns of a bare tensor that is assigned in a trace
 
     def forward(self, candidates: Detections) -> Detections:
         found = super().forward(candidates)
-        return found._replace(valid=found.valid & (found.scores >= self.limits[0][found.labels]))
+        return found._replace(valid=found.valid & (found.scores >= self.thresholds[0][found.labels]))
 
 
 class OnnxMaskRCNN(MaskRCNN):
