@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fpn_det.config.chosen import chosen_keys
-from fpn_det.config.library import DEFAULT_PRESET, expand_home
-from fpn_det.config.settings import Overrides, compose, data_name
+from fpn_det.config.library import DEFAULT_PRESET
+from fpn_det.config.settings import Overrides, compose, data_name, key_of
 from fpn_det.config.sweep import expand
 from fpn_det.errors import UserError
-from fpn_det.files import atomic_write
+from fpn_det.files import atomic_write, user_path
 from fpn_det.inference.loading import importing
 from fpn_det.progress import is_first_process, show_messages
 from fpn_det.schema import Settings
@@ -40,7 +40,7 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     """Score a checkpoint or a COCO results file. Returns what `metrics.json` holds."""
     show_messages()
     given = Overrides.read(overrides)
-    path = Path(expand_home(str(source)))
+    path = user_path(source)
     from fpn_det.inference.command import read_source, run_evaluation
 
     model = read_source(path)
@@ -51,11 +51,8 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
 
 def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: Sequence[str] = ()) -> "Outcome":
     """Detect in images, folders and videos, and write the results. Files that cannot be read are in `skipped`."""
-    show_messages()
-    given = Overrides.read(overrides)
-    paths = [Path(expand_home(str(source))) for source in ([sources] if isinstance(sources, str | Path) else sources)]
-    saved = _read(model)
-    settings = compose(None, given, _saved_settings(saved, given))
+    paths = [user_path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
+    saved, settings = _model_and_settings(model, overrides)
     with importing():
         from fpn_det.inference.prediction import run_prediction
 
@@ -64,10 +61,7 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
 
 def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
     """Write a checkpoint as one ONNX file, checked against it."""
-    show_messages()
-    given = Overrides.read(overrides)
-    saved = _read(checkpoint)
-    settings = compose(None, given, _saved_settings(saved, given))
+    saved, settings = _model_and_settings(checkpoint, overrides)
     with importing():
         from fpn_det.export.command import run_export
 
@@ -82,7 +76,7 @@ def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
     with importing():
         from fpn_det.weights.convert import run_conversion
 
-    return run_conversion(Path(expand_home(str(weights))), settings, chosen_keys(None, given))
+    return run_conversion(user_path(weights), settings, chosen_keys(None, given))
 
 
 def ablate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
@@ -99,7 +93,7 @@ def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "R
     name = data_name(settings.data)
     from fpn_det.check.command import run_check
 
-    arguments = [str(config)] * bool(config) + [text for text in overrides if not _names_output(text)]
+    arguments = [str(config)] * bool(config) + [text for text in overrides if key_of(text) != "output"]
     return run_check(settings, arguments, Path(settings.output or RUNS / f"check-{name}"))
 
 
@@ -115,7 +109,7 @@ class Trial:
 
 def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     """Train every combination of the comma-separated values in turn, each in a folder of its own."""
-    named = [text for text in overrides if _names_output(text)]
+    named = [text for text in overrides if key_of(text) == "output"]
     variants = expand([text for text in overrides if text not in named])
     planned = [_training_settings(config, [*variant.overrides, *named], "-sweep") for variant in variants]
     from fpn_det.distributed import pick_device, process_group, world_size
@@ -139,10 +133,6 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
     return trials
 
 
-def _names_output(override: str) -> bool:
-    return override.lstrip("+").startswith("output=")
-
-
 def _train(settings: Settings, config: str | Path | None, overrides: Sequence[str]) -> "Run":
     chosen = chosen_keys(config, Overrides.read(overrides)) if settings.init or settings.resume else frozenset()
     with importing():
@@ -155,7 +145,7 @@ def _training_settings(config: str | Path | None, overrides: Sequence[str], suff
     show_messages()
     given = Overrides.read(overrides)
     if config is None and (resume := given.value("resume")):
-        checkpoint = Path(expand_home(resume))
+        checkpoint = user_path(resume)
         settings = compose(None, given, _resumed_settings(checkpoint, given))
         if (checkpoint.parent / "config.yaml").exists():
             settings.output = settings.output or str(checkpoint.parent)
@@ -179,18 +169,25 @@ def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
         return _saved_settings(_read(folder.previous), overrides)
 
 
+def _model_and_settings(path: str | Path, overrides: Sequence[str]) -> tuple["Checkpoint | Exported", Settings]:
+    show_messages()
+    given = Overrides.read(overrides)
+    saved = _read(path)
+    return saved, compose(None, given, _saved_settings(saved, given))
+
+
 def _read(path: str | Path) -> "Checkpoint | Exported":
     with importing():
         from fpn_det.inference.opening import read_model
 
-        return read_model(expand_home(str(path)))
+        return read_model(user_path(path))
 
 
 def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
     """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
     saved = model.settings or Settings()
     data = replace(saved.data, workers=None)
-    if (root := overrides.value("data.root")) and Path(expand_home(root)).resolve() != Path(data.root or "").resolve():
+    if (root := overrides.value("data.root")) and user_path(root).resolve() != Path(data.root or "").resolve():
         data.format = None
     scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
     scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds

@@ -142,6 +142,10 @@ class Split:
         return np.asarray((np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1))
 
     @property
+    def teachable(self) -> NDArray[np.bool_]:
+        return self.usable & ~self.objects.crowd
+
+    @property
     def mask_count(self) -> int:
         return 0 if self.objects.masks is None else int((self.objects.masks.given & self.usable).sum())
 

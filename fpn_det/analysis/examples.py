@@ -73,7 +73,7 @@ def _describe(report: Report, row: int, image: int) -> Example:
     found, truth, record = mistakes.matches.found, split.objects, split[image]
     target, detection, boxes = mistakes.objects[row], mistakes.detections[row], {}
     if detection == NONE:
-        title, detail = names[truth.labels[target]], TITLES[Stage(report.losses.stages[target])]
+        title, detail = names[truth.labels[target]], TITLES[Stage(report.lost.stages[target])]
     else:
         title, detail = names[found.labels[detection]], f"score {found.scores[detection]:.2f}"
         iou = overlaps(found.boxes[[detection]], record.objects.boxes)[0] * ~record.objects.crowd

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpn_det.analysis.mistakes import ERRORS, Mistakes, Tally, find_mistakes
-from fpn_det.analysis.stages import Losses, find_losses
+from fpn_det.analysis.stages import LostObjects, find_lost_objects
 from fpn_det.analysis.thresholds import Threshold, choose_thresholds, describe_goal
 from fpn_det.metrics.bootstrap import (
     Floats,
@@ -23,8 +23,9 @@ from fpn_det.metrics.bootstrap import (
 from fpn_det.metrics.boxes import to_xywh
 from fpn_det.metrics.matches import Matches, match
 from fpn_det.metrics.scoring import Metrics, headline
+from fpn_det.progress import printable
 from fpn_det.records import Predictions, Split
-from fpn_det.reports.scores import figure, printable, table
+from fpn_det.reports.scores import figure, table
 from fpn_det.schema import Settings
 
 
@@ -67,7 +68,7 @@ class Report:
     goal: str
     thresholds: list[Threshold]
     mistakes: Mistakes
-    losses: Losses
+    lost: LostObjects
 
     @property
     def split(self) -> Split:
@@ -98,17 +99,11 @@ class Report:
                 for (true, detected), count in mistakes.confusions.most_common()
             ],
             "lost": {
-                row.stage.name.lower(): {"all": row.total, **dict(zip(self.losses.groups, row.groups, strict=True))}
-                for row in self.losses.rows
+                row.stage.name.lower(): {"all": row.total, **dict(zip(self.lost.groups, row.groups, strict=True))}
+                for row in self.lost.rows
             },
             "likely_missing_labels": [
-                {
-                    "image_id": ids[i],
-                    "file": os.fsdecode(paths[i]),
-                    "class": names[k],
-                    "bbox": box,
-                    "score": score,
-                }
+                {"image_id": ids[i], "file": os.fsdecode(paths[i]), "class": names[k], "bbox": box, "score": score}
                 for i, k, box, score in zip(*(column.tolist() for column in columns), strict=True)
             ],
         }
@@ -129,9 +124,8 @@ class Report:
             "Errors: " + ", ".join(f"{getattr(total, e.key):,} {e.key.replace('_', ' ')}" for e in ERRORS),
         ]
         if by_class:
-            rows = list(
-                zip(map(printable, self.split.classes.names), self.thresholds, self.mistakes.by_class, strict=True)
-            )
+            names = map(printable, self.split.classes.names)
+            rows = list(zip(names, self.thresholds, self.mistakes.by_class, strict=True))
             cells = [[name, str(at.score), *map(figure, (t.precision, t.recall, t.f1))] for name, at, t in rows]
             lines += ["", table([["class", "threshold", "precision", "recall", "F1"], *cells])]
             lines += [f"{name}: {at.note}." for name, at, _ in rows if at.note]
@@ -173,9 +167,9 @@ def analyse(
     thresholds = choose_thresholds(matches, settings.eval, stored)
     scores = [threshold.score for threshold in thresholds]
     mistakes = find_mistakes(matches, scores)
-    losses = find_losses(mistakes, scores, ours.progress, settings)
+    lost = find_lost_objects(mistakes, scores, ours.progress, settings)
     spread, goal = intervals(values, resampled, 0), describe_goal(settings.eval, stored)
-    return Report(source, ours.metrics, spread, weights.shape[1], comparison, goal, thresholds, mistakes, losses)
+    return Report(source, ours.metrics, spread, weights.shape[1], comparison, goal, thresholds, mistakes, lost)
 
 
 def _tally_json(tally: Tally) -> dict[str, Any]:

@@ -68,24 +68,24 @@ class Advice(NamedTuple):
     overrides: Sequence[str] = ()  # to try with `eval`
 
 
-class Loss(NamedTuple):
+class Row(NamedTuple):
     stage: Stage
     total: int
-    groups: list[int]  # in the order of `Losses.groups`
+    groups: list[int]  # in the order of `LostObjects.groups`
     advice: Advice | None
 
 
 @dataclass(frozen=True)
-class Losses:
+class LostObjects:
     groups: dict[str, int]  # the objects to find, by size and then by pyramid level
-    rows: list[Loss]
+    rows: list[Row]
     stages: Rows  # of each of the split's objects; NONE for those that were found or need not be
     route: Route
 
 
-def find_losses(
+def find_lost_objects(
     mistakes: Mistakes, thresholds: Sequence[float], progress: np.ndarray | None, settings: Settings
-) -> Losses:
+) -> LostObjects:
     matches, truth = mistakes.matches, mistakes.matches.split.objects
     wanted = mistakes.objects[mistakes.objects != NONE]
     lost = mistakes.objects[(mistakes.objects != NONE) & (mistakes.outcomes != Outcome.CORRECT)]
@@ -109,8 +109,8 @@ def find_losses(
         else:
             sure = int((progress["score"][here] >= np.array(thresholds)[truth.labels[here]]).sum())
             advice = _advise(stage, progress[here], sure, settings)
-        rows.append(Loss(stage, len(here), [int((stages[rows] == stage).sum()) for rows in groups.values()], advice))
-    return Losses({name: len(rows) for name, rows in groups.items()}, rows, stages, route)
+        rows.append(Row(stage, len(here), [int((stages[rows] == stage).sum()) for rows in groups.values()], advice))
+    return LostObjects({name: len(rows) for name, rows in groups.items()}, rows, stages, route)
 
 
 def _advise_on_output(stage: Stage, count: int, mistakes: Mistakes) -> Advice:

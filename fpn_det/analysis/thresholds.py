@@ -44,9 +44,8 @@ def _choose(matches: Matches, label: int, settings: EvalSettings, fallback: floa
     right, kept = hits[cuts], cuts + 1
     precision, recall, note = right / kept, right / objects, None
     if target := settings.target_recall or settings.target_precision:
-        name, given, other = (
-            ("recall", recall, precision) if settings.target_recall else ("precision", precision, recall)
-        )
+        name = "recall" if settings.target_recall else "precision"
+        given, other = (recall, precision) if settings.target_recall else (precision, recall)
         if given.max() < target:
             note = f"no threshold gives a {name} of {target:g}; the most is {np.floor(given.max() * 1000) / 1000:g}"
         merit = np.where(given >= min(target, given.max()), other, -1)
@@ -55,9 +54,8 @@ def _choose(matches: Matches, label: int, settings: EvalSettings, fallback: floa
     best = np.flatnonzero(merit == merit.max())
     last = cuts[best[right[best].argmax()]]  # of equals: the most objects, with the fewest detections
     lowest = float(scores[last])
-    return Threshold(
-        _between(float(scores[last + 1]) if last + 1 < len(scores) else lowest - abs(lowest) / 5, lowest), note
-    )
+    below = float(scores[last + 1]) if last + 1 < len(scores) else lowest - abs(lowest) / 5
+    return Threshold(_between(below, lowest), note)
 
 
 def _between(low: float, high: float) -> float:

@@ -81,9 +81,8 @@ class AnchorStage(NamedTuple):
         x, y = (every[:, :2] + every[:, 2:]).T / 2
         for row, box in enumerate(boxes):
             near = every[(x >= box[0]) & (x <= box[2]) & (y >= box[1]) & (y <= box[3])]  # no other can fit
-            progress["stage"][row] = (
-                Stage.CLASSIFIER if (overlaps(box[None], near) >= MATCH_IOU).any() else Stage.NO_ANCHOR
-            )
+            fits = (overlaps(box[None], near) >= MATCH_IOU).any()
+            progress["stage"][row] = Stage.CLASSIFIER if fits else Stage.NO_ANCHOR
         anchors, classes, places = self.late.cpu().numpy().T
         fitting = overlapping(every[anchors], classes, boxes, labels, MATCH_IOU)
         _mark_capped(progress, fitting._replace(found=places[fitting.found]), Stage.CANDIDATE_CAP)

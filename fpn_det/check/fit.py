@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from fpn_det.data.sizes import Resized, resize_objects
-from fpn_det.data.tiles import in_tiles
+from fpn_det.data.tiles import detection_cap, in_tiles
 from fpn_det.models.build import build_anchors, with_detection_cap
 from fpn_det.ops.boxes import pairwise_iou
 from fpn_det.ops.resize import COARSEST_STRIDE
@@ -29,12 +30,16 @@ class Fit:
     anchor_iou: NDArray[np.float32]  # [N] with each object's best anchor
     levels: NDArray[np.int64]  # [N] the k of the Pk that pools it or, where nothing is pooled, has its best anchor
     pyramid: tuple[int, ...]  # the levels to choose among
-    per_image: NDArray[np.int64]  # [I] objects; with input.tile, in each tile
+    tiles: Split  # what the model takes as images
     caps: dict[str, tuple[int, int]]  # each key's value as it is set, and as training will raise it
 
     @property
     def covered(self) -> NDArray[np.bool_]:
         return self.anchor_iou >= COVERED_IOU
+
+    @cached_property
+    def per_image(self) -> NDArray[np.int64]:
+        return objects_per_image(self.tiles)
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -47,29 +52,23 @@ class Fit:
         }
 
 
-def measure_fit(train: Split, detection_cap: int, settings: Settings) -> Fit:
-    model = settings.model
-    objects, raised = (
-        resize_objects(train, settings.input, model.neck.first_level),
-        with_detection_cap(model, detection_cap),
-    )
-    keys = [
-        "detect.max_detections",
-        *(["rpn.test_proposals", "rpn.train_proposals"] if model.has_rpn else ["retina.candidates"]),
-    ]
+def measure_fit(train: Split, val: Split, settings: Settings) -> Fit:
+    model, tiles = settings.model, in_tiles(train, settings.input)
+    raised = with_detection_cap(model, max(tiles.detection_cap, detection_cap(val, settings.input)))
+    earlier = ["rpn.test_proposals", "rpn.train_proposals"] if model.has_rpn else ["retina.candidates"]
+    keys = ["detect.max_detections", *earlier]
     caps = {f"model.{key}": (attrgetter(key)(model), attrgetter(key)(raised)) for key in keys}
-    pyramid = model.neck.levels
+
+    objects, pyramid = resize_objects(train, settings.input, model.neck.first_level), model.neck.levels
     iou, levels = best_anchors(objects.boxes, objects.shapes, model.anchors, pyramid)
     if model.has_box_head:
-        pyramid = model.neck.pooled_levels
-        levels = assign_levels(
-            torch.from_numpy(objects.boxes), model.roi.canonical_side, pyramid[-1], pyramid[0]
-        ).numpy()
-    return Fit(objects, iou, levels, pyramid, count_objects(in_tiles(train, settings.input)), caps)
+        pyramid, boxes = model.neck.pooled_levels, torch.from_numpy(objects.boxes)
+        levels = assign_levels(boxes, model.roi.canonical_side, pyramid[-1], pyramid[0]).numpy()
+    return Fit(objects, iou, levels, pyramid, tiles, caps)
 
 
-def count_objects(split: Split) -> NDArray[np.int64]:
-    return np.bincount(split.owners[split.usable & ~split.objects.crowd], minlength=len(split))
+def objects_per_image(split: Split) -> NDArray[np.int64]:
+    return np.bincount(split.owners[split.teachable], minlength=len(split))
 
 
 def best_anchors(
@@ -85,9 +84,8 @@ def best_anchors(
     anchors = build_anchors(settings, levels)
     padded = torch.from_numpy(shapes).flip(1).div(COARSEST_STRIDE).ceil() * COARSEST_STRIDE
     best = torch.zeros(len(boxes), len(levels))
-    for chunk, limits, highest in zip(
-        *(rows.split(CHUNK) for rows in (torch.from_numpy(boxes), padded, best)), strict=True
-    ):
+    chunks = (rows.split(CHUNK) for rows in (torch.from_numpy(boxes), padded, best))
+    for chunk, limits, highest in zip(*chunks, strict=True):
         centres = (chunk[:, :2] + chunk[:, 2:]) / 2
         for level, (at_origin, stride) in enumerate(zip(anchors.shapes, anchors.strides, strict=True)):
             nearest = torch.minimum((centres / stride).round(), (limits / stride).ceil() - 1) * stride

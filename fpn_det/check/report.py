@@ -12,7 +12,6 @@ from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
 from fpn_det.data.problems import Problem, describe_problems
 from fpn_det.data.sizes import Resized, cure_for_tiny, resize_objects
-from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -69,7 +68,7 @@ class Report:
 
     def as_text(self) -> str:
         parts = [
-            self.dataset.summary(0).partition("\n")[0],
+            self.dataset.headline(),
             describe_problems((each for each in self.problems if each.severity != "error"), WARNINGS_SHOWN),
         ]
         if self.fit:
@@ -94,20 +93,16 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     dataset = open_dataset(settings.data, settings.seed, masks=settings.model.has_masks, training=True)
     report = Report(dataset, settings, arguments, list(dataset.problems))
     train = dataset.splits.get("train")
-    if train is None or not (train.usable & ~train.objects.crowd).any():
+    if train is None or not train.teachable.any():
         return report
-    used = [train, dataset.splits.get(settings.data.split, train)]
-    report.fit = measure_fit(train, max(detection_cap(split, settings.input) for split in used), settings)
+    report.fit = fit = measure_fit(train, dataset.splits.get(settings.data.split, train), settings)
+    first_level = settings.model.neck.first_level
     for split in dataset.splits.values():
-        objects = (
-            report.fit.objects
-            if split is train
-            else resize_objects(split, settings.input, settings.model.neck.first_level)
-        )
+        objects = fit.objects if split is train else resize_objects(split, settings.input, first_level)
         report.problems += _tiny_objects(split, objects, settings)
-    report.suggestions = suggest(train, report.fit, settings)
+    report.suggestions = suggest(train, fit, settings)
     try:
-        report.pictures = draw_samples(train, report.fit, settings)
+        report.pictures = draw_samples(fit, settings)
     except UserError as error:
         action = "Training would stop here."
         report.problems.append(

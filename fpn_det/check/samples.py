@@ -7,9 +7,6 @@ import numpy as np
 from fpn_det.check.fit import Fit
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher, unpack
-from fpn_det.data.sampler import Draw
-from fpn_det.data.tiles import in_tiles
-from fpn_det.records import Split
 from fpn_det.reports.pictures import draw_boxes, to_jpeg
 from fpn_det.schema import Settings
 
@@ -24,9 +21,9 @@ class Picture:
     caption: str
 
 
-def draw_samples(train: Split, fit: Fit, settings: Settings) -> list[Picture]:
+def draw_samples(fit: Fit, settings: Settings) -> list[Picture]:
     """The hardest images, and others by chance, from the training pipeline itself."""
-    train = in_tiles(train, settings.input)
+    train = fit.tiles
     reasons = {int(fit.per_image.argmax()): "most objects"}
     if not settings.input.tile:  # a tile is shifted by chance, and might lose it
         reasons[int(fit.objects.images[fit.objects.sides.argmin()])] = "smallest object"
@@ -36,7 +33,7 @@ def draw_samples(train: Split, fit: Fit, settings: Settings) -> list[Picture]:
     batcher = Batcher(train, augment, sizes.short_sides, sizes.max_side, settings.seed)
     pictures = []
     for image in list(dict.fromkeys(chosen))[:COUNT]:
-        [(images, targets, _)] = batcher([Draw(0, image)], [[0]])
+        images, targets, _ = batcher.alone(image)
         height, width = images.sizes[0].tolist()
         boxes, labels = targets.boxes[targets.valid].numpy(), targets.labels[targets.valid].numpy()
         pixels, masks = images.pixels[0, :height, :width].numpy(), targets.masks and unpack(targets.masks, 0)

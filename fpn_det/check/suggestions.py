@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fpn_det.check.fit import COVERED_IOU, Fit, best_anchors, count_objects
+from fpn_det.check.fit import COVERED_IOU, Fit, best_anchors, objects_per_image
 from fpn_det.data.sizes import Resized, input_for_tiny, resize_objects, scale_input
 from fpn_det.data.tiles import in_tiles
 from fpn_det.records import Split
@@ -30,9 +29,8 @@ def suggest(train: Split, fit: Fit, settings: Settings) -> list[Suggestion]:
     sizes, why = _input_size(fit.objects, settings.input)
     found = [Suggestion(overrides_between("input", settings.input, sizes), why)] if sizes != settings.input else []
     # Anchors are fitted to the objects as they will be once the first suggestion is taken.
-    objects = resize_objects(train, sizes) if found else fit.objects
-    tiles = in_tiles(train, sizes)
-    others = _anchors(objects, settings.model), _roi_samples(count_objects(tiles), settings), _length(tiles, settings)
+    objects, tiles = (resize_objects(train, sizes), in_tiles(train, sizes)) if found else (fit.objects, fit.tiles)
+    others = _anchors(objects, settings.model), _roi_samples(tiles, settings), _length(tiles, settings)
     return [*found, *filter(None, others)]
 
 
@@ -77,8 +75,8 @@ def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
     return Suggestion(overrides_between("model.anchors", current, candidates[best]), why)
 
 
-def _roi_samples(per_image: NDArray[np.int64], settings: Settings) -> Suggestion | None:
-    roi, usual = settings.model.roi, math.ceil(np.median(per_image))
+def _roi_samples(train: Split, settings: Settings) -> Suggestion | None:
+    roi, usual = settings.model.roi, math.ceil(np.median(objects_per_image(train)))
     room = int(roi.samples * roi.positive_fraction)
     if not (settings.model.has_box_head and 0 < room < usual):
         return None

@@ -55,6 +55,10 @@ class Batcher:
             batches.append(collate(samples, padded_shape(height, width, self.multiple), seeds))
         return batches
 
+    def alone(self, image: int) -> Batch:
+        """One image, as the first epoch would show it."""
+        return self([Draw(0, image)], [[0]])[0]
+
     def _chance(self, draw: Draw, purpose: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
 

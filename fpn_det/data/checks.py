@@ -1,4 +1,4 @@
-"""Checks of a draft against its images, and of its boxes against their images' sizes."""
+"""Checks of a draft against its images, of its boxes against their sizes, and of what is then left."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,13 @@ from fpn_det.data.draft import Draft, Entry
 from fpn_det.data.images import DARK
 from fpn_det.data.inspection import inspect_images
 from fpn_det.data.problems import Findings
-from fpn_det.schema.data import DataSettings
+from fpn_det.records import Split
+from fpn_det.schema.data import SPLITS, DataSettings
 
 ROUNDING = 0.5  # pixels by which a box may pass the edge unremarked
 UNBOUNDED = 2**24  # the side of an image whose size nothing tells; no coordinate is larger
 MANY = 5  # bad boxes, below which no pattern is suspected
+MANY_CROWDS = 0.2  # the share of a class's boxes; in COCO, crowds are about 1% of all
 
 
 def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Draft:
@@ -34,7 +36,7 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
     for index, entry in enumerate(draft.entries):
         facts = entry.facts
         if not (entry.path and facts):
-            key = findings.split if findings.split in ("train", "val", "test") else "val"
+            key = findings.split if findings.split in SPLITS else "val"
             cure = f"Restore the images, give their folder with data.{key}.images=FOLDER"
             refuse(index, "missing_image", entry.file, f"not found in {', '.join(entry.tried[:3])}", cure)
             continue
@@ -154,3 +156,30 @@ def _suspect_convention(
         return
     action = "Convert the boxes to the format's own convention."
     findings.add("error" if certain else "warning", "box_convention", draft.source, what, action)
+
+
+def check_counts(split: Split, draft: Draft, findings: Findings) -> None:
+    usable, crowd = split.usable, split.objects.crowd
+    labels = split.objects.labels[usable & ~crowd]
+    if not len(labels):
+        removed = {**draft.removed, "without area in their images": (~usable).sum(), "crowds": (usable & crowd).sum()}
+        tally = ", ".join(f"{count:,} {reason}" for reason, count in removed.items() if count)
+        what = f"{split.name} has {len(split):,} images and no usable box" + (f"; left out: {tally}" if tally else "")
+        # A split of true negatives can still be scored, if only as n/a.
+        fatal = split.name == "train" or tally or not len(split)
+        findings.add("error" if fatal else "warning", "nothing_left", draft.source, what, "Add labels, or mend these.")
+    elif split.name == "train":
+        absent = np.flatnonzero(np.bincount(labels, minlength=len(split.classes)) == 0)
+        for label in absent.tolist():
+            what = f"{split.classes.names[label]!r} has no boxes in train"
+            findings.add("warning", "class_without_boxes", draft.source, what, "Kept, but it cannot be learnt.")
+
+
+def check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
+    """CVAT marks every object that was drawn as a mask as a crowd."""
+    labels, size = split.objects.labels, len(split.classes)
+    crowds, totals = np.bincount(labels[split.objects.crowd], minlength=size), np.bincount(labels, minlength=size)
+    action = "They are neither taught nor scored. If they are single objects, add data.crowds_as_objects=true."
+    for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
+        what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
+        findings.add("warning", "many_crowds", draft.source, what, action)

@@ -7,22 +7,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpn_det.data.checks import MANY, check_boxes
+from fpn_det.data.checks import check_boxes, check_counts, check_crowds
 from fpn_det.data.classes import ONE_CLASS, align_labels, choose_classes, merge_into_one, rename_categories
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
 from fpn_det.data.folders import canonical
 from fpn_det.data.generated import generate
-from fpn_det.data.layout import STANDARD_SPLITS, find_layout
+from fpn_det.data.layout import find_layout
 from fpn_det.data.masks import draw_masks
 from fpn_det.data.problems import Findings, Problem, describe_problems
 from fpn_det.data.splits import make_val, read_splits
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
-from fpn_det.schema.data import DataSettings
+from fpn_det.schema.data import SPLITS, DataSettings
 
 ERRORS_SHOWN = 200  # of each kind
-MANY_CROWDS = 0.2  # the share of a class's boxes; in COCO, crowds are about 1% of all
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,15 @@ class Dataset:
         if errors := [problem for problem in self.problems if problem.severity == "error"]:
             raise UserError(f"The data in {self.name} cannot be used yet.\n{describe_problems(errors, ERRORS_SHOWN)}")
 
-    def summary(self, examples: int | None = 3) -> str:
+    def headline(self) -> str:
         counts = (
             f"{name}: {len(s):,} images, {s.usable.sum():,} boxes" + f", {s.mask_count:,} masks" * bool(s.mask_count)
             for name, s in self.splits.items()
         )
-        head = "; ".join([f"{self.name} ({self.format.upper()}), {len(self.classes):,} classes", *counts])
-        return f"{head}\n{describe_problems(self.problems, examples)}".rstrip()
+        return "; ".join([f"{self.name} ({self.format.upper()}), {len(self.classes):,} classes", *counts])
+
+    def summary(self, examples: int | None = 3) -> str:
+        return f"{self.headline()}\n{describe_problems(self.problems, examples)}".rstrip()
 
     def fingerprint(self) -> str:
         """Changes with the images' content, the labels and the classes, but not when the folder is moved."""
@@ -77,7 +78,7 @@ def open_dataset(
         settings = replace(settings, root=str(generate()), format=None)
     findings = Findings()
     required = {canonical(name) for name in splits or ["train", settings.split]}
-    names = splits or list(dict.fromkeys([*STANDARD_SPLITS, canonical(settings.split)]))
+    names = splits or list(dict.fromkeys([*SPLITS, canonical(settings.split)]))
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
     layout = find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
     layout.require(required)
@@ -132,8 +133,8 @@ def _build_all(
         if masks:
             draw_masks(draft, training and name == "train", report)
         built[name] = _build(name, draft, own_classes, category_labels)
-        _check_counts(built[name], draft, report)
-        _check_crowds(built[name], draft, report)
+        check_counts(built[name], draft, report)
+        check_crowds(built[name], draft, report)
     return built
 
 
@@ -151,30 +152,3 @@ def _build(name: str, draft: Draft, classes: Classes, category_labels: dict[str,
         draft.objects[np.argsort(draft.owners, kind="stable")],
         category_labels,
     )
-
-
-def _check_counts(split: Split, draft: Draft, findings: Findings) -> None:
-    usable, crowd = split.usable, split.objects.crowd
-    labels = split.objects.labels[usable & ~crowd]
-    if not len(labels):
-        removed = {**draft.removed, "without area in their images": (~usable).sum(), "crowds": (usable & crowd).sum()}
-        tally = ", ".join(f"{count:,} {reason}" for reason, count in removed.items() if count)
-        what = f"{split.name} has {len(split):,} images and no usable box" + (f"; left out: {tally}" if tally else "")
-        # A split of true negatives can still be scored, if only as n/a.
-        fatal = split.name == "train" or tally or not len(split)
-        findings.add("error" if fatal else "warning", "nothing_left", draft.source, what, "Add labels, or mend these.")
-    elif split.name == "train":
-        absent = np.flatnonzero(np.bincount(labels, minlength=len(split.classes)) == 0)
-        for label in absent.tolist():
-            what = f"{split.classes.names[label]!r} has no boxes in train"
-            findings.add("warning", "class_without_boxes", draft.source, what, "Kept, but it cannot be learnt.")
-
-
-def _check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
-    """CVAT marks every object that was drawn as a mask as a crowd."""
-    labels, size = split.objects.labels, len(split.classes)
-    crowds, totals = np.bincount(labels[split.objects.crowd], minlength=size), np.bincount(labels, minlength=size)
-    action = "They are neither taught nor scored. If they are single objects, add data.crowds_as_objects=true."
-    for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
-        what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
-        findings.add("warning", "many_crowds", draft.source, what, action)

@@ -1,6 +1,5 @@
 """Large images kept decoded on the disk while a run lasts, so that a tile costs only its own pixels."""
 
-import hashlib
 import logging
 import shutil
 from contextlib import suppress
@@ -11,6 +10,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fpn_det.data.images import read_image
+from fpn_det.data.inspection import short_digest
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder
 from fpn_det.records import Record, Split
@@ -26,7 +26,7 @@ class DecodedImages:
 
     def __init__(self, split: Split) -> None:
         # Named after the data, so that what a killed run left is used and removed by the next.
-        self.folder = cache_folder() / "decoded" / hashlib.sha256(split.paths.tobytes()).hexdigest()[:24]
+        self.folder = cache_folder() / "decoded" / short_digest(split.paths.tobytes())
         self.warned = False
 
     def read(self, record: Record) -> NDArray[np.uint8]:
@@ -41,7 +41,7 @@ class DecodedImages:
     def _store(self, record: Record) -> Path:
         status = record.path.stat()
         identity = record.path, record.ignore_exif, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        path = self.folder / f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}.npy"
+        path = self.folder / f"{short_digest(ascii(identity).encode())}.npy"
         if not path.exists() and self._has_room(3 * record.height * record.width):
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():

@@ -39,7 +39,7 @@ def inspect_images(paths: Sequence[str], description: str, ignore_exif: bool = F
     if not paths:
         return []
     keys = [os.fsencode(path) for path in paths]
-    name = _digest(ascii((common_folder(paths), ignore_exif, cv2.__version__, Facts.__struct_fields__)).encode())
+    name = short_digest(ascii((common_folder(paths), ignore_exif, cv2.__version__, Facts.__struct_fields__)).encode())
     cache = cache_folder() / "images" / name
     with _one_at_a_time(cache):
         known = _load(cache)
@@ -88,7 +88,7 @@ def _has_changed(path: bytes, facts: Facts) -> bool:
         return True
 
 
-def _digest(data: bytes) -> str:
+def short_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
@@ -111,4 +111,4 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
     except (ValueError, MemoryError) as error:
         return Facts(str(error) or "the image does not fit in memory")
     thumbnail = cv2.resize(grey, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
-    return Facts("", grey.shape[0], grey.shape[1], _digest(data), thumbnail.tobytes(), dim, stamp)
+    return Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail.tobytes(), dim, stamp)

@@ -14,9 +14,8 @@ from fpn_det.data.formats.pairing import Pairs
 from fpn_det.data.parsing import peek
 from fpn_det.data.problems import Findings
 from fpn_det.errors import UserError
-from fpn_det.schema.data import DataSettings
-
-STANDARD_SPLITS = ("train", "val", "test")
+from fpn_det.files import user_path
+from fpn_det.schema.data import SPLITS, DataSettings
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def find_layout(
 
 
 def _explicit_paths(settings: DataSettings, key: str, root: Path | None) -> dict[str, Path]:
-    texts = {split: getattr(getattr(settings, split), key) for split in STANDARD_SPLITS}
+    texts = {split: getattr(getattr(settings, split), key) for split in SPLITS}
     return {split: path for split, text in texts.items() if (path := _existing(f"data.{split}.{key}", text, root))}
 
 
@@ -160,7 +159,7 @@ def _existing(key: str, text: str | None, root: Path | None) -> Path | None:
     """A path as typed, or else relative to the root. Links are kept, because their names may say the split."""
     if not text:
         return None
-    for path in [Path(text).expanduser(), *([root / text] if root else [])]:
+    for path in [user_path(text), *([root / text] if root else [])]:
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
             return Path(os.path.abspath(path))  # noqa: PTH100
     raise UserError(f"{key}: {text} does not exist. Give the path of a folder or file that does.")

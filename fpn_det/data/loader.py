@@ -18,6 +18,7 @@ from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.decoded import DecodedImages
 from fpn_det.data.sampler import Draw, Sampler
+from fpn_det.data.sizes import largest_input
 from fpn_det.data.tiles import Tiles, in_tiles
 from fpn_det.distributed import rank, world_size
 from fpn_det.errors import UserError
@@ -64,7 +65,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         passes = min(-(-most // (train.micro_batch or most)), fewest)  # alike on all processes, for SyncBatchNorm
         self.passes = [part.tolist() for part in np.array_split(share, passes)]
         depth = 5 if settings.model.has_masks else 3  # bytes a pixel; the masks' windows seldom cover an image twice
-        self.step_bytes = len(share) * largest_input(split, sizes.short_sides, sizes.max_side) * depth
+        self.step_bytes = len(share) * largest_input(split, sizes) * depth
 
     def __getitem__(self, draws: list[Draw]) -> list[Batch] | UserError:
         try:
@@ -119,12 +120,6 @@ class TrainingData(Dataset[list[Batch] | UserError]):
                 f"workers, so {fitting} are used. Give it more, in Docker with --shm-size=8g."
             )
         return min(wanted, fitting)
-
-
-def largest_input(split: Split, short_sides: list[int], max_side: int) -> int:
-    """The pixels of the largest resized image."""
-    side, ratio = min(max(short_sides), max_side), float((split.sizes.max(1) / split.sizes.min(1)).max())
-    return side * min(round(side * ratio), max_side)
 
 
 def _start_worker(_: int) -> None:

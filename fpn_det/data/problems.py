@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fpn_det.progress import printable
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 LONGEST_LINE = 2000
@@ -51,9 +53,4 @@ def describe_problems(problems: Iterable[Problem], examples: int | None = None) 
         lines += [f"  {problem.place}: {problem.what}" for problem in shown]
         if len(shown) < len(group):
             lines.append(f"  and {len(group) - len(shown):,} more; the check command writes them all to check.json")
-    return "\n".join(map(_printable, lines))
-
-
-def _printable(line: str) -> str:
-    """Control characters from a user's file must not act on the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line[:LONGEST_LINE])
+    return "\n".join(printable(line[:LONGEST_LINE]) for line in lines)

@@ -1,4 +1,4 @@
-"""How large the objects are once their images are resized for the network."""
+"""How large images and their objects are once they are resized for the network."""
 
 import math
 import shlex
@@ -36,7 +36,7 @@ def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) 
     seen = split.sizes.clip(max=settings.tile) if settings.tile else split.sizes
     sizes, kinds = np.unique(seen, axis=0, return_inverse=True)
     targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
-    keep = split.usable & ~split.objects.crowd
+    keep = split.teachable
     images = split.owners[keep]
     before, after = seen[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
     scales = (after / before)[:, [1, 0, 1, 0]]
@@ -50,6 +50,12 @@ def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) 
     return Resized(
         images, boxes.astype(np.float32), after, sides, np.sqrt(scales[:, 0] * scales[:, 1]), 2 * 2**first_level
     )
+
+
+def largest_input(split: Split, settings: InputSettings) -> int:
+    """The pixels of the largest training image."""
+    side, ratio = min(max(settings.short_sides), settings.max_side), (split.sizes.max(1) / split.sizes.min(1)).max()
+    return side * min(round(side * float(ratio)), settings.max_side)
 
 
 def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) -> str | None:

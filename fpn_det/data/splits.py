@@ -8,10 +8,10 @@ from fpn_det.data.checks import check_images
 from fpn_det.data.classes import complete_categories
 from fpn_det.data.draft import Draft
 from fpn_det.data.holdout import hold_out
-from fpn_det.data.layout import STANDARD_SPLITS, Layout
+from fpn_det.data.layout import Layout
 from fpn_det.data.parsing import Unreadable
 from fpn_det.data.problems import Findings
-from fpn_det.schema.data import DataSettings
+from fpn_det.schema.data import SPLITS, DataSettings
 
 
 def read_splits(
@@ -32,7 +32,7 @@ def read_splits(
         return drafts.get(split)
 
     checked = {}
-    for split in dict.fromkeys([*STANDARD_SPLITS, *sorted(wanted)]):
+    for split in dict.fromkeys([*SPLITS, *sorted(wanted)]):
         if split not in wanted or not (draft := read(split)):
             continue
         if not draft.lists_categories:

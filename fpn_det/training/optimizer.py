@@ -1,4 +1,4 @@
-"""The optimiser, and the moving average of the weights."""
+"""The optimiser."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -112,25 +112,3 @@ def _viewed_as(like: Tensor, dense: Tensor) -> Tensor:
 def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """For saving: a file of GPU tensors would not open plainly on a machine without one."""
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-
-
-class MovingAverage:
-    """An exponential average of all that training changes. With `decay` 0 it holds nothing."""
-
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.decay = decay
-        self.updates = 0
-        changing: dict[str, Tensor] = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        for prefix, module in model.named_modules():
-            if isinstance(module, BatchNorm) and module.training:
-                changing |= {name: b for name, b in module.named_buffers(prefix) if b.is_floating_point()}
-        self.current = changing if decay else {}
-        self.averages = {name: weight.detach().clone() for name, weight in self.current.items()}
-
-    @torch.no_grad()
-    def update(self) -> None:
-        # Until the run is long enough for `decay`, the average spans about its last tenth.
-        decay = min(self.decay, self.updates / (self.updates + 9))
-        self.updates += 1
-        if self.averages:
-            torch._foreach_lerp_(list(self.averages.values()), list(self.current.values()), 1 - decay)

@@ -14,10 +14,8 @@ from typing import Any
 import cv2
 import torch
 
-from fpn_det.data.dataset import Dataset, open_dataset
-from fpn_det.data.loader import TrainingData
-from fpn_det.data.sizes import tiny_objects
-from fpn_det.distributed import gather, on_first, pick_device, process_group, rank, world_size
+from fpn_det.data.dataset import Dataset
+from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.memory import keep_freed_memory
@@ -29,12 +27,11 @@ from fpn_det.training.folder import RunFolder
 from fpn_det.training.loop import Loop
 from fpn_det.training.messages import MessageFile, copy_messages, file_log
 from fpn_det.training.monitor import Monitor
-from fpn_det.training.resume import continued_state, find_checkpoint, move_in
-from fpn_det.training.schedule import Length
-from fpn_det.training.start import follow_init, initial_weights, settle
+from fpn_det.training.plan import Plan, make_plan, open_data
+from fpn_det.training.resume import move_in
+from fpn_det.training.start import initial_weights
 from fpn_det.training.state import RunState
 from fpn_det.training.step import TrainStep
-from fpn_det.training.validation import Validation
 from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -55,75 +52,33 @@ def run_training(settings: Settings, chosen: Collection[str] = ()) -> Run:
     assert settings.output, "the configuration names the folder"
     folder, device = RunFolder(Path(settings.output)), pick_device(settings.device)
     with process_group(device), copy_messages() as messages, ExitStack() as lock:
-        dataset = _open_data(settings)
+        dataset = open_data(settings)  # before the lock, so that unusable data leaves no folder
         on_first(lambda: lock.enter_context(folder.locked()))
-        state, loop = _prepare(settings, chosen, dataset, folder, device, messages, started)
-        if loop:
-            try:
-                loop.run()
-            except torch.OutOfMemoryError as error:
-                images = loop.train.micro_batch
-                cure = "Set it lower and run the command again: the batch size stays the same."
-                if images == 1:
-                    cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
-                raise UserError(f"{device} ran out of memory with train.micro_batch={images}. {cure}") from error
+        plan = make_plan(settings, chosen, dataset, folder, device)
+        state = _finished_state(plan, folder)
+        if not state:
+            loop = _set_up(plan, folder, device, messages, started)
+            del plan  # and with it the checkpoint that the run starts from
+            state = _run(loop)
         _report(state, folder)
     return Run(folder.path, folder.last, folder.best, state.best_metrics, state.metrics)
 
 
-def _open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
-    splits = list(dict.fromkeys(["train", settings.data.split]))
-    dataset = open_dataset(
-        settings.data, settings.seed, splits, held_out=held_out, masks=settings.model.has_masks, training=True
-    )
-    dataset.raise_if_unusable()
-    if len(set(gather(dataset.fingerprint()))) > 1:
-        raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
-    return dataset
+def _finished_state(plan: Plan, folder: RunFolder) -> RunState | None:
+    saved = plan.saved
+    if not (saved and saved.path == folder.last and plan.state.finished):
+        return None
+    log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
+    return on_first(lambda: move_in(saved, plan.state, folder))  # which writes only if best.pt is lost
 
 
-def _keep_split(dataset: Dataset, settings: Settings, start: Checkpoint | None) -> Dataset:
-    """Weights from a run on this data have seen all but the images that it held out, so those stay the split."""
-    earlier = start.held_out if start and dataset.held_out else ()
-    if not earlier or set(earlier) == set(dataset.held_out):
-        return dataset
-    divided_alike = _open_data(settings, earlier)
-    return divided_alike if 2 * len(set(earlier) & set(divided_alike.held_out)) > len(set(earlier)) else dataset
-
-
-def _prepare(
-    asked: Settings,
-    chosen: Collection[str],
-    dataset: Dataset,
-    folder: RunFolder,
-    device: torch.device,
-    messages: MessageFile,
-    started: float,
-) -> tuple[RunState, Loop | None]:
-    """Everything that can refuse the command does so before the folder is written to."""
-    saved = on_first(lambda: find_checkpoint(folder, asked.resume))
-    with_masks = asked.model.has_masks
-    asked, first = on_first(lambda: follow_init(asked, chosen, saved))
-    if asked.model.has_masks != with_masks:
-        dataset = _open_data(asked)
-    dataset = _keep_split(dataset, asked, saved or first)
-    train, val = dataset.splits["train"], dataset.splits[asked.data.split]
-    log.info(dataset.summary())
-    if warning := tiny_objects(train, asked.input, asked.model.neck.first_level):
-        log.warning(warning)
-    settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
-    origin, data = _origin(dataset, device), TrainingData(train, settings, device)
-    length = Length.of(settings.train, data.sampler.steps_per_epoch)
-    fingerprint = origin["data_fingerprint"]
-    state = on_first(lambda: continued_state(saved, settings, fingerprint, length) if saved else RunState())
-    if saved and saved.path == folder.last and state.finished:
-        log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
-        return on_first(lambda: move_in(saved, state, folder)), None  # which writes only if best.pt is lost
-
-    step = _build_step(settings, dataset, device, saved, first)
+def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: MessageFile, started: float) -> Loop:
+    settings, dataset, data, state, saved = plan.settings, plan.dataset, plan.data, plan.state, plan.saved
+    step = _build_step(plan, device)  # the last thing that can refuse the command
     if rank() == 0:
         messages.path = folder.log
-    on_first(lambda: folder.describe(settings, origin, [record.path for record in val] if dataset.held_out else []))
+    origin, held_out = _origin(dataset, device), dataset.splits[settings.data.split] if dataset.held_out else ()
+    on_first(lambda: folder.describe(settings, origin, [record.path for record in held_out]))
     if saved:
         state = on_first(lambda: move_in(saved, state, folder))
         log.info(f"Continuing from step {state.step} of {saved.path}.")
@@ -132,7 +87,6 @@ def _prepare(
         f"{settings.train.batch_size} images a step, {data.sampler.steps_per_epoch} steps an epoch, "
         f"{settings.train.optim.name} at a peak learning rate of {step.peak_rate:.3g}."
     )
-    monitor = Monitor(state, data, folder)
     template = Checkpoint(
         folder.last,
         {},
@@ -143,20 +97,30 @@ def _prepare(
         run_settings=asdict(settings),
         training={"origin": origin},
     )
-    validation = Validation(val, settings, device)
-    clock_zero = started - state.seconds
-    return state, Loop(settings.train, length, state, data, step, validation, monitor, folder, template, clock_zero)
+    monitor, clock_zero = Monitor(state, data, folder), started - state.seconds
+    return Loop(settings.train, plan.length, state, data, step, plan.validation, monitor, folder, template, clock_zero)
 
 
-def _build_step(
-    settings: Settings, dataset: Dataset, device: torch.device, saved: Checkpoint | None, first: Checkpoint | None
-) -> TrainStep:
+def _run(loop: Loop) -> RunState:
+    try:
+        loop.run()
+    except torch.OutOfMemoryError as error:
+        images, device = loop.train.micro_batch, loop.step.device
+        cure = "Set it lower and run the command again: the batch size stays the same."
+        if images == 1:
+            cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
+        raise UserError(f"{device} ran out of memory with train.micro_batch={images}. {cure}") from error
+    return loop.state
+
+
+def _build_step(plan: Plan, device: torch.device) -> TrainStep:
+    settings, classes, saved = plan.settings, plan.dataset.classes, plan.saved
     torch.manual_seed(settings.seed % 2**63)
     if saved:
         model = saved.build()
     else:
-        model = build_model(settings.model, len(dataset.classes))
-        model.load_state_dict(on_first(lambda: initial_weights(model, settings, dataset.classes, first)))
+        model = build_model(settings.model, len(classes))
+        model.load_state_dict(on_first(lambda: initial_weights(model, settings, classes, plan.init)))
     model.to(device)
     if settings.fast:
         keep_freed_memory()

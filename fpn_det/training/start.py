@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from fpn_det.data.loader import largest_input
-from fpn_det.data.tiles import detection_cap, in_tiles
+from fpn_det.data.sizes import largest_input
+from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.models.build import with_detection_cap
 from fpn_det.models.detector import PyramidDetector
@@ -30,30 +30,32 @@ def follow_init(
     asked: Settings, chosen: Collection[str], saved: Checkpoint | None
 ) -> tuple[Settings, Checkpoint | None]:
     """The settings with the architecture of `init`, and its weights if the run is new."""
-    if saved:  # it has that architecture already, so the first file may be gone by now
+    if saved:  # it has that architecture already, and the file may be gone by now
         return adopt_architecture(asked, saved, chosen) if saved.settings and saved.settings.init else asked, None
     if not asked.init:
         return asked, None
-    first = read_weights(asked.init, asked, [key for key in ANCHOR_KEYS if key in chosen])
-    if asked.model.has_rpn and not first.model_settings.has_rpn and "model.kind" not in chosen:
+    init = read_weights(asked.init, asked, [key for key in ANCHOR_KEYS if key in chosen])
+    if asked.model.has_rpn and not init.model_settings.has_rpn and "model.kind" not in chosen:
         raise UserError(
             f"init={asked.init} is a RetinaNet, and this run is not. Add model.kind=retinanet to train one, "
             f"or model.kind={asked.model.kind} to take only the backbone."
         )
-    settings = adopt_architecture(asked, first, chosen)
+    settings = adopt_architecture(asked, init, chosen)
     if taken := describe_changes(asked, settings):
         log.info(f"To suit init: {'; '.join(taken.values())}.")
-    return settings, first
+    return settings, init
 
 
 def settle(settings: Settings, train: Split, val: Split, device: torch.device, saved: Settings | None) -> Settings:
-    """Raise the caps on boxes to suit the data, and fix the size of a forward pass, once for the whole run."""
-    train, val = in_tiles(train, settings.input), in_tiles(val, settings.input)
+    """Raise the caps on boxes to suit the data, and fix the size of a forward pass, once for the whole run.
+
+    The splits are in tiles, where the run has them.
+    """
     if device.type == "cuda":
         pixels = torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_PIXEL
     else:
         pixels = CPU_PASS_PIXELS
-    fitting = max(pixels // largest_input(train, settings.input.short_sides, settings.input.max_side), 1)
+    fitting = max(pixels // largest_input(train, settings.input), 1)
     micro_batch = settings.train.micro_batch or (saved and saved.train.micro_batch) or fitting
     cap = max(train.detection_cap, detection_cap(val, settings.input, settings.eval.max_detections))
     return replace(
@@ -65,9 +67,9 @@ def settle(settings: Settings, train: Split, val: Split, device: torch.device, s
     )
 
 
-def initial_weights(model: PyramidDetector, settings: Settings, classes: Classes, first: Checkpoint | None) -> Weights:
+def initial_weights(model: PyramidDetector, settings: Settings, classes: Classes, init: Checkpoint | None) -> Weights:
     """Those of `init`, or else ImageNet's in the backbone and random ones after it."""
     # An RPN that was trained alone has no conv5 head to give.
-    if not first or (first.model_settings.proposals_only and len(model.backbone.last_stage)):
+    if not init or (init.model_settings.proposals_only and len(model.backbone.last_stage)):
         load_imagenet_weights(model.backbone, settings.model.backbone)
-    return adopt_weights(model.state_dict(), settings, classes, first) if first else model.state_dict()
+    return adopt_weights(model.state_dict(), settings, classes, init) if init else model.state_dict()

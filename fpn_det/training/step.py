@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fpn_det.distributed import world_size
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch, to_device
-from fpn_det.training.optimizer import MovingAverage, Optimizer, on_cpu
+from fpn_det.training.average import MovingAverage
+from fpn_det.training.optimizer import Optimizer, on_cpu
 from fpn_det.training.parallel import parallelize
 from fpn_det.training.schedule import peak_rate
 

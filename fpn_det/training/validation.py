@@ -10,8 +10,7 @@ from torch import nn
 
 from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
-from fpn_det.data.sampler import Draw
-from fpn_det.data.tiles import in_tiles
+from fpn_det.data.tiles import Tiles
 from fpn_det.distributed import gather, on_first, rank, world_size
 from fpn_det.files import atomic_write
 from fpn_det.inference.evaluation import draw_samples, evaluate_split
@@ -33,9 +32,10 @@ LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, withi
 
 
 class Validation:
-    def __init__(self, split: Split, settings: Settings, device: torch.device) -> None:
-        self.split, self.settings, self.device = split, settings, device
-        self.tiles = in_tiles(split, settings.input)  # what the model takes as images
+    def __init__(self, tiles: Split, settings: Settings, device: torch.device) -> None:
+        """`tiles` are what the model takes as images. The loss is over those, and the scores over whole images."""
+        self.tiles, self.settings, self.device = tiles, settings, device
+        self.split = tiles.whole if isinstance(tiles, Tiles) else tiles
         self.cost_in_steps = (IMAGE_COST * len(self.tiles) + FIXED_COST) / settings.train.batch_size
 
     def is_due(self, state: RunState, progress: float) -> bool:
@@ -75,5 +75,4 @@ class Validation:
     def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:
         sizes = self.settings.input
         batcher = Batcher(self.tiles, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
-        batches = (batcher([Draw(0, image)], [[0]])[0] for image in images)
-        return [float(sum(model(to_device(batch, self.device)).values())) for batch in batches]
+        return [float(sum(model(to_device(batcher.alone(image), self.device)).values())) for image in images]

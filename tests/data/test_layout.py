@@ -368,6 +368,8 @@ def test_ids_and_boxes_do_not_depend_on_what_else_is_opened(tmp_path, format):
 def test_what_is_absent_is_named_with_its_key(tmp_path):
     with pytest.raises(UserError, match=r"data\.root=FOLDER"):
         load(None)
+    with pytest.raises(UserError, match=r"data\.root: ~no-such-user does not exist"):
+        open_dataset(DataSettings(root="~no-such-user"), 0)
     with pytest.raises(UserError, match=r"data\.root: .*nowhere does not exist"):
         load(tmp_path / "nowhere")
     with pytest.raises(UserError, match="unpack an archive"):

@@ -1,0 +1,72 @@
+"""What a command will train, on what, and from which step. All of it is decided before the run's folder is written."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.loader import TrainingData
+from fpn_det.data.sizes import tiny_objects
+from fpn_det.data.tiles import in_tiles
+from fpn_det.distributed import gather, on_first
+from fpn_det.errors import UserError
+from fpn_det.schema import Settings
+from fpn_det.training.folder import RunFolder
+from fpn_det.training.resume import continued_state, find_checkpoint
+from fpn_det.training.schedule import Length
+from fpn_det.training.start import follow_init, settle
+from fpn_det.training.state import RunState
+from fpn_det.training.validation import Validation
+from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    dataset: Dataset
+    data: TrainingData
+    validation: Validation
+    length: Length
+    state: RunState
+    saved: Checkpoint | None  # of the run that is continued
+    init: Checkpoint | None  # the weights that a new run starts from
+
+
+def open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
+    splits, masks = list(dict.fromkeys(["train", settings.data.split])), settings.model.has_masks
+    dataset = open_dataset(settings.data, settings.seed, splits, held_out=held_out, masks=masks, training=True)
+    dataset.raise_if_unusable()
+    if len(set(gather(dataset.fingerprint()))) > 1:
+        raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
+    return dataset
+
+
+def make_plan(
+    asked: Settings, chosen: Collection[str], dataset: Dataset, folder: RunFolder, device: torch.device
+) -> Plan:
+    saved = on_first(lambda: find_checkpoint(folder, asked.resume))
+    asked, init = on_first(lambda: follow_init(asked, chosen, saved))
+    dataset = _keep_split(dataset, asked, saved or init)
+    log.info(dataset.summary())
+    if warning := tiny_objects(dataset.splits["train"], asked.input, asked.model.neck.first_level):
+        log.warning(warning)
+
+    train, val = (in_tiles(dataset.splits[name], asked.input) for name in ("train", asked.data.split))
+    settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
+    data = TrainingData(train, settings, device)
+    length = Length.of(settings.train, data.sampler.steps_per_epoch)
+    state = on_first(lambda: continued_state(saved, settings, dataset.fingerprint(), length) if saved else RunState())
+    return Plan(settings, dataset, data, Validation(val, settings, device), length, state, saved, init)
+
+
+def _keep_split(dataset: Dataset, settings: Settings, start: Checkpoint | None) -> Dataset:
+    """Weights from a run on this data have seen all but the images that it held out, so those stay the split."""
+    earlier = start.held_out if start and dataset.held_out else ()
+    if not earlier or set(earlier) == set(dataset.held_out):
+        return dataset
+    divided_alike = open_data(settings, earlier)
+    return divided_alike if 2 * len(set(earlier) & set(divided_alike.held_out)) > len(set(earlier)) else dataset
