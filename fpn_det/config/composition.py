@@ -10,10 +10,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from fpn_det.config.keys import SPLITS
 from fpn_det.config.library import DEFAULT_PRESET, GROUPS, find, presets
 from fpn_det.config.reading import Assignment, Tree, assign, read_file
 from fpn_det.errors import UserError
+from fpn_det.schema.data import SPLITS
 
 MAX_FILES = 100
 LENGTHS = [("train", "epochs"), ("train", "max_steps"), ("train", "max_minutes")]

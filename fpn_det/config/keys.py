@@ -11,8 +11,6 @@ from fpn_det.schema import Settings
 
 Hint = Any  # a type annotation
 
-SPLITS = ("train", "val", "test")  # the sections of `data` that take explicit paths
-
 
 def alternatives(hint: Hint) -> list[Hint]:
     """The members of a union, without their constraints."""

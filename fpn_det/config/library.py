@@ -1,7 +1,7 @@
 """Where presets and groups are found."""
 
-# ruff: noqa: PTH111, PTH112, PTH113
-# os.path never raises, whatever is typed; pathlib does for ~data or a very long name.
+# ruff: noqa: PTH112, PTH113
+# os.path never raises, whatever is typed; pathlib does for a very long name.
 
 import difflib
 import os
@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from fpn_det.errors import UserError
+from fpn_det.files import user_path
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package once installed, and beside it in a checkout.
@@ -18,8 +19,7 @@ DEFAULT_PRESET = "default"
 
 
 def presets() -> dict[str, Path]:
-    files = {file.relative_to(CONFIGS).with_suffix("").as_posix(): file for file in sorted(CONFIGS.rglob("*.yaml"))}
-    return {name: file for name, file in files.items() if name.partition("/")[0] not in GROUPS}
+    return {name: file for name, file in _packaged_files().items() if name.partition("/")[0] not in GROUPS}
 
 
 def options(group: str) -> dict[str, Path]:
@@ -39,12 +39,13 @@ def find(name: str, group: str | None = None, *, named_in: Path | None = None) -
     file's neighbours come first, but never the file itself: your `laptop.yaml` can build on the preset `laptop`.
     """
     packaged = options(group) if group else presets()
-    path = Path(expand_home(name))
+    path = user_path(name)
     if named_in is None:
         candidates = [packaged.get(name), path, *_with_suffixes(path), packaged.get(name.removesuffix(".yaml"))]
     else:
         beside = named_in.parent / (group or "") / path
-        candidates = [beside, *_with_suffixes(beside), packaged.get(name.lstrip("/").removesuffix(".yaml"))]
+        known = packaged if group else _packaged_files()  # a preset may list an option as a file: model/retinanet
+        candidates = [beside, *_with_suffixes(beside), known.get(name.lstrip("/").removesuffix(".yaml"))]
     for file in candidates:
         if file and os.path.isfile(file) and not (named_in and file.samefile(named_in)):
             return file
@@ -56,8 +57,8 @@ def find(name: str, group: str | None = None, *, named_in: Path | None = None) -
     raise UserError(f"{where}there is no {kind} or YAML file `{name}`.{guess} Choose from: {', '.join(packaged)}")
 
 
-def expand_home(path: str) -> str:
-    return os.path.expanduser(path)
+def _packaged_files() -> dict[str, Path]:
+    return {file.relative_to(CONFIGS).with_suffix("").as_posix(): file for file in sorted(CONFIGS.rglob("*.yaml"))}
 
 
 def _with_suffixes(path: Path) -> list[Path]:

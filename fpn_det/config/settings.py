@@ -1,6 +1,6 @@
 """The layers of a command's settings: the schema's defaults or a checkpoint's, files, and then overrides."""
 
-# ruff: noqa: PTH110, PTH113
+# ruff: noqa: PTH110, PTH111, PTH113
 # os.path never raises, whatever is typed; pathlib does for ~data or a very long name.
 
 import logging
@@ -18,12 +18,13 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from fpn_det.config.composition import compose_files, displaced
-from fpn_det.config.keys import SPLITS, fields_of, follow
-from fpn_det.config.library import GROUPS, expand_home, find
+from fpn_det.config.keys import fields_of, follow
+from fpn_det.config.library import GROUPS, find
 from fpn_det.config.reading import Assignment, assign, flatten, read_override, shield, unshield
 from fpn_det.errors import UserError
+from fpn_det.files import user_path
 from fpn_det.schema import Settings
-from fpn_det.schema.data import DataSettings
+from fpn_det.schema.data import SPLITS, DataSettings
 
 SCHEMA = TypeAdapter(Settings)
 PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root", "eval.compare", "eval.store_as"]
@@ -77,6 +78,9 @@ def compose(config: str | Path | None, overrides: Overrides, base: Settings | No
         where = getattr(error, "full_key", None) or config or "overrides"
         raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
     settings = _validate(unshield(resolved))
+    for (section, *rest), _ in overrides.assignments:
+        if section == "model" and (choice := settings.model.why_unused(key := ".".join(rest))):
+            log.warning(f"model.{key} has no effect with {choice}.")
     _settle_paths(settings)
     return settings
 
@@ -97,7 +101,7 @@ def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> It
     """Explicit paths win over the root, so those to the old data must go when the overrides name other data."""
 
     def locate(*parts: str) -> str:
-        return os.path.realpath(Path(*(expand_home(str(part)) for part in parts)))
+        return os.path.realpath(Path(*(user_path(str(part)) for part in parts)))
 
     def changed(*path: str) -> bool:
         old, new = before.get(path), overrides.value(".".join(path))
@@ -149,7 +153,7 @@ def _settle_paths(settings: Settings) -> None:
             if min(typed) < " ":
                 cure = "In YAML, put a path with backslashes in single quotes"
                 raise UserError(f"{key} is {typed!r}, which holds a control character. {cure}")
-            path = expand_home(typed)
+            path = os.path.expanduser(typed)
             setattr(section, name, _absolute(path) if key != "output" and os.path.exists(path) else path)
 
 

@@ -298,3 +298,10 @@ def test_a_yolo_file_given_as_the_config_is_sent_to_the_right_key(tmp_path):
     (tmp_path / "data.yaml").write_text("path: .\ntrain: images/train\nnames: [cat]\n")
     with pytest.raises(UserError, match=r"Write data\.root=.*data\.yaml"):
         compose(tmp_path / "data.yaml", Overrides())
+
+
+def test_a_typed_key_that_the_detector_lacks_is_named(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("fpn_det.config.settings.log.warning", warnings.append)
+    make("retinanet_laptop", "model.roi.box_weight=5", "model.retina.box_weight=5", "seed=1")
+    assert warnings == ["model.roi.box_weight has no effect with model.kind=retinanet."]
