@@ -25,7 +25,7 @@ PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 SHORT = *TINY, "model.mask.channels=8", "train.max_steps=2", "model.detect.score_threshold=0.001"
 
 # What sets a machine up, needs a cluster or a download, or takes minutes by its nature.
-NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate.py data")
+NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate data")
 COMMAND = re.compile(r"(?:python|torchrun(?: --\S+)*) tools/(\w+)\.py(.*)|fpn-det (\w+)(.*)")
 
 
