@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import re
@@ -124,6 +125,7 @@ def test_workers_do_not_copy_annotations_the_size_of_coco(split, count):
     coco = make_split(
         [split[0].path] * images, [(90, 120)] * images, np.tile([10, 20, 40, 50], (images * 8, 1)), [8] * images
     )
+    gc.collect()  # now, since a page that this process writes after the fork counts as each worker's own
     with closing(TrainingData(coco, settings(workers=2, batch_size=4), CPU).stream()) as stream:
         for _ in range(count):
             next(stream)
