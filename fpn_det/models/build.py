@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fpn_det.errors import UserError
 from fpn_det.models.backbone import Backbone
@@ -35,13 +36,15 @@ def build_model(settings: ModelSettings, num_classes: int) -> PyramidDetector:
     shared = backbone, neck, settings.neck.first_level, Selection(settings.detect)
     anchors = build_anchors(settings.anchors, settings.neck.levels)
     if not settings.has_rpn:
-        head = chosen(custom.retina_head, RetinaHead)(width, anchors.per_position, num_classes, settings.retina)
+        build = chosen(custom.retina_head, RetinaHead, [_trial_map(width)] * len(settings.neck.levels))
+        head = build(width, anchors.per_position, num_classes, settings.retina)
         return RetinaNet(*shared, head=head, anchors=anchors, settings=settings.retina)
     rpn, roi_head = build_rpn(settings, anchors, width), build_roi_head(settings, backbone, width, num_classes)
     if not settings.has_masks:
         return FasterRCNN(*shared, rpn=rpn, roi_head=roi_head)
     pool = build_pool(settings, settings.mask.pool_size)
-    head = chosen(custom.mask_head, MaskHead)(width, num_classes, settings.mask)
+    trial = torch.zeros(3, pool.size, pool.size, width), torch.zeros(3, dtype=torch.int64)
+    head = chosen(custom.mask_head, MaskHead, *trial)(width, num_classes, settings.mask)
     return MaskRCNN(*shared, rpn=rpn, roi_head=roi_head, mask_pool=pool, mask_head=head)
 
 
@@ -60,8 +63,9 @@ def build_neck(settings: ModelSettings, channels: Sequence[int]) -> tuple[nn.Mod
     inputs = channels[BACKBONE_LEVELS.index(neck.first_level) :]
     parts = {"top_down": kind != "no_top_down", "lateral": kind != "no_lateral", "finest_only": kind == "finest"}
     p6, p7 = neck.p6 if 6 in neck.levels else None, 7 in neck.levels
-    fpn = chosen(settings.custom.neck, FPN)(inputs, neck.channels, neck.upsample, p6, neck.norm, p7=p7, **parts)
-    return fpn, neck.channels
+    trial = [_trial_map(width, 2 ** (len(inputs) - place - 1)) for place, width in enumerate(inputs)]
+    build = chosen(settings.custom.neck, FPN, trial)
+    return build(inputs, neck.channels, neck.upsample, p6, neck.norm, p7=p7, **parts), neck.channels
 
 
 def build_anchors(settings: AnchorSettings, levels: Sequence[int] = PYRAMID_LEVELS) -> Anchors:
@@ -71,7 +75,8 @@ def build_anchors(settings: AnchorSettings, levels: Sequence[int] = PYRAMID_LEVE
 
 
 def build_rpn(settings: ModelSettings, anchors: Anchors, width: int) -> RPN:
-    rpn, levels, head = settings.rpn, settings.neck.levels, chosen(settings.custom.rpn_head, RPNHead)
+    rpn, levels = settings.rpn, settings.neck.levels
+    head = chosen(settings.custom.rpn_head, RPNHead, [_trial_map(width)] * (len(levels) if rpn.shared else 1))
     heads = [head(width, anchors.per_position, rpn.convs) for _ in range(1 if rpn.shared else len(levels))]
     share = len(PYRAMID_LEVELS) // len(levels)  # so a single map also offers the candidates of all five
     rpn = replace(rpn, train_candidates=share * rpn.train_candidates, test_candidates=share * rpn.test_candidates)
@@ -91,7 +96,13 @@ def build_roi_head(settings: ModelSettings, backbone: Backbone, width: int, num_
         return ProposalsOnly(pool, nn.Identity(), roi)
     if roi.head == "conv5":
         return RoIHead(pool, Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes, roi), roi)
-    return RoIHead(pool, chosen(settings.custom.box_head, BoxHead)(width, num_classes, roi), roi)
+    head = chosen(settings.custom.box_head, BoxHead, torch.zeros(2, 3, pool.size, pool.size, width))
+    return RoIHead(pool, head(width, num_classes, roi), roi)
+
+
+def _trial_map(width: int, scale: int = 1) -> Tensor:
+    """For a part from outside to be tried on."""
+    return torch.zeros(1, width, 2 * scale, 3 * scale)
 
 
 def with_detection_cap(settings: ModelSettings, cap: int) -> ModelSettings:

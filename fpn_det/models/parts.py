@@ -1,8 +1,11 @@
 """Necks and heads from outside the package."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fpn_det.errors import UserError
 
@@ -18,12 +21,44 @@ def part(module: Part) -> Part:
     return module
 
 
-def chosen(name: str | None, built_in: type[nn.Module]) -> Any:
-    """The offered class of that name, which takes the arguments of the one that it stands in for."""
-    if name is not None and name not in _offered:
+def chosen(name: str | None, built_in: Any, *trial: Any) -> Callable[..., Any]:
+    """What builds the offered class of that name, or else the built-in one.
+
+    Given the `trial` inputs, both must answer in the same shapes: maps in another order would train, but badly.
+    """
+    if name is None:
+        return built_in
+    if name not in _offered:
         raise UserError(
             f"model.custom: {name!r} is not among the classes marked with @fpn_det.part "
             f"({', '.join(_offered) or 'there are none'}). "
             "Import the file that defines it first, or run the command through that file."
         )
-    return built_in if name is None else _offered[name]
+    offered, base = _offered[name], built_in.__base__
+
+    def refusal(reason: str) -> UserError:
+        return UserError(
+            f"model.custom: to stand in for {built_in.__name__}, {name} must {reason}. See docs/extending.md."
+        )
+
+    def build(*arguments: Any, **options: Any) -> nn.Module:
+        if not issubclass(offered, base):
+            raise refusal(f"derive from {base.__module__}.{base.__name__}")
+        try:
+            inspect.signature(offered).bind(*arguments, **options)
+        except TypeError as error:
+            raise refusal(f"take {', '.join(inspect.signature(built_in).parameters)} ({error})") from None
+        module = offered(*arguments, **options)
+        with torch.no_grad():
+            given, wanted = (_shapes(own.eval()(*trial)) for own in (module, built_in(*arguments, **options)))
+        if given != wanted:
+            raise refusal(f"turn the shapes {_shapes(trial)[1:-1]} into {wanted}, but it gives {given}")
+        return module.train()
+
+    return build
+
+
+def _shapes(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_shapes, value))})"
+    return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__

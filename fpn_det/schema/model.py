@@ -261,6 +261,22 @@ class ModelSettings(Section):
     def __post_init__(self) -> None:
         if self.roi.head == "conv5" and self.neck.kind != "c4":
             raise ValueError("roi.head=conv5 continues from C4, so it needs neck.kind=c4")
+        for part, name in vars(self.custom).items():
+            if name and (choice := self.why_unused(f"custom.{part}")):
+                raise ValueError(f"custom.{part}={name} would not be used, as {choice} has no such part. Leave it out")
+
+    def why_unused(self, key: str) -> str | None:
+        """The choice that leaves one of this section's keys, such as `rpn.nms_iou`, without effect, if any does."""
+        kind, neck = f"model.kind={self.kind}", f"model.neck.kind={self.neck.kind}"
+        rules = [
+            (kind, not self.has_rpn, "rpn. custom.rpn_head"),
+            (kind, not self.has_box_head, "roi. custom.box_head"),
+            (kind, not self.has_masks, "mask. custom.mask_head"),
+            (kind, self.has_rpn, "retina. custom.retina_head"),
+            (neck, self.neck.kind in ("c4", "c5"), "neck.channels neck.upsample neck.p6 neck.norm custom.neck"),
+            ("model.roi.head=conv5", self.roi.head == "conv5", "roi.convs roi.norm roi.fcs roi.hidden custom.box_head"),
+        ]
+        return next((choice for choice, holds, keys in rules if holds and key.startswith(tuple(keys.split()))), None)
 
     @property
     def has_rpn(self) -> bool:
