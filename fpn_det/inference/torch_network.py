@@ -14,6 +14,7 @@ from fpn_det.analysis.tracing import traced
 from fpn_det.distributed import pick_device
 from fpn_det.inference.network import Answer, View
 from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.retinanet import RetinaNet
 from fpn_det.models.rpn import RPN
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
 from fpn_det.schema.model import InputSettings
@@ -22,6 +23,7 @@ from fpn_det.weights.checkpoint import Checkpoint
 # What one pass through the model may hold. A CPU gains from batches only while the images are small.
 CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 800 * 1344, 8 * 800 * 1344
 BATCH_PROPOSALS, LARGEST_BATCH = 8000, 16
+SCORES_PER_PIXEL = 16  # RetinaNet has 15 for COCO's classes. With more, a pass holds fewer pixels
 # Images wait for others of their shape, but only among this many batches' worth, which bounds memory.
 WINDOW_BATCHES = 4
 WINDOW_PIXELS = 2**27  # before resizing: the caller may be holding the originals, to draw on
@@ -59,7 +61,11 @@ class TorchNetwork:
             from fpn_det.fast.accelerate import accelerate  # the plain model needs none of its kernels
 
             model = accelerate(model)
-        return cls(model, checkpoint.input_settings, chosen)
+        network = cls(model, checkpoint.input_settings, chosen)
+        if isinstance(model, RetinaNet):
+            scores = len(checkpoint.classes) * model.anchors.per_position * sum(s**-2 for s in model.anchors.strides)
+            network.batch_pixels = int(network.batch_pixels / max(scores / SCORES_PER_PIXEL, 1))
+        return network
 
     def run(self, views: Iterable[View]) -> Iterator[Answer]:
         for window in self._windows(map(self.prepare, views)):
