@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.errors import UserError
+from fpn_det.files import user_path
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.exported import Exported, ExportedNetwork, read_exported
 from fpn_det.inference.network import Network
@@ -22,7 +23,7 @@ ABOVE_THE_GRAPH = ("input.tile=", "input.tile_overlap=", "input.test_flip=")
 
 
 def read_model(path: str | Path) -> "Checkpoint | Exported":
-    path = Path(path).expanduser()
+    path = user_path(path)
     if path.suffix.lower() == ".onnx":
         return read_exported(path)
     from fpn_det.weights.checkpoint import read_checkpoint

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
+from fpn_det.files import user_path
 from fpn_det.records import Record
 
 Pixels = NDArray[np.uint8]
@@ -27,7 +28,7 @@ def read_pixels(source: Source) -> Pixels:
     if isinstance(source, Record):
         return read_image(source.path, source.ignore_exif)
     if isinstance(source, str | os.PathLike):
-        return read_image(Path(source).expanduser(), checked=False)
+        return read_image(user_path(Path(source)), checked=False)
     if isinstance(source, Image.Image):
         source = _from_pillow(source)
     if not isinstance(source, np.ndarray):

@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fpn_det.errors import UserError, in_brief
+from fpn_det.files import user_path
 from fpn_det.models import resnet
 from fpn_det.models.backbone import Backbone
 from fpn_det.schema.model import BackboneSettings
@@ -14,7 +15,7 @@ def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> Non
     """Fill the backbone, unless it is to start at random."""
     if not settings.pretrained:
         return
-    file = Path(settings.weights).expanduser() if settings.weights else None
+    file = user_path(settings.weights) if settings.weights else None
     if file and not file.is_file():
         raise UserError(f"model.backbone.weights: {file} is not a file. Give the path of the ImageNet weights.")
     try:

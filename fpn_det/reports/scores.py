@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from fpn_det.metrics.scoring import Metrics
+from fpn_det.progress import printable
 
 PROTOCOLS = {"coco": "COCO protocol", "voc07": "VOC07 protocol (11 points)", "voc12": "VOC12 protocol (all points)"}
 PRECISIONS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
@@ -57,11 +58,6 @@ def describe_protocol(metrics: Metrics) -> str:
 
 def figure(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
-
-
-def printable(name: str) -> str:
-    """A control character in a class name must not act on the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
 
 
 def table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:

@@ -17,7 +17,7 @@ from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
 from fpn_det.errors import UserError
-from fpn_det.files import atomic_write, writing
+from fpn_det.files import atomic_write, user_path, writing
 from fpn_det.models.build import build_model
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.records import Classes
@@ -133,7 +133,7 @@ def find_misfits(expected: dict[str, Tensor], given: dict[str, Tensor]) -> list[
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
-    path = Path(path).expanduser()
+    path = user_path(path)
     return checkpoint_from(_load(path), path)
 
 

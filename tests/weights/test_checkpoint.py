@@ -91,3 +91,8 @@ def test_damage_anywhere_is_noticed_or_harmless(written, where, cut):
 def test_a_path_that_is_no_file_is_named(tmp_path, name):
     with pytest.raises(UserError, match="Cannot read"):
         read_checkpoint(tmp_path / name)
+
+
+def test_a_name_that_starts_with_a_tilde_is_only_a_name():
+    with pytest.raises(UserError, match="Cannot read ~best"):
+        read_checkpoint("~best.pt")
