@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-USUAL_THRESHOLD = 0.5
 CLASSES_SHOWN, SKIPPED_SHOWN = 10, 5
 
 
@@ -127,8 +126,9 @@ def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshol
     if detector.thresholds:
         log.info("Keeping scores by the model's stored thresholds. predict.threshold sets one for all classes.")
         return detector.thresholds
-    log.info(f"Keeping scores from {USUAL_THRESHOLD} up. predict.threshold sets another.")
-    return USUAL_THRESHOLD
+    usual = detector.model_settings.usual_threshold
+    log.info(f"Keeping scores from {usual} up. predict.threshold sets another.")
+    return usual
 
 
 def _new_folder(sources: Sequence[Path]) -> Path:

@@ -293,3 +293,8 @@ class ModelSettings(Section):
     @property
     def proposals_only(self) -> bool:
         return self.kind == "rpn"
+
+    @property
+    def usual_threshold(self) -> float:
+        """The score from which a detection is shown, until others are chosen. The focal loss keeps scores low."""
+        return 0.4 if self.kind == "retinanet" else 0.5

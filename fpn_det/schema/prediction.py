@@ -9,7 +9,7 @@ from fpn_det.schema.section import Count, Fraction, Section
 @dataclass
 class PredictSettings(Section):
     threshold: Fraction | None = None
-    """The lowest score that is written and drawn. Unset: the model's stored thresholds by class, or else 0.5."""
+    """The lowest score that is written and drawn. Unset: the stored thresholds, or else 0.5 (RetinaNet: 0.4)."""
     format: Literal["coco", "csv", "voc", "yolo"] = "coco"
     """`coco` is predictions.json, and `csv` adds predictions.csv. `voc` and `yolo` are a label file for each image."""
     masks: Literal["polygons", "rle"] = "polygons"

@@ -112,6 +112,14 @@ def test_stored_thresholds_apply_by_class_unless_one_is_given(given, kept):
     assert [row["score"] for row in written()["annotations"]] == pytest.approx(kept)
 
 
+@pytest.mark.parametrize(("kind", "kept"), [("faster_rcnn", [0.55]), ("retinanet", [0.55, 0.45])])
+def test_without_thresholds_a_retinanet_keeps_lower_scores(kind, kept):
+    detector = blob_detector()
+    detector.model_settings.kind = kind
+    predict(save("a.png", labels=[0, 0, 1], scores=[55, 45, 35]), detector=detector, threshold=None)
+    assert [row["score"] for row in written()["annotations"]] == pytest.approx(kept)
+
+
 def test_every_kind_of_image_is_read_as_rgb_and_a_dark_one_is_named(caplog):
     Path("in").mkdir()
     grey = Image.new("L", (64, 48), 128)
