@@ -64,7 +64,7 @@ def run_line(line):
     assert ended.value.code == 0, line
 
 
-def run_page(page, start=None, done=()):
+def run_page(page, start=None):
     """A page's `train` commands are alternatives, so each finds its folder empty, and `start`'s runs are put back."""
     names = {"fpn_det": fpn_det, "torch": torch, "frames": [cv2.imread("a.jpg")]}
     for language, text in blocks(page):
@@ -77,7 +77,8 @@ def run_page(page, start=None, done=()):
             api._training_settings("block.yaml", ["data.root=cells"])
         elif language in ("sh", "bash") and "#SBATCH" not in text:
             for line in filter(None, (line.partition("  #")[0].strip() for line in text.splitlines())):
-                if NOT_RUN.search(line) or line in done:
+                exported_already = start and line.startswith("fpn-det export") and line in PAGES[0].read_text("utf-8")
+                if NOT_RUN.search(line) or exported_already:
                     continue
                 if start and re.search(r"\btrain(\.py)? ", line) and "resume=" not in line:
                     shutil.rmtree("runs")
@@ -117,11 +118,8 @@ def after_readme(tmp_path_factory, one_thread):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the README ends with an export")
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs_after_the_readme(page, after_readme, tmp_path):
-    exports = [line for _, text in blocks(PAGES[0]) for line in text.splitlines() if "fpn-det export" in line]
     with shrunk(shutil.copytree(after_readme, tmp_path / "user")):
-        run_page(
-            page, after_readme, done=[line.replace("fpn-det export", "python tools/export.py") for line in exports]
-        )
+        run_page(page, after_readme)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
