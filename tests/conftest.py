@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from pathlib import Path
@@ -23,6 +24,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_caplog():
+    """A command that an earlier test ran may have turned that off."""
+    logging.getLogger("fpn_det").propagate = True
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
-import gc
+import json
 import multiprocessing
 import os
 import re
+import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ import torch
 
 from fpn_det.data.loader import TrainingData
 from fpn_det.errors import UserError
+from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.records import Classes, Objects, Split
 from fpn_det.schema import Settings
 
@@ -121,18 +123,22 @@ def test_a_shortage_of_shared_memory_is_named_and_survived(split):
 @linux
 @pytest.mark.parametrize("count", [100, pytest.param(2000, marks=pytest.mark.long)])
 def test_workers_do_not_copy_annotations_the_size_of_coco(split, count):
-    images = 118_000
-    coco = make_split(
-        [split[0].path] * images, [(90, 120)] * images, np.tile([10, 20, 40, 50], (images * 8, 1)), [8] * images
-    )
-    gc.collect()  # now, since a page that this process writes after the fork counts as each worker's own
-    with closing(TrainingData(coco, settings(workers=2, batch_size=4), CPU).stream()) as stream:
-        for _ in range(count):
-            next(stream)
-        megabytes = [private_megabytes(worker.pid) for worker in multiprocessing.active_children()]
+    # In a new process, as a run is. After other tests the figure depends on the heap that they leave.
+    program = f"from tests.data.test_loader import *; print(workers_megabytes({str(split[0].path)!r}, {count}))"
+    megabytes = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2]))
     print(megabytes)
     assert len(megabytes) == 2
     assert max(megabytes) < 50  # the annotations alone take more
+
+
+def workers_megabytes(path, count, images=118_000):
+    keep_freed_memory()
+    boxes = np.tile([10, 20, 40, 50], (images * 8, 1))
+    coco = make_split([Path(path)] * images, [(90, 120)] * images, boxes, [8] * images)
+    with closing(TrainingData(coco, settings(workers=2, batch_size=4), CPU).stream()) as stream:
+        for _ in range(count):
+            next(stream)
+        return [private_megabytes(worker.pid) for worker in multiprocessing.active_children()]
 
 
 def private_megabytes(pid):

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import logging
 import os
 import pickle
 import subprocess
@@ -85,7 +84,6 @@ def mmdetection(classes=3, masks=False, **meta):
 
 @pytest.fixture
 def read(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("fpn_det"), "propagate", True)
 
     def read(content, zipped=True, kind="faster_rcnn", **keys):
         torch.save(content, tmp_path / "theirs.pth", _use_new_zipfile_serialization=zipped)
