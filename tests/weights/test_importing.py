@@ -83,8 +83,7 @@ def mmdetection(classes=3, masks=False, **meta):
 
 
 @pytest.fixture
-def read(tmp_path, caplog, monkeypatch):
-
+def read(tmp_path):
     def read(content, zipped=True, kind="faster_rcnn", **keys):
         torch.save(content, tmp_path / "theirs.pth", _use_new_zipfile_serialization=zipped)
         settings = Settings(model=ModelSettings(kind), convert=ConvertSettings(**keys))

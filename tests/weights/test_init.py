@@ -128,7 +128,7 @@ def test_rows_follow_their_names(old, new, unused):
 
 @pytest.mark.parametrize("old", KINDS)
 @pytest.mark.parametrize("new", KINDS)
-def test_another_kind_of_detector_gives_the_parts_that_both_have(old, new, tmp_path, caplog, monkeypatch):
+def test_another_kind_of_detector_gives_the_parts_that_both_have(old, new, tmp_path, caplog):
     caplog.set_level(logging.INFO, "fpn_det")
     asked, theirs, classes = (
         Settings(model=small_settings(kind=new)),
