@@ -100,6 +100,11 @@ class AnchorSettings(Section):
             raise ValueError("every level needs the same number of sizes, because one head serves them all")
 
 
+def _check_iou_order(negative: float, positive: float) -> None:
+    if negative > positive:
+        raise ValueError("negative_iou must not exceed positive_iou")
+
+
 @dataclass
 class RPNSettings(Section):
     convs: Annotated[int, Ge(1), Le(4)] = 1
@@ -132,8 +137,7 @@ class RPNSettings(Section):
     """The weight of the box loss."""
 
     def __post_init__(self) -> None:
-        if self.negative_iou > self.positive_iou:
-            raise ValueError("negative_iou must not exceed positive_iou")
+        _check_iou_order(self.negative_iou, self.positive_iou)
 
 
 @dataclass
@@ -214,8 +218,7 @@ class RetinaSettings(Section):
     """Boxes per level that enter NMS."""
 
     def __post_init__(self) -> None:
-        if self.negative_iou > self.positive_iou:
-            raise ValueError("negative_iou must not exceed positive_iou")
+        _check_iou_order(self.negative_iou, self.positive_iou)
 
 
 @dataclass
