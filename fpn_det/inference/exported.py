@@ -119,7 +119,9 @@ def _metadata(model: Any) -> dict[str, str]:
 class ExportedNetwork:
     reads_ahead = False
 
-    def __init__(self, exported: Exported, device: str | None = None, runtime: str | None = None) -> None:
+    def __init__(
+        self, exported: Exported, device: str | None = None, fast: bool = True, runtime: str | None = None
+    ) -> None:
         if device not in (None, "cpu"):
             raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
         self.runtime = runtime or exported.runtimes[0]
@@ -129,7 +131,7 @@ class ExportedNetwork:
                 f"not on {runtime}. Choose that with export.runtime, or leave it unset."
             )
         try:
-            self.session = SESSIONS[self.runtime](exported.content)
+            self.session = SESSIONS[self.runtime](exported, fast)
         except (UserError, MemoryError):
             raise
         except Exception as error:  # onnxruntime's errors have no narrower base
@@ -142,8 +144,8 @@ class ExportedNetwork:
             yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32), masks[0] if masks else None)
 
 
-def _open_onnxruntime(content: bytes) -> Session:
-    session = import_extra("onnxruntime").InferenceSession(content, providers=["CPUExecutionProvider"])
+def _open_onnxruntime(exported: Exported, fast: bool) -> Session:
+    session = import_extra("onnxruntime").InferenceSession(exported.content, providers=["CPUExecutionProvider"])
     return lambda pixels: session.run(None, {"image": pixels})
 
 
@@ -153,10 +155,15 @@ def _openvino_core() -> Any:
     return import_extra("openvino").Core()
 
 
-def _open_openvino(content: bytes) -> Session:
+def _open_openvino(exported: Exported, fast: bool) -> Session:
     core = _openvino_core()
+    from fpn_det.fast.openvino_graph import gains_on, use_winograd
+
+    model = core.read_model(exported.content)
+    if fast and gains_on(core):
+        use_winograd(model, exported.input_settings.inference_side)
     # Its default is 16 bits where the processor has them, and those cannot tell pixel 1000 from pixel 1002.
-    compiled = core.compile_model(core.read_model(content), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return lambda pixels: compiled(pixels).to_tuple()
 
 

@@ -36,7 +36,7 @@ def open_detector(
 ) -> Detector:
     network: Network
     if isinstance(saved, Exported):
-        network = ExportedNetwork(saved, device, runtime)
+        network = ExportedNetwork(saved, device, fast, runtime)
     else:
         from fpn_det.inference.torch_network import TorchNetwork
 

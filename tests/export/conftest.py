@@ -2,7 +2,9 @@
 
 import json
 import lzma
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import onnx
 import pytest
@@ -11,6 +13,7 @@ from onnxscript import optimizer
 
 from fpn_det import api
 from fpn_det.export import graph
+from fpn_det.fast import openvino_graph
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema.model import MaskSettings
@@ -19,6 +22,14 @@ from tests.weights.test_format_1 import STORED, write_boxes
 
 NAMES = ("café <b> ${x}", "=1+1")
 THRESHOLDS = (0.2, 0.3)
+
+
+@contextmanager
+def winograd_everywhere(side=6):
+    """The tests' models are too small for it to be chosen."""
+    with patch.object(openvino_graph, "gains_on"), patch.object(openvino_graph, "choose_side") as asked:
+        asked.return_value = side
+        yield asked
 
 
 @pytest.fixture(scope="session")
@@ -72,8 +83,8 @@ def exported(checkpoint, mask_exported, folder):
     model = onnx.load(mask_exported)
     model.graph.output.pop()
     optimizer.remove_unused_nodes(model)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graph, "trace", lambda checkpoint: model)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(graph, "trace", lambda checkpoint: model)
         return api.export(checkpoint.path, [f"output={folder / 'model.onnx'}"])
 
 

@@ -60,8 +60,8 @@ def test_a_wrong_graph_is_refused_even_where_nothing_is_detected(mask_checkpoint
 
 
 def test_where_openvino_differs_the_file_is_for_onnxruntime_alone(checkpoint, traced, monkeypatch):
-    def shifted(content):
-        session = runtime.SESSIONS["onnxruntime"](content)
+    def shifted(*arguments):
+        session = runtime.SESSIONS["onnxruntime"](*arguments)
         return lambda pixels: [part + shift for part, shift in zip(session(pixels), (1, 0, 0), strict=True)]
 
     monkeypatch.setitem(runtime.SESSIONS, "openvino", shifted)

@@ -20,15 +20,16 @@ from fpn_det.cli import main
 from fpn_det.export.agreement import NEAR_TIES, count_unmatched
 from fpn_det.inference.exported import read_exported
 from fpn_det.inference.network import Answer
-from tests.export.conftest import NAMES, THRESHOLDS
+from tests.export.conftest import NAMES, THRESHOLDS, winograd_everywhere
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deploy.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.fixture(scope="module", params=["openvino", "onnxruntime"])
+@pytest.fixture(scope="module", params=[("openvino", True), ("openvino", False), ("onnxruntime", True)], ids=str)
 def detector(mask_exported, request):
-    return fpn_det.load(mask_exported, runtime=request.param)
+    with winograd_everywhere():
+        return fpn_det.load(mask_exported, runtime=request.param[0], fast=request.param[1])
 
 
 @pytest.fixture(scope="module")

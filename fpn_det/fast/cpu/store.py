@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 Kind = type | tuple[torch.dtype, int]  # of an argument: a Python number's type, or a tensor's dtype and dimensions
 
-SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 VERSION = hashlib.sha256(SOURCES + f"{host.NAME} {host.FEATURES}".encode()).hexdigest()[:16]
 DIGEST_BYTES = 32
 

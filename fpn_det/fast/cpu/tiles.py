@@ -12,24 +12,13 @@ from fpn_det.fast.cpu.ending import Ending, Parts, finish
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
+from fpn_det.fast.points import transforms
 
 TILE_SIDES = (2, 4, 6)
-POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)  # a tile uses the first few, and infinity
 INPUT, OUTPUT, FILTER = range(3)
 TASK_TILES = 8
 
-
-def _matrices(side: int) -> list[Numbers]:
-    """Bᵀ, A and G, which take the input, the output's gradient and the filter to the points."""
-
-    def evaluation(terms: int) -> Numbers:
-        return np.vstack([np.vander(POINTS[: side + 1], terms, increasing=True), np.eye(terms)[-1]])
-
-    interpolation = np.linalg.inv(evaluation(side + 2)).T
-    return [np.where(abs(interpolation) < 1e-9, 0, interpolation), evaluation(side), evaluation(3)]
-
-
-MATRICES = {(side, kind): matrix for side in TILE_SIDES for kind, matrix in enumerate(_matrices(side))}
+MATRICES = {(side, kind): matrix for side in TILE_SIDES for kind, matrix in enumerate(transforms(side))}
 MATRICES[1, INPUT] = np.eye(3)  # no transform: the points are a 3x3 patch
 TRANSFORMS = list(MATRICES)
 
