@@ -39,9 +39,13 @@ def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]
 
 
 def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Settings) -> None:
-    """Print the two side by side, and refuse an int8 model that has lost too much."""
-    files, runtime = {"float32": exact, "int8": quantised}, settings.export.runtime or exact.runtimes[0]
-    detectors = [open_detector(file, runtime=runtime) for file in files.values()]
+    """Print the two side by side, and refuse an int8 model that has lost too much.
+
+    Each runtime turns the roundings into kernels in its own way, so int8 is scored on all that the file is for.
+    """
+    runs = [("float32", exact, settings.export.runtime or exact.runtimes[0])]
+    runs += [("int8", quantised, runtime) for runtime in quantised.runtimes]
+    detectors = [open_detector(file, fast=settings.fast, runtime=runtime) for _, file, runtime in runs]
     scoring = replace(settings.eval, proposals=False)
     metrics = [evaluate_split(detector, split, scoring).metrics for detector in detectors]
     image, seconds = read_pixels(split[0]), [list[float]() for _ in detectors]
@@ -52,18 +56,18 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
             turns.append(time.perf_counter() - begun)
 
     figures = [{COLUMNS[k]: v for k, v in flat_figures(m).items() if k in COLUMNS and v is not None} for m in metrics]
-    table = Table("", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
-    for (name, file), row, turns in zip(files.items(), figures, seconds, strict=True):
+    table = Table("", "", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
+    for (name, file, runtime), row, turns in zip(runs, figures, seconds, strict=True):
         latency, size = f"{1000 * statistics.median(turns[1:]):.1f}", f"{len(file.content) / 1e6:.1f}"
-        table.add_row(name, *(f"{figure:.3f}" for figure in row.values()), latency, size)
-    show(f"\n{split.name}, {len(split):,} images, {metrics[0]['protocol']} protocol, on {runtime}:")
+        table.add_row(name, runtime, *(f"{figure:.3f}" for figure in row.values()), latency, size)
+    show(f"\n{split.name}, {len(split):,} images, {metrics[0]['protocol']} protocol:")
     show(table)
     if reason := metrics[0].get("segm_skipped"):
         log.warning("What int8 costs the masks is unknown: %s.", reason)
     if not figures[0]:
         raise UserError(f"{split.name} has no objects, so the cost of int8 is unknown. Choose another data.split.")
     judged = figures[0].keys() & {headline(metrics[0]), "mask AP"}
-    loss, key = max((figures[0][key] - figures[1][key], key) for key in judged)
+    loss, key = max((figures[0][key] - row[key], key) for key in judged for row in figures[1:])
     if loss > settings.export.max_ap_loss:
         raise UserError(
             f"int8 loses {loss:.3f} {key}, which is more than export.max_ap_loss={settings.export.max_ap_loss}. "

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from onnxscript import ir, optimizer
 
 from fpn_det.data.tiles import lay_grid
+from fpn_det.export.rounding import tune
 from fpn_det.inference.sources import read_pixels
 from fpn_det.records import Split
 from fpn_det.schema.model import InputSettings
@@ -45,26 +46,10 @@ def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onn
         ignored_scope=nncf.IgnoredScope(names=[node.name for node in model.graph.node if node.name not in inner]),
         advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
     )
-    return _rounded_once(model)
-
-
-def _rounded_once(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Let the pyramid's layers write int8 alone, by sharing a rounded map that NNCF would leave beside a float one."""
     changed = ir.from_proto(model)
-    for node in changed.graph:
-        if node.op_type == "RoiAlign" and (rounded := _rounded(node.inputs[0])):
-            node.replace_input_with(0, rounded)
-        is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
-        if is_nearest and node.predecessors()[0].op_type == "DequantizeLinear" and (again := _rounded(node.outputs[0])):
-            again.replace_all_uses_with(node.outputs[0])
+    tune(changed.graph)
     optimizer.remove_unused_nodes(changed)
     return ir.to_proto(changed)
-
-
-def _rounded(value: ir.Value | None) -> ir.Value | None:
-    """What a value becomes on its way through int8, if it takes one."""
-    users = value.consumers() if value else ()
-    return next((user.successors()[0].outputs[0] for user in users if user.op_type == "QuantizeLinear"), None)
 
 
 def _network(graph: onnx.GraphProto) -> set[str]:

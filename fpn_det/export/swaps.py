@@ -77,22 +77,14 @@ class OnnxRPNHead(RPNHead):
         return Guesses(both[..., :anchors].flatten(1), both[..., anchors:].reshape(1, -1, 4))
 
 
-class OnnxWideLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        """As a 1x1 convolution over a row of RoIs, which OpenVINO runs up to a quarter faster."""
-        row = x[None, None].permute(0, 3, 1, 2)
-        return F.conv2d(row, self.weight, self.bias).permute(0, 2, 3, 1).flatten(0, 2)
-
-
 class OnnxBoxHead(BoxHead):
-    """It flattens a RoI channel by channel, as ONNX lays it out."""
-
     def rearrange(self) -> None:
         self.fc1.weight.data = self.fc1.weight.unflatten(1, (-1, self.channels)).mT.flatten(1)[..., None, None]
-        self.fc1.__class__ = OnnxWideLinear
 
-    def flatten(self, rois: Tensor) -> Tensor:
-        return rois.flatten(1)
+    def first_layer(self, rois: Tensor) -> Tensor:
+        """Channel by channel, as ONNX lays a RoI out, and as a 1x1 convolution, which OpenVINO runs faster."""
+        row = rois.flatten(1)[None, None].permute(0, 3, 1, 2)
+        return F.relu(F.conv2d(row, self.fc1.weight, self.fc1.bias)).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 class OnnxSelection(Selection):

@@ -27,7 +27,7 @@ LAYER_COST = 4e7  # of the small nodes that index a layer's tiles
 LAYOUT_MOVES = 5  # of each pixel, from a map to a table and back
 WORTHWHILE = 0.8  # of the direct cost; a smaller gain does not repay the slower loading
 MOST_THREADS = 16  # an estimate of where memory, which more threads do not speed up, takes back the gain
-USUAL_COUNT = 8  # along an axis whose length only the image's content decides
+USUAL_COUNT = 30  # of detections, which make the batch of the mask head
 NOWHERE = 2**30  # Gather gives zeros for an index that is out of range
 
 

@@ -53,12 +53,12 @@ class BoxHead(BoxPredictor):
     def describe(self, rois: Tensor) -> Tensor:
         for conv in self.convs:
             rois = F.relu(conv(rois))
-        hidden = F.relu(self.fc1(self.flatten(rois)))
+        hidden = self.first_layer(rois)
         return hidden if self.fc2 is None else F.relu(self.fc2(hidden))
 
-    def flatten(self, rois: Tensor) -> Tensor:
-        """By row, column and channel."""
-        return rois.permute(0, 2, 3, 1).flatten(1)
+    def first_layer(self, rois: Tensor) -> Tensor:
+        """It reads a RoI by row, column and channel."""
+        return F.relu(self.fc1(rois.permute(0, 2, 3, 1).flatten(1)))
 
 
 class Conv5Head(BoxPredictor):

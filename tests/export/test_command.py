@@ -105,11 +105,15 @@ def test_thresholds_from_other_settings_are_named(checkpoint, unchecked, caplog,
 
 def test_int8_is_printed_beside_float_and_can_be_scored(mask_checkpoint, boxes_root, unchecked, capsys):
     assert export(mask_checkpoint, "export.int8=true", f"data.root={boxes_root}", "export.max_ap_loss=0.3") == 0
-    rows = {words[0]: words[1:] for words in map(str.split, capsys.readouterr().out.splitlines()) if words}
-    metrics = fpn_det.evaluate("new.onnx", [f"data.root={boxes_root}", "eval.report=false"])
-    assert float(rows["int8"][0]) == pytest.approx(metrics["AP"], abs=1e-3)
-    assert float(rows["int8"][1]) == pytest.approx(float(rows["float32"][1]), abs=0.1) and metrics["AP50"] > 0.1
-    assert float(rows["int8"][3]) == pytest.approx(metrics["segm"]["AP"], abs=1e-3) and metrics["segm"]["AP50"] > 0.1
+    rows = {" ".join(words[:2]): words[2:] for words in map(str.split, capsys.readouterr().out.splitlines())}
+    exact_ap50 = float(rows["float32 openvino"][1])
+    for name in runtime.SESSIONS:
+        ap, ap50, _, mask_ap, *_ = map(float, rows[f"int8 {name}"])
+        metrics = fpn_det.evaluate(
+            "new.onnx", [f"data.root={boxes_root}", "eval.report=false", f"export.runtime={name}"]
+        )
+        assert (ap, mask_ap) == pytest.approx((metrics["AP"], metrics["segm"]["AP"]), abs=1e-3)
+        assert ap50 == pytest.approx(exact_ap50, abs=0.1) and min(ap50, metrics["segm"]["AP50"]) > 0.1
     detectors = [fpn_det.load("new.onnx", runtime=name) for name in runtime.SESSIONS]
     first, second = (detector(boxes_root / "val" / "7.bmp")[0] for detector in detectors)
     assert first.scores[0] == pytest.approx(second.scores[0], abs=0.05)
@@ -126,15 +130,21 @@ def test_int8_is_printed_beside_float_and_can_be_scored(mask_checkpoint, boxes_r
             exact.update(node.input)
 
 
-def test_int8_that_loses_too_much_is_not_written(checkpoint, boxes_root, unchecked, monkeypatch, capsys):
-    from fpn_det.export import graph, quantisation
+@pytest.mark.parametrize("name", runtime.SESSIONS)
+def test_int8_that_loses_too_much_on_any_runtime_is_not_written(
+    checkpoint, boxes_root, unchecked, name, monkeypatch, capsys
+):
+    from fpn_det.export import quantisation
 
-    def blind(model, images):
-        return onnx.load_from_string(graph.with_constant(model, "score_floor", 1))
+    def blind_to_int8(file, fast, open_session=runtime.SESSIONS[name]):
+        session, kept = open_session(file, fast), 0 if b"this is int8" in file.content else None
+        return lambda pixels: [part[:kept] for part in session(pixels)]
 
-    monkeypatch.setattr(quantisation, "quantise", blind)
-    strict = "export.max_ap_loss=0.01", "export.runtime=onnxruntime"
-    assert export(checkpoint, "export.int8=true", f"data.root={boxes_root}", *strict) == 2
+    monkeypatch.setitem(runtime.SESSIONS, name, blind_to_int8)
+    monkeypatch.setattr(
+        quantisation, "quantise", lambda model, _: setattr(model, "doc_string", "this is int8") or model
+    )
+    assert export(checkpoint, "export.int8=true", f"data.root={boxes_root}", "export.max_ap_loss=0.01") == 2
     assert "export.max_ap_loss" in capsys.readouterr().err
     assert not Path("new.onnx").exists()
 
