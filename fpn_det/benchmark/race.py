@@ -33,6 +33,7 @@ GPU_WORKERS = 8
 ANY_OVERLAP = 0.001  # as `positive_iou`, it gives the mask head its full share of RoIs from an untrained RPN
 CANDIDATES = 2000  # pairs of anchor and class that pass a RetinaNet's score threshold
 REST_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work
+EXIT_SECONDS = 10
 LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8}"
 HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB")
 
@@ -74,6 +75,9 @@ def race(row: Row, device: torch.device, repeats: int) -> Result:
                     seconds, result.peak_bytes[side] = pipes[side].recv()
                     result.seconds[side] += [seconds] if turn >= 0 else []
                     time.sleep(REST_SECONDS)
+            for pipe, process in zip(pipes.values(), processes, strict=True):
+                pipe.send(False)  # one that is killed leaves its semaphores behind
+                process.join(EXIT_SECONDS)
         except (EOFError, ConnectionError):
             raise RuntimeError(f"{row.name} failed:\n{(work.folder / f'{side}.log').read_text()[-3000:]}") from None
         finally:

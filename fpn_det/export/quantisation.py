@@ -39,12 +39,14 @@ def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onn
     optimizer.fold_constants(folded, should_fold=lambda node: node.op_type == "Cast")
     model = ir.to_proto(folded)
     inner = _network(model.graph)
+    # Weights get 7 bits. With 8, sums overflow on processors without VNNI, and the AP found here would not hold there.
+    options = nncf.AdvancedQuantizationParameters(disable_bias_correction=True, overflow_fix=nncf.OverflowFix.ENABLE)
     model = nncf.quantize(
         model,
         nncf.Dataset(images, lambda image: {"image": image}),
         subset_size=len(images),
         ignored_scope=nncf.IgnoredScope(names=[node.name for node in model.graph.node if node.name not in inner]),
-        advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True),
+        advanced_parameters=options,
     )
     changed = ir.from_proto(model)
     tune(changed.graph)

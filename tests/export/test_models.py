@@ -33,7 +33,7 @@ KINDS = {
     "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
     "model.roi.sampling_ratio=0 model.roi.class_agnostic=true",
     "proposals": "model.kind=rpn model.neck.kind=finest",
-    "convnext": "model.backbone.name=test_convnext model.neck.kind=no_lateral model.neck.upsample=bilinear",
+    "convnext": "model.backbone.name=test_convnext model.neck.kind=no_top_down",
     "mobilenet": "model.backbone.name=mobilenetv3_small_050",
     "swin": "model.backbone.name=swin_for_tests",
     "efficientnet": "model.backbone.name=test_efficientnet model.neck.kind=c5",

@@ -74,3 +74,9 @@ def test_onnxruntime_leaves_only_the_last_layers_in_float(models, tmp_path):
     onnxruntime.InferenceSession(models[1].SerializeToString(), options)
     nodes = onnx.load(tmp_path / "optimised.onnx").graph.node
     assert {node.name for node in nodes if node.op_type == "Conv"} == {"score", "last"}
+
+
+def test_two_products_fit_in_16_bits_as_processors_without_vnni_need(models):
+    tensors = [onnx.numpy_helper.to_array(tensor) for tensor in models[1].graph.initializer]
+    largest = max(abs(weight.astype(int)).max() for weight in tensors if weight.ndim == 4 and weight.dtype == np.int8)
+    assert 2**14 < 2 * 255 * largest < 2**15
