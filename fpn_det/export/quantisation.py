@@ -39,7 +39,7 @@ def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onn
     optimizer.fold_constants(folded, should_fold=lambda node: node.op_type == "Cast")
     model = ir.to_proto(folded)
     inner = _network(model.graph)
-    # Weights get 7 bits. With 8, sums overflow on processors without VNNI, and the AP found here would not hold there.
+    # Weights get 7 bits. With 8, sums overflow on processors without VNNI, and the AP found here may not hold there.
     options = nncf.AdvancedQuantizationParameters(disable_bias_correction=True, overflow_fix=nncf.OverflowFix.ENABLE)
     model = nncf.quantize(
         model,
