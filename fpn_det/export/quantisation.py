@@ -32,7 +32,7 @@ def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterato
 
 
 def quantise(model: onnx.ModelProto, images: Sequence[NDArray[np.uint8]]) -> onnx.ModelProto:
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)  # its own function would also mute handlers that it shares
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # which NNCF imports, and it misses CUDA
     # NNCF fails on a cast of a constant, and the exporter leaves those of large ones in the graph.
     folded = ir.from_proto(model)
