@@ -1,10 +1,11 @@
 """The tensors that enter and leave a model.
 
 A batch is padded to one shape, and `valid` marks the rows that are real. Boxes are x1 y1 x2 y2 in continuous
-pixels of the network's input. Labels count the classes from 0. Named tuples pass through torch's loader, its
-memory pinning and DistributedDataParallel as they are.
+pixels of the network's input. Labels count the classes from 0. Named tuples pass through torch's loader and
+its memory pinning as they are.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -50,12 +51,29 @@ class Detections(NamedTuple):
     masks: Tensor | None = None  # [B, N, side, side] probabilities, each spanning its box
 
 
-Structure = TypeVar("Structure", bound=tuple[Any, ...])
+Structure = TypeVar("Structure")
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], structure: Structure) -> Structure:
+    """Change every tensor in nested tuples, such as the above, and dicts."""
+    own: Any = structure
+    if isinstance(own, Tensor):
+        own = change(own)
+    elif isinstance(own, dict):
+        own = {name: map_tensors(change, part) for name, part in own.items()}
+    elif isinstance(own, tuple):
+        own = getattr(own, "_make", tuple)(map_tensors(change, part) for part in own)
+    return own
+
+
+def tensors_of(structure: Any) -> list[Tensor]:
+    """In the order in which `map_tensors` meets them."""
+    if isinstance(structure, dict | tuple | list):
+        parts = structure.values() if isinstance(structure, dict) else structure
+        return [tensor for part in parts for tensor in tensors_of(part)]
+    return [structure] if isinstance(structure, Tensor) else []
 
 
 def to_device(structure: Structure, device: torch.device) -> Structure:
-    """Move every tensor of one of the above. Copies to a GPU do not make the host wait."""
-    queued = device.type == "cuda"
-    return type(structure)(
-        *(p.to(device, non_blocking=queued) if isinstance(p, Tensor) else p and to_device(p, device) for p in structure)
-    )
+    """Copies to a GPU do not make the host wait."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), structure)

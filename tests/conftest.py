@@ -1,13 +1,22 @@
 import logging
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # or each worker's idle threads spin on the other's core
+
+import torch  # only now, since OpenMP reads that variable as it is loaded
+
+if not torch.cuda.is_available() and find_spec("triton"):
+    # Triton decides as it defines a kernel whether to interpret it. tests/fast/gpu sets the switch again to use them.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import fpn_det.fast.gpu.kernels  # noqa: F401
 
 collect_ignore = ["export"] if sys.version_info < (3, 11) else []  # where that extra cannot be installed
 

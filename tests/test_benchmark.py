@@ -19,7 +19,7 @@ TINY = Row("predict", "laptop", (64, 96), batch=2, images=2, overrides=OFFLINE)
 
 @pytest.mark.parametrize("model", ["laptop", "retinanet_laptop", "mask_laptop"])
 def test_both_sides_find_the_same_objects(model, tmp_path):
-    work = race._prepare(replace(TINY, model=model), tmp_path, "cpu")
+    work = race.prepare(replace(TINY, model=model), tmp_path, "cpu")
     [[found, _]], [[expected, _]] = ours.predict(work)(), theirs.predict(work)()
     assert len(found) == len(expected["scores"]) > 10
     assert_close(torch.from_numpy(found.scores), expected["scores"], rtol=0, atol=1e-4)
@@ -28,7 +28,7 @@ def test_both_sides_find_the_same_objects(model, tmp_path):
 
 
 def test_both_sides_learn_from_as_many_masks(tmp_path, monkeypatch):
-    work, counts = race._prepare(replace(TINY, task="step", model="mask_laptop"), tmp_path, "cpu"), []
+    work, counts = race.prepare(replace(TINY, task="step", model="mask_laptop"), tmp_path, "cpu"), []
     for side, module, loss in (ours, mask_rcnn, "mask_loss"), (theirs, roi_heads, "maskrcnn_loss"):
         monkeypatch.setattr(module, loss, lambda logits, *_: counts.append(len(logits)) or logits.mean())
         side.step(work)()
@@ -37,7 +37,7 @@ def test_both_sides_learn_from_as_many_masks(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("task", ["step", "loader", "evaluate", "report", "folder", "score"])
 def test_both_sides_can_take_two_turns(task, tmp_path):
-    work = race._prepare(replace(TINY, task=task), tmp_path, "cpu")
+    work = race.prepare(replace(TINY, task=task), tmp_path, "cpu")
     for side in race.SIDES:
         turn = getattr(importlib.import_module(f"fpn_det.benchmark.{side}"), task)(work)
         turn(), turn()
@@ -48,7 +48,7 @@ def test_both_sides_can_take_two_turns(task, tmp_path):
 
 @pytest.mark.long
 def test_both_exported_files_find_the_same_boxes(tmp_path):
-    work = race._prepare(replace(TINY, task="onnx"), tmp_path, "cpu")
+    work = race.prepare(replace(TINY, task="onnx"), tmp_path, "cpu")
     [found, _], [expected, _] = ours.onnx(work)(), theirs.onnx(work)()
     assert len(found) > 10
     assert found.scores == pytest.approx(expected[2], abs=1e-4)

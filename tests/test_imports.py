@@ -19,7 +19,7 @@ def imported_by(program, *arguments):
     return set(done.stdout.splitlines()[-1].split())
 
 
-@pytest.mark.skipif(not support.ENABLED, reason="without the CPU kernels, NMS is torchvision's")
+@pytest.mark.skipif(not support.is_enabled(), reason="without the CPU kernels, NMS is torchvision's")
 def test_a_resnet_trains_and_loads_without_the_slow_libraries(tmp_path):
     root, run = write_shapes(tmp_path / "shapes", {"train": 2, "val": 1}), tmp_path / "run"
     resnet = [word.replace("test_resnet", "resnet18") for word in TINY]

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 import fpn_det
+from fpn_det.benchmark.rows import MODELS
 from fpn_det.benchmark.workload import Turn, Workload, run_python
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
@@ -25,13 +26,13 @@ from fpn_det.weights.checkpoint import read_checkpoint
 def step(work: Workload) -> Turn:
     """Forward, backward, optimiser and moving average on loaded batches, as `train` runs them."""
     keep_freed_memory()
-    train = TrainStep(_load(work).model, work.settings.train, torch.device(work.device))
-    batches = list(_one_epoch(work, _data(work)))
-    return lambda: [train(batch) for batch in batches]
+    train = TrainStep(load(work).model, work.settings.train, torch.device(work.device))
+    batches = loaded_batches(work)
+    return lambda: [train(batch) for batch in batches * work.row.rounds]
 
 
 def predict(work: Workload) -> Turn:
-    detector, images, batch = _load(work), [read_image(path) for path in work.images("train")], work.row.batch
+    detector, images, batch = load(work), [read_image(path) for path in work.images("train")], work.row.batch
 
     def detect(start: int) -> list[Found]:
         results = detector(images[start : start + batch])
@@ -39,15 +40,15 @@ def predict(work: Workload) -> Turn:
             _ = found.masks  # they are pasted at first use, and torchvision pastes them always
         return results
 
-    return lambda: list(map(detect, range(0, len(images), batch)))
+    return lambda: list(map(detect, [*range(0, len(images), batch)] * work.row.rounds))
 
 
 def loader(work: Workload) -> Turn:
     """From files to the normalised batch, as torchvision's loader and transform make it."""
-    normalise, data = _load(work).model.backbone.normalise, _data(work)
+    normalise, data = load(work).model.backbone.normalise, _data(work)
 
     def turn() -> None:
-        for batches in _one_epoch(work, data):
+        for batches in _epochs(work, data, work.row.rounds):
             for batch in batches:
                 normalise(to_device(batch.images, torch.device(work.device)))
 
@@ -103,7 +104,14 @@ def epoch(work: Workload) -> Turn:
     return lambda: run_python("-m", "fpn_det", "train", config, *overrides, f"output={next(runs)}")
 
 
-def _load(work: Workload) -> Detector:
+def run(work: Workload) -> Turn:
+    """The whole command as a user types it, with the preset's own model, optimiser and evaluations."""
+    preset, runs = MODELS[work.row.model][0], (work.folder / f"run{number}" for number in itertools.count())
+    overrides = f"data.root={work.settings.data.root}", f"device={work.device}", *work.row.overrides
+    return lambda: run_python("-m", "fpn_det", "train", preset, *overrides, f"output={next(runs)}")
+
+
+def load(work: Workload) -> Detector:
     return fpn_det.load(work.folder / "ours.pt", work.device)
 
 
@@ -112,7 +120,11 @@ def _data(work: Workload) -> TrainingData:
     return TrainingData(split, work.settings, torch.device(work.device))
 
 
-def _one_epoch(work: Workload, data: TrainingData) -> Iterator[list[Batch]]:
-    """The workers stop with it, or they would work ahead during the other side's turn."""
+def loaded_batches(work: Workload) -> list[list[Batch]]:
+    return list(_epochs(work, _data(work), 1))
+
+
+def _epochs(work: Workload, data: TrainingData, count: int) -> Iterator[list[Batch]]:
+    """The workers stop with them, or they would work ahead during the other side's turn."""
     with closing(data.stream()) as stream:
-        yield from itertools.islice(stream, work.row.count // work.row.batch)
+        yield from itertools.islice(stream, count * work.row.count // work.row.batch)

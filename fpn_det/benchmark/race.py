@@ -1,5 +1,6 @@
 """Set a row up, and let the two sides take turns."""
 
+import json
 import math
 import multiprocessing
 import platform
@@ -17,6 +18,7 @@ from fpn_det.benchmark.rows import MODELS, Row
 from fpn_det.benchmark.side import serve
 from fpn_det.benchmark.workload import Workload
 from fpn_det.config.settings import Overrides, compose
+from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
 from fpn_det.models.build import build_model, with_detection_cap
 from fpn_det.models.detector import PyramidDetector
@@ -34,8 +36,8 @@ ANY_OVERLAP = 0.001  # as `positive_iou`, it gives the mask head its full share 
 CANDIDATES = 2000  # pairs of anchor and class that pass a RetinaNet's score threshold
 REST_SECONDS = 0.05  # OpenMP's threads spin for a moment after their work
 EXIT_SECONDS = 10
-LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8}"
-HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB")
+LINE = "{:<58} {:>9} {:>11} {:>7} {:>10} {:>8} {:>8} {:>9}"
+HEADING = LINE.format("", "fpn_det", "torchvision", "ratio", "range", "MB", "their MB", "images/s")
 
 
 @dataclass
@@ -43,12 +45,15 @@ class Result:
     row: Row
     seconds: dict[str, list[float]] = field(default_factory=lambda: {side: [] for side in SIDES})
     peak_bytes: dict[str, int | None] = field(default_factory=dict)
+    reserved_bytes: dict[str, int | None] = field(default_factory=dict)  # on a GPU, with what torch keeps cached
 
     def __str__(self) -> str:
         ours, theirs = (statistics.median(self.seconds[side]) for side in SIDES)
         ratios = [b / a for a, b in zip(*self.seconds.values(), strict=True)]
         times = f"{ours:.3f} s", f"{theirs:.3f} s", f"{theirs / ours:.2f}x", f"{min(ratios):.1f}-{max(ratios):.1f}"
-        return LINE.format(self.row.name, *times, *(peak >> 20 if peak else "" for peak in self.peak_bytes.values()))
+        peaks = (peak >> 20 if peak else "" for peak in self.peak_bytes.values())
+        pace = "" if self.row.task == "run" else f"{self.row.count * self.row.rounds / ours:.1f}"
+        return LINE.format(self.row.name, *times, *peaks, pace)
 
 
 def describe_machine(device: torch.device) -> str:
@@ -59,24 +64,29 @@ def describe_machine(device: torch.device) -> str:
     return f"{name}; torch {torch.__version__}, torchvision {torchvision.__version__}"
 
 
-def race(row: Row, device: torch.device, repeats: int) -> Result:
+def race(row: Row, device: torch.device, repeats: int, data: Path | None = None) -> Result:
+    """A whole run, on `data`, has no warm-up."""
     context, result = multiprocessing.get_context("spawn"), Result(row)
     with tempfile.TemporaryDirectory() as folder:
-        work, pipes, processes = _prepare(row, Path(folder), str(device)), {}, []
+        work = prepare_run(row, Path(folder), str(device), data) if data else prepare(row, Path(folder), str(device))
+        pipes, processes = {}, []
         try:
-            for turn in range(-1, repeats):  # the first is the warm-up
+            for side in SIDES:
+                pipes[side], far_end = context.Pipe()
+                processes.append(context.Process(target=serve, args=(side, work, far_end)))
+                processes[-1].start()
+                far_end.close()
+            for side in SIDES:
+                pipes[side].recv()  # it is set up
+            for turn in range(0 if data else -1, repeats):  # turn -1 is the warm-up
                 for side in SIDES:
-                    if side not in pipes:
-                        pipes[side], far_end = context.Pipe()
-                        processes.append(context.Process(target=serve, args=(side, work, far_end)))
-                        processes[-1].start()
-                        far_end.close()
                     pipes[side].send(True)
-                    seconds, result.peak_bytes[side] = pipes[side].recv()
+                    seconds, result.peak_bytes[side], result.reserved_bytes[side] = pipes[side].recv()
                     result.seconds[side] += [seconds] if turn >= 0 else []
                     time.sleep(REST_SECONDS)
-            for pipe, process in zip(pipes.values(), processes, strict=True):
+            for pipe in pipes.values():
                 pipe.send(False)  # one that is killed leaves its semaphores behind
+            for process in processes:
                 process.join(EXIT_SECONDS)
         except (EOFError, ConnectionError):
             raise RuntimeError(f"{row.name} failed:\n{(work.folder / f'{side}.log').read_text()[-3000:]}") from None
@@ -87,7 +97,7 @@ def race(row: Row, device: torch.device, repeats: int) -> Result:
     return result
 
 
-def _prepare(row: Row, folder: Path, device: str) -> Workload:
+def prepare(row: Row, folder: Path, device: str) -> Workload:
     overrides = [
         f"data.root={folder}",
         f"device={device}",
@@ -105,7 +115,7 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
         settings.train.optim.name = "adamw"
     if settings.model.has_masks:
         settings.model.roi.positive_iou = ANY_OVERLAP
-    work = Workload(row, settings, folder, device)
+    work = Workload(row, settings, folder, device, MODELS[row.model][1])
     if row.task in ("evaluate", "report", "score"):
         work.write_split("val", row.count)
     else:
@@ -120,6 +130,22 @@ def _prepare(row: Row, folder: Path, device: str) -> Workload:
         classes = Classes(tuple(map(str, range(work.classes))), tuple(range(1, work.classes + 1)))
         Checkpoint(folder / "ours.pt", model.state_dict(), settings.model, settings.input, classes).write()
         torch.save(to_peer(model.state_dict(), settings.model), folder / "theirs.pth")
+    return work
+
+
+def prepare_run(row: Row, folder: Path, device: str, data: Path) -> Workload:
+    """The preset as it is, on real data, which torchvision's side reads from COCO files."""
+    overrides = [f"data.root={json.dumps(str(data.resolve()))}", f"device={device}", *row.overrides]
+    settings = compose(MODELS[row.model][0], Overrides.read(overrides))
+    dataset = open_dataset(settings.data, settings.seed, ["train", "val"])
+    settings.model, settings.data.workers = with_peer_conventions(settings.model), 0 if device == "cpu" else GPU_WORKERS
+    settings.train.optim.name = "adamw"
+    work = Workload(row, settings, folder, device, len(dataset.classes))
+    for name in "train", "val":
+        work.copy_split(name, dataset.splits[name])
+    model = build_model(settings.model, work.classes)
+    load_imagenet_weights(model.backbone, settings.model.backbone)
+    torch.save(to_peer(model.state_dict(), settings.model), folder / "theirs.pth")
     return work
 
 

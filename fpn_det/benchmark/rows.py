@@ -7,6 +7,7 @@ MODELS = {
     "resnet50": ("coco_r50_fpn_1x", 80),
     "retinanet": ("retinanet_r50_fpn_1x", 80),
     "mask": ("mask_r50_fpn_1x", 80),
+    "default": ("default", 80),
     "laptop": ("laptop", 3),
     "retinanet_laptop": ("retinanet_laptop", 3),
     "mask_laptop": ("mask_laptop", 3),
@@ -21,6 +22,7 @@ class Row:
     batch: int = 1
     objects: int = 7  # in each image; about COCO's mean
     images: int = 0  # in one turn, where that is more than a batch
+    rounds: int = 1  # times that a turn goes over its images; a GPU's would otherwise be too short to time
     overrides: tuple[str, ...] = ()
     precisions: tuple[str, str] = ("f32", "f32")  # of our exported file and of theirs
 
@@ -31,6 +33,8 @@ class Row:
     @property
     def name(self) -> str:
         network = "" if self.task == "score" else f" {self.model} {self.size[0]}x{self.size[1]} batch={self.batch}"
+        if self.task == "run":
+            return f"{self.task} {self.model}"
         if self.task == "onnx":
             return f"{self.task}{network} ours={self.precisions[0]} theirs={self.precisions[1]}"
         if self.task == "folder":
@@ -85,3 +89,15 @@ BREADTH = [
     Row("epoch", "resnet50", (480, 640), batch=2, images=16),
     Row("epoch", "laptop", (320, 426), batch=2, images=200),
 ]
+GPU = [
+    Row("step", "resnet50", (800, 1216), batch=2, images=4, rounds=10),
+    Row("step", "resnet50", (800, 1216), batch=8, images=16, rounds=5),
+    Row("step", "resnet50", (800, 1216), batch=16, rounds=6),
+    Row("step", "mask", (800, 1216), batch=16, rounds=4),
+    Row("step", "retinanet", (800, 1216), batch=8, rounds=6),
+    Row("predict", "resnet50", (800, 1216), images=4, rounds=10),
+    Row("predict", "resnet50", (800, 1216), batch=8, rounds=8),
+    Row("loader", "resnet50", (800, 1216), batch=8, images=64, rounds=16),
+]
+COUNTED = [Row("step", model, (800, 1216), batch=4) for model in ("resnet50", "retinanet", "mask")]
+RUN = Row("run", "default", (800, 1333), batch=4)  # on the data that `--data` names

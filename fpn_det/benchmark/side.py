@@ -17,17 +17,20 @@ def serve(side: str, work: Workload, pipe: Connection) -> None:
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
     turn = getattr(importlib.import_module(f"fpn_det.benchmark.{side}"), work.row.task)(work)
+    pipe.send(None)
     while pipe.recv():
         begun = time.perf_counter()
         turn()
         if work.device != "cpu":
             torch.cuda.synchronize(work.device)
-        pipe.send((time.perf_counter() - begun, _peak_bytes(work)))
+        seconds, peak = time.perf_counter() - begun, _peak_bytes(work)
+        reserved = torch.cuda.max_memory_reserved(work.device) if peak and work.device != "cpu" else None
+        pipe.send((seconds, peak, reserved))
 
 
 def _peak_bytes(work: Workload) -> int | None:
     """None off Linux, for the commands that a side only starts, and where exporting would set the peak."""
-    if work.row.task in ("start", "epoch", "onnx"):
+    if work.row.task in ("start", "epoch", "run", "onnx"):
         return None
     if work.device != "cpu":
         return torch.cuda.max_memory_allocated(work.device)

@@ -1,11 +1,12 @@
 """torchvision's side of each row, written as its users would, with pycocotools for the scores.
 
-It gets a fused optimiser, and on a GPU channels-last and, in training, autocast.
+It gets a fused optimiser. On a GPU it also gets channels-last and autocast, and its images travel as uint8.
 """
 
 import pickle
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torchvision.transforms import v2
 import fpn_det
 from fpn_det.benchmark.peer import build_peer, first_label
 from fpn_det.benchmark.workload import Turn, Workload, run_python
+from fpn_det.data.sampler import Sampler
 
 TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 
@@ -29,19 +31,20 @@ TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 def step(work: Workload) -> Turn:
     model, batches = _load(work), list(_loader(work, "train"))
     optimizer = _optimizer(work, model)
-    return lambda: _train(work, model, optimizer, batches)
+    return lambda: _train(work, model, optimizer, batches * work.row.rounds)
 
 
 def predict(work: Workload) -> Turn:
     model, images, batch = _load(work), [np.array(Image.open(path)) for path in work.images("train")], work.row.batch
-    return lambda: [_detect(work, model, images[start : start + batch]) for start in range(0, len(images), batch)]
+    starts = [*range(0, len(images), batch)] * work.row.rounds
+    return lambda: [_detect(work, model, images[start : start + batch]) for start in starts]
 
 
 def loader(work: Workload) -> Turn:
     transform, batches = _load(work).transform, _loader(work, "train")
 
     def turn() -> None:
-        for batch in batches:
+        for batch in chain(*[batches] * work.row.rounds):
             transform(*_move(work, *batch))
 
     return turn
@@ -81,12 +84,12 @@ def score(work: Workload) -> Turn:
 
 
 def start(work: Workload) -> Turn:
-    """This module, run as a program, does the work of `start` and `epoch`."""
+    """This module, run as a program, does the work of `start`, `epoch` and `run`."""
     (file := work.folder / "workload.pickle").write_bytes(pickle.dumps(work))
     return lambda: run_python("-m", __name__, file)
 
 
-epoch = start
+epoch = run = start
 
 
 def _main(work: Workload) -> None:
@@ -95,7 +98,9 @@ def _main(work: Workload) -> None:
         _detect(work, model, [Image.open(work.images("train")[0])])
         return
     optimizer = _optimizer(work, model)
-    _train(work, model, optimizer, _loader(work, "train"))
+    batches = _loader(work, "train")
+    for _ in range(round(work.settings.train.epochs or 1) if work.row.task == "run" else 1):
+        _train(work, model, optimizer, batches)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, work.folder / "trained.pth")
     _evaluate(work, model)
 
@@ -103,6 +108,7 @@ def _main(work: Workload) -> None:
 def _load(work: Workload) -> Any:
     model = build_peer(work.settings.model, work.settings.input, work.classes)
     model.load_state_dict(torch.load(work.folder / "theirs.pth", weights_only=True))
+    model.eval()
     return model if work.device == "cpu" else model.to(work.device, memory_format=torch.channels_last)
 
 
@@ -114,13 +120,20 @@ def _optimizer(work: Workload, model: Any) -> torch.optim.Optimizer:
 
 
 def _loader(work: Workload, split: str) -> DataLoader[Any]:
-    transforms = v2.Compose([v2.RandomHorizontalFlip(), TO_FLOAT]) if split == "train" else TO_FLOAT
+    transforms = v2.Compose([v2.RandomHorizontalFlip(), v2.ToImage()]) if split == "train" else v2.ToImage()
     dataset = CocoDetection(work.folder / split, str(work.annotations(split)), transforms=transforms)
+    sizes = np.array([[image["height"], image["width"]] for image in dataset.coco.loadImgs(dataset.ids)])
+    # Batches of like shape, as its reference script makes them.
+    grouped = work.row.task == "run" and split == "train"
+    batches = Sampler(sizes, work.row.batch, 0).epoch(0).tolist() if grouped else None
+    workers = work.settings.data.workers or 0
     return DataLoader(
         wrap_dataset_for_transforms_v2(dataset, {"image_id", *_target_keys(work)}),
-        work.row.batch,
+        1 if batches else work.row.batch,
+        batch_sampler=batches,
         collate_fn=_collate,
-        num_workers=work.settings.data.workers or 0,
+        num_workers=workers,
+        persistent_workers=workers > 0,
         pin_memory=work.device != "cpu",
     )
 
@@ -139,10 +152,14 @@ def _collate(samples: list[Any]) -> list[Any]:
 
 
 def _move(work: Workload, images: Any, targets: Any) -> tuple[Any, Any]:
-    moved = [{key: target[key].to(work.device) for key in _target_keys(work)} for target in targets]
+    moved = [{key: target[key].to(work.device, non_blocking=True) for key in _target_keys(work)} for target in targets]
     for target in moved:
         target["labels"] = target["labels"] - _id_offset(work)
-    return [image.to(work.device, non_blocking=True) for image in images], moved
+    return [_to_input(work, image) for image in images], moved
+
+
+def _to_input(work: Workload, image: Any) -> Any:
+    return v2.functional.to_image(image).as_subclass(torch.Tensor).to(work.device, non_blocking=True) / 255
 
 
 def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:
@@ -157,15 +174,18 @@ def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches
 
 @torch.inference_mode()
 def _detect(work: Workload, model: Any, images: Any) -> list[dict[str, Any]]:
-    found = model.eval()([TO_FLOAT(image).to(work.device) for image in images])
+    with torch.autocast("cuda", torch.float16, enabled=work.device != "cpu"):
+        found = model([_to_input(work, image) for image in images])
     return [{key: value.cpu() for key, value in image.items()} for image in found]
 
 
 def _evaluate(work: Workload, model: Any) -> None:
     results = []
+    model.eval()
     for images, targets in _loader(work, "val"):
         for found, target in zip(_detect(work, model, images), targets, strict=True):
-            columns = box_convert(found["boxes"], "xyxy", "xywh"), found["scores"], found["labels"] + _id_offset(work)
+            boxes = box_convert(found["boxes"].float(), "xyxy", "xywh")
+            columns = boxes, found["scores"], found["labels"] + _id_offset(work)
             for box, score, label in zip(*(column.tolist() for column in columns), strict=True):
                 results.append({"image_id": target["image_id"], "bbox": box, "score": score, "category_id": label})
     if results:  # pycocotools fails on none

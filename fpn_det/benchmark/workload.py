@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fpn_det.benchmark.rows import MODELS, Row
+from fpn_det.benchmark.rows import Row
+from fpn_det.records import Split
 from fpn_det.schema import Settings
 
 RESULTS_PER_IMAGE = 100
@@ -27,10 +28,7 @@ class Workload:
     settings: Settings
     folder: Path
     device: str
-
-    @property
-    def classes(self) -> int:
-        return MODELS[self.row.model][1]
+    classes: int
 
     def annotations(self, split: str) -> Path:
         return self.folder / "annotations" / f"instances_{split}.json"
@@ -41,8 +39,7 @@ class Workload:
     def write_split(self, split: str, count: int) -> None:
         """COCO's layout. For `score` there are no images, but a results file."""
         rng, (height, width) = np.random.default_rng(list(split.encode())), self.row.size
-        for folder in self.folder / split, self.annotations(split).parent:
-            folder.mkdir(exist_ok=True)
+        (self.folder / split).mkdir(exist_ok=True)
         images, objects, results = [], [], []
         for image in range(1, count + 1):
             images.append({"id": image, "file_name": f"{image:06}.jpg", "height": height, "width": width})
@@ -58,6 +55,22 @@ class Workload:
                 results += _records(image, found, guesses, score=rng.random(len(found)).round(4))
             else:
                 self._paint(rng, boxes).save(self.folder / split / f"{image:06}.jpg", quality=90)
+        self._write_annotations(split, images, objects)
+        (self.folder / "results.json").write_text(json.dumps(results))
+
+    def copy_split(self, name: str, split: Split) -> None:
+        """Real data in COCO's format. The images stay where they are."""
+        images, objects = [], []
+        for image in range(len(split)):
+            record = split[image]
+            corners, labels = record.teachable()
+            boxes = np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
+            images.append({"id": image, "file_name": str(record.path), "height": record.height, "width": record.width})
+            objects += _records(image, boxes, labels, area=boxes[:, 2] * boxes[:, 3])
+        self._write_annotations(name, images, objects)
+
+    def _write_annotations(self, split: str, images: list[Any], objects: list[Any]) -> None:
+        self.annotations(split).parent.mkdir(exist_ok=True)
         content = {
             "info": {},
             "images": images,
@@ -65,7 +78,6 @@ class Workload:
             "categories": [{"id": label + 1, "name": str(label)} for label in range(self.classes)],
         }
         self.annotations(split).write_text(json.dumps(content))
-        (self.folder / "results.json").write_text(json.dumps(results))
 
     def _boxes(self, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
         """x y w h, with sides spread evenly in the logarithm, and smaller in a crowd."""

@@ -18,7 +18,7 @@ from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.decoded import DecodedImages
 from fpn_det.data.sampler import Draw, Sampler
-from fpn_det.data.sizes import largest_input
+from fpn_det.data.sizes import count_shapes, largest_input
 from fpn_det.data.tiles import Tiles, in_tiles
 from fpn_det.distributed import rank, world_size
 from fpn_det.errors import UserError
@@ -31,7 +31,8 @@ from fpn_det.structures import Batch
 log = logging.getLogger(__name__)
 
 PREFETCH = 2  # steps that each worker keeps ready
-GPU_MULTIPLE = 64  # cuDNN makes new plans for every new shape, so a GPU gets fewer
+# On a GPU each padded shape needs cuDNN's plans and a CUDA graph. Data that has many is padded more coarsely.
+FEW_SHAPES, COARSE_MULTIPLE = 32, 64
 LINUX = sys.platform == "linux"
 
 
@@ -48,7 +49,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         split = in_tiles(split, sizes)
         self.decoded = DecodedImages(split.whole) if isinstance(split, Tiles) else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed)
-        multiple = GPU_MULTIPLE if self.on_gpu else COARSEST_STRIDE
+        multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
         augment = Augmenter(train.augment, settings.model.has_masks)
         self.batcher = Batcher(
             split,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.ops.resize import COARSEST_STRIDE, resized_shape
+from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.records import Split
 from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.model import LARGEST_SIDE, InputSettings
@@ -56,6 +56,12 @@ def largest_input(split: Split, settings: InputSettings) -> int:
     """The pixels of the largest training image."""
     side, ratio = min(max(settings.short_sides), settings.max_side), (split.sizes.max(1) / split.sizes.min(1)).max()
     return side * min(round(side * float(ratio)), settings.max_side)
+
+
+def count_shapes(split: Split, settings: InputSettings) -> int:
+    """How many padded shapes the training images take."""
+    sizes, longest = np.unique(split.sizes, axis=0).tolist(), settings.max_side
+    return len({padded_shape(*resized_shape(h, w, side, longest)) for h, w in sizes for side in settings.short_sides})
 
 
 def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) -> str | None:

@@ -6,13 +6,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fpn_det.fast import heads, norm, resnet, retina
+from fpn_det.fast import heads, masks, resnet, retina
+from fpn_det.fast.dispatch import kernels_for
 from fpn_det.fast.layers import conv, linear
 from fpn_det.models.backbone import Backbone
+from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN
 from fpn_det.models.layers import ConvNorm
 from fpn_det.models.losses import FocalLoss
 from fpn_det.models.mask_head import MaskHead
+from fpn_det.models.mask_rcnn import MaskRCNN
 from fpn_det.models.resnet import BasicBlock, Bottleneck
 from fpn_det.models.retinanet import RetinaHead
 from fpn_det.models.rpn import RPNHead
@@ -38,12 +41,17 @@ class FastLinear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+class FastGroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels_for(input).group_norm(input, self)
+
+
 # A plain class, its fast subclass, and when that may stand in. A subclass of somebody else's is left alone.
 SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
     nn.Conv2d: (FastConv2d, lambda layer: layer.padding_mode == "zeros"),
     ConvNorm: (FastConvNorm, None),
     nn.Linear: (FastLinear, None),
-    nn.GroupNorm: (norm.FastGroupNorm, norm.has_narrow_groups),
+    nn.GroupNorm: (FastGroupNorm, None),
     BasicBlock: (resnet.FastBasicBlock, None),
     Bottleneck: (resnet.FastBottleneck, None),
     Backbone: (resnet.FastResNet, resnet.has_plain_stem),
@@ -51,7 +59,9 @@ SWAPS: dict[type, tuple[type, Callable[[Any], bool] | None]] = {
     RPNHead: (heads.SparseRPNHead, None),
     RetinaHead: (retina.FastRetinaHead, None),
     FocalLoss: (retina.FastFocalLoss, None),
-    MaskHead: (heads.FastMaskHead, None),
+    MaskHead: (masks.FastMaskHead, None),
+    FasterRCNN: (heads.SharedPyramid, None),
+    MaskRCNN: (masks.FastMaskRCNN, None),
     PyramidRoIAlign: (heads.FastRoIAlign, lambda pool: pool.sampling_ratio > 0),
     Matcher: (heads.FastMatcher, None),
     NMS: (heads.FastNMS, None),

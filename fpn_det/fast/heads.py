@@ -8,22 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpn_det.fast.cpu import boxes as box_kernels
-from fpn_det.fast.cpu.simd import MULTIPLE
-from fpn_det.fast.cpu.support import kernels_suit
-from fpn_det.fast.layers import conv, conv_relu, forget, linear
-from fpn_det.fast.taps import Taps, by_level, level_shapes, sum_taps
+from fpn_det.fast.derived import forget
+from fpn_det.fast.dispatch import kernels_for
+from fpn_det.fast.layers import conv, linear
+from fpn_det.fast.layout import MULTIPLE
+from fpn_det.fast.taps import Taps, by_level, level_shapes
 from fpn_det.models.dense import Guesses
+from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN
-from fpn_det.models.mask_head import MaskHead
 from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.boxes import full_precision, take
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
-from fpn_det.structures import Targets
+from fpn_det.structures import Batch, Targets
 
-MASKS_AT_ONCE = 32  # at inference, so that memory does not grow with the detections
+
+class SharedPyramid(FasterRCNN):
+    """The RPN and each RoI head read a few pixels of the same large maps, so they can fill one gradient."""
+
+    def losses(self, pyramid: list[Tensor], batch: Batch) -> dict[str, Tensor]:
+        return super().losses([kernels_for(features).share(features) for features in pyramid], batch)
 
 
 class FastFPN(FPN):
@@ -88,7 +93,7 @@ def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[T
         return Taps(index, (index == wanted).to(dtype))
 
     rows, columns = around(place // width, height), around(place % width, width)
-    return sum_taps(pyramid, level, rows, columns), rows.weight * columns.weight.mT > 0
+    return kernels_for(pyramid[0]).sum_taps(pyramid, level, rows, columns), rows.weight * columns.weight.mT > 0
 
 
 class FastRoIAlign(PyramidRoIAlign):
@@ -99,7 +104,8 @@ class FastRoIAlign(PyramidRoIAlign):
         level = k - self.finest
         height, width = level_shapes(pyramid, level)
         x1, y1, x2, y2 = (boxes / (1 << k)[..., None] - (0.5 if self.aligned else 0)).unbind(-1)
-        return sum_taps(pyramid, level, self._taps(y1, y2, height), self._taps(x1, x2, width))
+        rows, columns = self._taps(y1, y2, height), self._taps(x1, x2, width)
+        return kernels_for(pyramid[0]).sum_taps(pyramid, level, rows, columns)
 
     def _taps(self, start: Tensor, end: Tensor, length: Tensor) -> Taps:
         extent = end - start if self.aligned else (end - start).clamp(min=1)
@@ -117,30 +123,9 @@ class FastRoIAlign(PyramidRoIAlign):
 
 class FastMatcher(Matcher):
     def overlaps(self, boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-        if not kernels_suit(boxes):
-            return super().overlaps(boxes, targets)
-        return box_kernels.overlaps(boxes, targets.boxes, targets.valid, self.keep_best)
+        return kernels_for(boxes, always_float32=True).overlaps(self, boxes, targets)
 
 
 class FastNMS(NMS):
     def survivors(self, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
-        if not kernels_suit(boxes):
-            return super().survivors(boxes, groups, order, counts, cap)
-        return box_kernels.survivors(boxes, groups, order, counts, self.iou, cap)
-
-
-class FastMaskHead(MaskHead):
-    def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
-        if not self.training and len(pooled) > MASKS_AT_ONCE:
-            return torch.cat(list(map(self.forward, pooled.split(MASKS_AT_ONCE), labels.split(MASKS_AT_ONCE))))
-        hidden = pooled.permute(0, 3, 1, 2)
-        for layer in self.convs:
-            hidden = conv_relu(hidden, layer)
-        # The transposed convolution makes four pixels of each, so it is a linear layer four times as wide.
-        weight, bias = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2), cast(Tensor, self.enlarge.bias).repeat(4)
-        fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)
-        # Only each RoI's own class is computed.
-        own = self.outputs_of(labels)
-        weight, bias = self.masks.weight.flatten(1)[own], cast(Tensor, self.masks.bias)[own]
-        logits = weight[:, None] @ fours.unflatten(3, (4, -1)).flatten(1, 3).mT + bias[:, None, None]
-        return full_precision(logits.view(*pooled.shape[:3], 2, 2).transpose(2, 3).flatten(3).flatten(1, 2))
+        return kernels_for(boxes, always_float32=True).survivors(self, boxes, groups, order, counts, cap)

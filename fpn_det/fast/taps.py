@@ -1,16 +1,14 @@
 """Read regions from all levels of a pyramid in one call. RoIAlign and the RPN's sparse pass are both such reads."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fpn_det.fast.cpu.layout import pixels
-from fpn_det.fast.cpu.simd import MULTIPLE
-from fpn_det.fast.cpu.support import kernels_suit
-from fpn_det.fast.cpu.taps import SumTaps
+from fpn_det.fast.layout import pixels
 
 
 class Taps(NamedTuple):
@@ -27,11 +25,6 @@ def sum_taps(pyramid: Sequence[Tensor], level: Tensor, rows: Taps, columns: Taps
     """
     image = torch.arange(len(level), device=level.device)[:, None].expand_as(level)
     channels = pyramid[0].shape[1]
-    if kernels_suit(pyramid[0]) and channels % MULTIPLE == 0:
-        axes = (part for index, weight in (rows, columns) for part in (index, weight.to(pyramid[0].dtype)))
-        taps = tuple(part.flatten(0, 1) for part in (level, image, *axes))
-        return SumTaps.apply(taps, *pyramid).unflatten(0, level.shape)
-
     # With the pyramid as one table of pixels, a bin is a weighted bag of its rows.
     table = torch.cat([pixels(features).view(-1, channels) for features in pyramid]).to(rows.weight.dtype)
     height, width = level_shapes(pyramid, level)
@@ -52,5 +45,12 @@ def level_shapes(pyramid: Sequence[Tensor], level: Tensor) -> tuple[Tensor, Tens
 
 
 def by_level(numbers: Sequence[int], level: Tensor) -> Tensor:
-    """`numbers[level]`, without the wait that copying a list to a GPU would bring."""
-    return torch.tensor(numbers).to(level.device, non_blocking=True)[level]
+    real = type(level) is Tensor and not torch.compiler.is_compiling()  # a fake table must not be kept
+    return (constant(tuple(numbers), level.device) if real else level.new_tensor(numbers))[level]
+
+
+@cache
+def constant(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Copied to the device once, and never freed: a CUDA graph cannot copy from the host, and keeps the address."""
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, device=device)

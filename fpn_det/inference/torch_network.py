@@ -1,7 +1,7 @@
 """A torch model with its resizing and batching."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fpn_det.analysis.tracing import traced
 from fpn_det.distributed import pick_device
+from fpn_det.fast.accelerate import accelerate, is_accelerated
 from fpn_det.inference.network import Answer, View
+from fpn_det.inference.passes import GpuPass, Result, run_model
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.retinanet import RetinaNet
 from fpn_det.models.rpn import RPN
@@ -47,19 +48,24 @@ class Input(NamedTuple):
 class TorchNetwork:
     def __init__(self, model: PyramidDetector, input_settings: InputSettings, device: torch.device) -> None:
         """Wrap a model that is already on `device`."""
-        self.model, self.input_settings, self.device = model.eval(), input_settings, device
+        self._model, self.input_settings, self.device = model.eval(), input_settings, device
+        self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
         self.tracing = False  # whether answers carry what each stage held
         self.reads_ahead = device.type != "cpu"
         self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
         self._rpns = [part for part in model.modules() if isinstance(part, RPN)]
+
+    @property
+    def model(self) -> PyramidDetector:
+        if self._gpu:
+            self._gpu.watch_model()
+        return self._model
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
         chosen = pick_device(device)
         model = checkpoint.build().to(chosen)
         if fast:
-            from fpn_det.fast.accelerate import accelerate  # the plain model needs none of its kernels
-
             model = accelerate(model)
         network = cls(model, checkpoint.input_settings, chosen)
         if isinstance(model, RetinaNet):
@@ -70,8 +76,9 @@ class TorchNetwork:
     def run(self, views: Iterable[View]) -> Iterator[Answer]:
         for window in self._windows(map(self.prepare, views)):
             answers: dict[int, Answer] = {}
-            for batch in self._batches(window):
-                answers.update(zip(batch, self._detect([window[i] for i in batch]), strict=True))
+            # A GPU works on the later batches while the host unpacks the earlier ones.
+            for batch, finish in [(batch, self._start([window[i] for i in batch])) for batch in self._batches(window)]:
+                answers.update(zip(batch, _answers([window[i] for i in batch], finish()), strict=True))
             yield from (answers[i] for i in range(len(window)))
 
     def prepare(self, view: View) -> Input:
@@ -81,7 +88,9 @@ class TorchNetwork:
         # NumPy's large temporaries are used again. Torch's are aligned, and would leave holes of gigabytes in the heap.
         dtype = np.float32 if self.device.type == "cpu" else np.uint8
         pixels = torch.from_numpy(np.require(view.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
-        return Input(resize(pixels.to(self.device), shape, sizes.antialias), height, width)
+        if self.device.type == "cuda":
+            pixels = pixels.pin_memory().to(self.device, non_blocking=True)
+        return Input(resize(pixels, shape, sizes.antialias), height, width)
 
     def _windows(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
         window, batches, pixels = [], Fraction(), 0
@@ -107,14 +116,19 @@ class TorchNetwork:
         by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
         return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
 
-    def _detect(self, batch: list[Input]) -> Iterator[Answer]:
-        images, untraced = stack_images([item.pixels for item in batch]), [None] * len(batch)
-        result = traced(self.model, images) if self.tracing else (*self.model.propose_and_detect(images), untraced)
-        proposals, found, traces = result
-        regions, _, proposed = (part.cpu().numpy() for part in proposals)
-        boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
-        maps = None if found.masks is None else found.masks.float().cpu().numpy()
-        for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
-            own, considered = item.restore(boxes[i, keep]), item.restore(regions[i, proposed[i]])
-            masks = None if maps is None else maps[i, keep]
-            yield Answer(own, scores[i, keep], labels[i, keep], considered, masks, traces[i])
+    def _start(self, batch: list[Input]) -> Callable[[], Result]:
+        pixels = [item.pixels for item in batch]
+        if self._gpu:
+            return self._gpu.start(stack_images(pixels), self.tracing)
+        return lambda: run_model(self._model, stack_images(pixels), self.tracing)
+
+
+def _answers(batch: list[Input], result: Result) -> Iterator[Answer]:
+    proposals, found, traces = result
+    regions, _, proposed = (part.cpu().numpy() for part in proposals)
+    boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
+    maps = None if found.masks is None else found.masks.float().cpu().numpy()
+    for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
+        own, considered = item.restore(boxes[i, keep]), item.restore(regions[i, proposed[i]])
+        masks = None if maps is None else maps[i, keep]
+        yield Answer(own, scores[i, keep], labels[i, keep], considered, masks, traces[i] if traces else None)

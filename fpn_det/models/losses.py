@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpn_det.ops.boxes import box_area
+from fpn_det.ops.boxes import box_area, full_precision
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.sampling import Sample
 
@@ -32,9 +32,10 @@ def class_loss(logits: Tensor, labels: Tensor, sample: Sample) -> Tensor:
     return sample_mean(terms.view_as(classes), sample)
 
 
-def mask_loss(logits: Tensor, wanted: Tensor) -> Tensor:
-    """The mean over the pixels of [R, side, side] masks, and 0 when there are none."""
-    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum") / max(logits.numel(), 1)
+def mask_loss(logits: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
+    """The mean over the pixels of those [R, side, side] masks that are valid, and 0 when there are none."""
+    terms = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((1, 2))
+    return (terms * valid).sum() / valid.sum().clamp(min=1)
 
 
 class FocalLoss(nn.Module):
@@ -46,13 +47,11 @@ class FocalLoss(nn.Module):
 
     def forward(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum over [..., K] logits. The label of background is -1."""
+        logits = full_precision(logits)
         # Every logit counts as background first. Then an object's own class changes sides.
         own = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
         change = self.alpha * self.cost(-own) - (1 - self.alpha) * self.cost(own)
-        return (1 - self.alpha) * self.background(logits, weights) + (weights * (labels >= 0) * change).sum()
-
-    def background(self, logits: Tensor, weights: Tensor) -> Tensor:
-        return (weights * self.cost(logits).sum(-1)).sum()
+        return (weights * ((1 - self.alpha) * self.cost(logits).sum(-1) + (labels >= 0) * change)).sum()
 
     def cost(self, logits: Tensor) -> Tensor:
         """Of scores that should be 0."""

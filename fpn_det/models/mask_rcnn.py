@@ -12,7 +12,7 @@ from fpn_det.models.roi_head import Regions
 from fpn_det.ops.boxes import box_area, take
 from fpn_det.ops.masks import crop_masks
 from fpn_det.ops.roi_align import PyramidRoIAlign
-from fpn_det.structures import Batch, Detections, Images, Proposals
+from fpn_det.structures import Batch, Detections, Images, Masks, Proposals
 
 
 class MaskRCNN(FasterRCNN):
@@ -24,20 +24,28 @@ class MaskRCNN(FasterRCNN):
         losses, masks = super().region_losses(maps, regions, batch), batch.targets.masks
         if masks is None:  # a validation split may have boxes alone
             return losses
-        target = regions.sample.target
-        taught = regions.sample.positive & (take(box_area(masks.windows), target) > 0)
-        logits = self.mask_logits(maps, regions.boxes, regions.labels, taught)
-        owners = torch.stack([taught.nonzero()[:, 0], target[taught]], 1)
-        side, aligned = logits.shape[-1], self.mask_pool.aligned
-        wanted = crop_masks(masks, batch.images.sizes, owners, regions.boxes[taught], side, aligned)
-        return losses | {"mask": mask_loss(logits, wanted)}
+        return losses | {"mask": self.mask_branch_loss(maps, regions, masks, batch.images.sizes)}
+
+    def mask_branch_loss(self, maps: list[Tensor], regions: Regions, masks: Masks, sizes: Tensor) -> Tensor:
+        used = self.used(regions, masks)
+        logits = self.mask_logits(maps, regions.boxes, regions.labels, used)
+        owners = torch.stack([used.nonzero()[:, 0], regions.sample.target[used]], 1)
+        wanted = crop_masks(masks, sizes, owners, regions.boxes[used], logits.shape[-1], self.mask_pool.aligned)
+        return mask_loss(logits, wanted, used[used])
+
+    def used(self, regions: Regions, masks: Masks) -> Tensor:
+        """Which of the [B, S] RoIs the mask head trains on: the positives whose object has a mask."""
+        return regions.sample.positive & (take(box_area(masks.windows), regions.sample.target) > 0)
 
     def find(self, pyramid: list[Tensor], images: Images) -> tuple[Proposals, Detections]:
         proposals, found = super().find(pyramid, images)
-        logits = self.mask_logits(self.pooled(pyramid), found.boxes, found.labels, found.valid)
+        return proposals, found._replace(masks=self.masks_of(self.pooled(pyramid), found))
+
+    def masks_of(self, maps: list[Tensor], found: Detections) -> Tensor:
+        logits = self.mask_logits(maps, found.boxes, found.labels, found.valid)
         masks = logits.new_zeros(*found.valid.shape, *logits.shape[1:])
         masks[found.valid] = logits.sigmoid()
-        return proposals, found._replace(masks=masks)
+        return masks
 
     def mask_logits(self, maps: list[Tensor], boxes: Tensor, labels: Tensor, wanted: Tensor) -> Tensor:
         """[R, side, side] for those of the [B, N, 4] boxes that are `wanted`.

@@ -42,7 +42,7 @@ class RetinaHead(DenseHead):
     def guess(self, level: int, features: Tensor) -> Guesses:
         logits = self.tower(features, self.class_convs, self.classes).reshape(len(features), -1, self.num_classes)
         deltas = self.tower(features, self.box_convs, self.deltas).reshape(len(features), -1, 4)
-        return Guesses(full_precision(logits), full_precision(deltas))
+        return Guesses(logits, full_precision(deltas))  # the logits are many, so their readers convert them
 
     def tower(self, features: Tensor, convs: nn.ModuleList, output: nn.Conv2d) -> Tensor:
         """[B, C, H, W] -> [B, H, W, outputs]"""
@@ -75,10 +75,10 @@ class RetinaNet(PyramidDetector):
         """The candidates are each level's best pairs of anchor and class. They lie among its best anchors."""
         anchors, counts = self.anchors.over(pyramid, images)
         logits, deltas = self.head(pyramid)
-        highest, classes, most = logits.amax(2), logits.shape[2], self.settings.candidates
+        highest, classes, most = full_precision(logits.amax(2)), logits.shape[2], self.settings.candidates
         index = torch.cat(best_of_levels(highest, counts, most), 1)
         boxes = clip_boxes(self.coder.decode(take(deltas, index), take(anchors, index)), images.sizes)
-        logits = take(logits, index).flatten(1)
+        logits = full_precision(take(logits, index)).flatten(1)
         pairs = torch.cat(best_of_levels(logits, [classes * min(most, count) for count in counts], most), 1)
         every = torch.ones_like(pairs, dtype=torch.bool)
         candidates = Detections(take(boxes, pairs // classes), take(logits, pairs).sigmoid(), pairs % classes, every)

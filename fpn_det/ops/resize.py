@@ -47,4 +47,4 @@ def stack_images(images: Sequence[Tensor], multiple: int = COARSEST_STRIDE) -> I
     pixels = images[0].new_zeros(len(images), *shape, 3)
     for slot, image in zip(pixels, images, strict=True):
         slot[: image.shape[0], : image.shape[1]] = image
-    return Images(pixels, torch.tensor(sizes, device=pixels.device))
+    return Images(pixels, torch.tensor(sizes).to(pixels.device, non_blocking=pixels.is_cuda))

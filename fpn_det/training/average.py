@@ -19,10 +19,14 @@ class MovingAverage:
         self.current = changing if decay else {}
         self.averages = {name: weight.detach().clone() for name, weight in self.current.items()}
 
-    @torch.no_grad()
-    def update(self) -> None:
+    def advance(self) -> float:
+        """Count an update, and return the weight that it gives to the current values."""
         # Until the run is long enough for `decay`, the average spans about its last tenth.
         decay = min(self.decay, self.updates / (self.updates + 9))
         self.updates += 1
-        if self.averages:
-            torch._foreach_lerp_(list(self.averages.values()), list(self.current.values()), 1 - decay)
+        return 1 - decay
+
+    @torch.no_grad()
+    def update(self, weight: Tensor) -> None:
+        for name, average in self.averages.items():
+            average.lerp_(self.current[name], weight.to(average.dtype))

@@ -5,9 +5,12 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fpn_det.data.loader import TrainingData
 from fpn_det.distributed import largest, on_first
@@ -41,10 +44,11 @@ class Loop:
     folder: RunFolder
     template: Checkpoint  # what all of the run's checkpoints share
     clock_zero: float  # by time.monotonic(), as if the run had never stopped
-    saver: Saver = field(default_factory=Saver)
 
     def run(self) -> None:
         state, train, length = self.state, self.train, self.length
+        self.saver = Saver(copies=self.step.device.type != "cpu")
+        self.tensors: tuple[dict[str, Tensor], dict[str, Any]] | None = None  # of this step, on the CPU
         self.saved_step, self.saved_at = state.step, state.seconds
         first_step = state.step
         forecast = Forecast(self.step.device.type == "cpu", sum(weight.numel() for weight in self.step.weights))
@@ -90,7 +94,7 @@ class Loop:
             self.save(wait=True)
 
     def take_step(self, data: Iterator[list[Batch]], progress: float) -> None:
-        started = self.clock()
+        started, self.tensors = self.clock(), None
         batches = next(data)
         torch.manual_seed(int(batches[0].seeds[0]))  # for dropout, should a backbone have any
         factor = rate_factor(self.train.schedule, self.state.step, progress)
@@ -120,8 +124,10 @@ class Loop:
         self.saved_step, self.saved_at = self.state.step, self.state.seconds
 
     def checkpoint(self) -> Checkpoint:
-        training = {**(self.template.training or {}), **self.step.state_dict(), "state": vars(self.state)}
-        return replace(self.template, model=self.step.inference_weights(), step=self.state.step, training=training)
+        self.tensors = self.tensors or (self.step.inference_weights(), self.step.state_dict())
+        weights, rest = self.tensors
+        training = {**(self.template.training or {}), **rest, "state": deepcopy(vars(self.state))}
+        return replace(self.template, model=weights, step=self.state.step, training=training)
 
     def clock(self) -> float:
         return time.monotonic() - self.clock_zero

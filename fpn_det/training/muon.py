@@ -31,18 +31,27 @@ def muon(
     weights: Sequence[Tensor],
     gradients: Sequence[Tensor],
     momenta: Sequence[Tensor],
-    lr: float,
+    lr: Tensor | float,
     weight_decay: float,
     product: Product = torch.matmul,
 ) -> None:
-    """One step, in place. It overwrites the gradients with Nesterov's look ahead."""
-    blocks = [
-        _in_blocks(gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
-        for gradient, momentum in zip(gradients, momenta, strict=True)
-    ]
-    for weight, rows, whitener in zip(weights, blocks, whiteners(blocks, product), strict=True):
-        filters = weight.movedim(1, -1).mul_(1 - lr * weight_decay)
-        filters.sub_(product(whitener, rows).view(filters.shape), alpha=lr * RMS * max(rows.shape[1:]) ** 0.5)
+    """One step, in place. It overwrites the gradients with Nesterov's look ahead.
+
+    `product` must keep all of float32's digits, or the iterations diverge.
+    """
+    torch._foreach_lerp_(list(momenta), list(gradients), 1 - MOMENTUM)
+    torch._foreach_lerp_(list(gradients), list(momenta), MOMENTUM)
+    torch._foreach_mul_(list(weights), 1 - lr * weight_decay)
+    alike: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        blocks = _in_blocks(gradient)
+        # A GPU takes all blocks of one shape as one batch. On a CPU, joining them costs more than it saves.
+        alike[blocks.shape[1:] if blocks.is_cuda else torch.Size([len(alike)])].append((weight.movedim(1, -1), blocks))
+    batches = [torch.cat([own for _, own in pairs]) if pairs[1:] else pairs[0][1] for pairs in alike.values()]
+    for pairs, rows, whitener in zip(alike.values(), batches, whiteners(batches, product), strict=True):
+        updates = product(whitener * (lr * (RMS * max(rows.shape[1:]) ** 0.5)), rows).split([len(b) for _, b in pairs])
+        filters = [own for own, _ in pairs]
+        torch._foreach_sub_(filters, [update.view(own.shape) for own, update in zip(filters, updates, strict=True)])
 
 
 def _in_blocks(filters: Tensor) -> Tensor:
@@ -55,14 +64,12 @@ def whiteners(blocks: Sequence[Tensor], product: Product = torch.matmul) -> list
     """For each batch of matrices U S Vᵀ, the square matrices whose product with them is about U Vᵀ."""
     alike: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for index, x in enumerate(blocks):
-        # A GPU may round a float32 product to 10 bits, and then the iterations diverge.
-        x = x if x.is_cpu else x.double()
         alike[x.shape[1]][index] = product(x, x.mT)
     found: dict[int, Tensor] = {}
     for grams in alike.values():  # as one batch, because they are small
         roots = _inverse_root(torch.cat(list(grams.values())), product)
         found.update(zip(grams, roots.split([len(gram) for gram in grams.values()]), strict=True))
-    return [found[index].to(x.dtype) for index, x in enumerate(blocks)]
+    return [found[index] for index in range(len(blocks))]
 
 
 def _inverse_root(gram: Tensor, product: Product) -> Tensor:

@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from fpn_det.fast.accelerate import is_accelerated
+from fpn_det.fast.kernels import exact_product
 from fpn_det.fast.layers import product
 from fpn_det.schema.training import OptimSettings
 from fpn_det.training.muon import muon, suits_muon
@@ -34,7 +35,7 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, optim: OptimSettings) -> None:
         norms = {weight for module in model.modules() if isinstance(module, NORMS) for weight in module.parameters()}
-        self.optim, self.product = optim, product if is_accelerated(model) else torch.matmul
+        self.optim, self.product = optim, product if is_accelerated(model) else exact_product
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.views: dict[str, Tensor] = {}
         self.states: dict[str, dict[str, Tensor]] = {}
@@ -46,42 +47,45 @@ class Optimizer:
             self.groups[Group(rule, factor, decay)].append(name)
             view = weight.detach() if rule == "muon" else weight.detach().as_strided([weight.numel()], [1])
             self.views[name], self.states[name] = view, _new_state(rule, view)
-        self.param_groups = [{"params": list(self.views.values())}]  # where the loss scaler looks for gradients
 
-    def step(self, rate: float, clip_norm: float | None, scaler: torch.amp.GradScaler) -> Tensor:
-        """Use up the weights' gradients. Returns their norm."""
+    def step(self, rate: Tensor, clip_norm: float | None, loss_scale: Tensor | None) -> Tensor:
+        """Use up the weights' gradients, which are `loss_scale` times too large. Returns their true norm."""
         for weight, view in zip(self.weights.values(), self.views.values(), strict=True):
             # Autograd lays a gradient out as its weight is.
-            view.grad, weight.grad = None if weight.grad is None else _viewed_as(view, weight.grad), None
-        scaler.unscale_(self)  # type: ignore[arg-type]
-        norm = nn.utils.get_total_norm([view.grad for view in self.views.values() if view.grad is not None])
+            view.grad = None if weight.grad is None else _viewed_as(view, weight.grad)
+        gradients = [view.grad for view in self.views.values() if view.grad is not None]
+        if loss_scale is not None:
+            torch._foreach_mul_(gradients, 1 / loss_scale)
+        norm = nn.utils.get_total_norm(gradients)
         if clip_norm:
             nn.utils.clip_grads_with_norm_(self.views.values(), clip_norm, norm)
-        overflow = (~norm.isfinite()).float() if scaler.is_enabled() else None
+        overflow = None if loss_scale is None else ~norm.isfinite()
         for group, names in self.groups.items():
             if names := [name for name in names if self.views[name].grad is not None]:
                 self._update(group, names, rate * group.lr_factor, overflow)
         for view in self.views.values():
             view.grad = None
-        # Fused kernels do not mark what they change, and the fast path would go on using its packed copies.
-        torch.autograd.graph.increment_version(self.weights.values())
         return norm
 
-    def _update(self, group: Group, names: list[str], lr: float, overflow: Tensor | None) -> None:
-        """After an overflow nothing changes. Only Muon has to wait for the device to learn of one."""
+    def _update(self, group: Group, names: list[str], lr: Tensor, overflow: Tensor | None) -> None:
+        """After an overflow nothing changes."""
         weights = [self.views[name] for name in names]
         gradients: list[Any] = [weight.grad for weight in weights]
         state: dict[str, Any] = {key: [self.states[name][key] for name in names] for key in self.states[names[0]]}
-        shared: dict[str, Any] = {"lr": lr, "weight_decay": group.weight_decay}
-        fused: dict[str, Any] = {**shared, "fused": True, "found_inf": overflow, "maximize": False}
+        fused: dict[str, Any] = {"lr": lr, "weight_decay": group.weight_decay, "fused": True, "maximize": False}
+        fused["found_inf"] = None if overflow is None else overflow.float()
         if group.rule == "sgd":
             momenta = state["momentum_buffer"]
             sgd(weights, gradients, momenta, momentum=self.optim.momentum, dampening=0, nesterov=False, **fused)
         elif group.rule == "adamw":
             fused |= {"beta1": self.optim.betas[0], "beta2": self.optim.betas[1], "eps": ADAM_EPS, "amsgrad": False}
             adamw(weights, gradients, state["exp_avg"], state["exp_avg_sq"], [], state["step"], **fused)
-        elif not overflow:
-            muon(weights, gradients, state["momentum_buffer"], product=self.product, **shared)
+        else:
+            if overflow is not None:  # a gradient that equals the momentum leaves it as it is
+                for gradient, momentum in zip(gradients, state["momentum_buffer"], strict=True):
+                    torch.where(overflow, momentum, gradient, out=gradient)
+                lr = lr * ~overflow
+            muon(weights, gradients, state["momentum_buffer"], lr, group.weight_decay, self.product)
 
     def state_dict(self) -> dict[str, Any]:
         """By the weights' names and in their shapes, so that it depends on neither their groups nor their layout."""

@@ -1,7 +1,5 @@
-"""Spreading a step over processes, so that it makes the update that one process would."""
+"""BatchNorm over several processes, so that they make the update that one process would."""
 
-import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,29 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from fpn_det.distributed import world_size
 from fpn_det.training.optimizer import BatchNorm
 
-_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in recent torch
-SYNC_BUFFERS = "forward_sync_buffers" if _RENAMED else "broadcast_buffers"
 
-
-def parallelize(model: nn.Module, device: torch.device) -> DistributedDataParallel:
-    """Wrap a model in training mode. Its BatchNorm layers that train take their statistics over all processes."""
-    on_gpu = device.type == "cuda"
-    inner = model
-    if any(isinstance(module, BatchNorm) and module.training for module in model.modules()):
-        inner = _swap_norms(model) if on_gpu else _SharedStatistics(model)
-    # The strides of a 1x1 kernel have two spellings for one layout, and DDP takes them for two layouts.
-    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-    options: dict[str, Any] = {SYNC_BUFFERS: False}  # they are frozen, or computed alike everywhere
-    network = DistributedDataParallel(inner, gradient_as_bucket_view=True, **options)
-    if not on_gpu and world_size() > 2:
-        network.register_comm_hook(None, _average_in_float64)
-    return network
+def with_shared_statistics(model: nn.Module, device: torch.device) -> nn.Module:
+    """A model in training mode, whose BatchNorm layers that train take their statistics over all processes."""
+    if not any(isinstance(module, BatchNorm) and module.training for module in model.modules()):
+        return model
+    return _swap_norms(model) if device.type == "cuda" else _SharedStatistics(model)
 
 
 def _swap_norms(model: nn.Module) -> nn.Module:
@@ -42,13 +27,6 @@ def _swap_norms(model: nn.Module) -> nn.Module:
             if isinstance(child, BatchNorm) and child.training:
                 setattr(parent, name, convert_sync_batchnorm(child))  # timm's keeps a layer's own activation
     return model
-
-
-def _average_in_float64(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """In float32 the order of the sum would show, and DDP orders it differently in the first step after a resume."""
-    gradients = bucket.buffer()
-    summing = dist.all_reduce(gradients.double(), async_op=True).get_future()
-    return summing.then(lambda done: gradients.copy_(done.value()[0] / world_size()))
 
 
 class _SharedStatistics(nn.Module):

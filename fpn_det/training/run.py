@@ -18,6 +18,7 @@ from fpn_det.data.dataset import Dataset
 from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.gpu.support import try_out
 from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.models.build import build_model
 from fpn_det.progress import show
@@ -31,7 +32,7 @@ from fpn_det.training.plan import Plan, make_plan, open_data
 from fpn_det.training.resume import move_in
 from fpn_det.training.start import initial_weights
 from fpn_det.training.state import RunState
-from fpn_det.training.step import TrainStep
+from fpn_det.training.step import TrainStep, pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -125,6 +126,8 @@ def _build_step(plan: Plan, device: torch.device) -> TrainStep:
     if settings.fast:
         keep_freed_memory()
         model = accelerate(model)
+        if device.type == "cuda":  # evaluation's precision too, so that both trials run at once
+            try_out(device, pick_precision(settings.train.precision, device), torch.float16)
     step = TrainStep(model, settings.train, device)
     if saved and saved.training:
         step.load_state_dict(saved.model, saved.training, saved.step)

@@ -8,12 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.distributed import world_size
+from fpn_det.fast.accelerate import is_accelerated
+from fpn_det.fast.gpu import support as gpu
+from fpn_det.fast.gpu.capture import can_capture, repeatable, with_room
+from fpn_det.fast.gpu.graphs import Graphs, with_fallback
+from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.schema.training import TrainSettings
-from fpn_det.structures import Batch, to_device
+from fpn_det.structures import Batch
 from fpn_det.training.average import MovingAverage
+from fpn_det.training.gradients import FlatGradients, Gradients
 from fpn_det.training.optimizer import Optimizer, on_cpu
-from fpn_det.training.parallel import parallelize
+from fpn_det.training.parallel import with_shared_statistics
+from fpn_det.training.scaler import LossScaler
 from fpn_det.training.schedule import peak_rate
+from fpn_det.training.upload import Upload
 
 GRADIENT_NORM = "gradient_norm"
 
@@ -27,41 +35,77 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
 
 
 class TrainStep:
-    """Forward, backward, update and average, for a model that is on its device. It reads nothing back from it."""
+    """Forward, backward, update and average, for a model that is on its device. It reads nothing back from it.
+
+    On a GPU each forward and backward pass is a CUDA graph, and so is the update.
+    """
 
     def __init__(self, model: nn.Module, train: TrainSettings, device: torch.device) -> None:
         self.model, self.train, self.device = model.train(), train, device
-        self.parallel = parallelize(model, device) if world_size() > 1 else None
+        self.network = with_shared_statistics(model, device) if world_size() > 1 else model
         self.optimizer = Optimizer(model, train.optim)
         self.weights = list(self.optimizer.weights.values())
         self.peak_rate = peak_rate(train.optim, train.batch_size)
         self.average = MovingAverage(model, train.ema_decay)
         self.precision = pick_precision(train.precision, device)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
+        self.scaler = LossScaler(device) if self.precision == torch.float16 else None
+
+        on_gpu, captures = gpu.runs_on(device), can_capture(model, device, self.precision)
+        self.gradients = (FlatGradients if on_gpu or world_size() > 1 else Gradients)(self.weights)
+        self.upload = Upload(device) if device.type == "cuda" else list
+        self.pads = on_gpu and is_accelerated(model) and gpu.verdict_on(device, self.precision).kernels
+        # torchvision's RoIAlign has no fixed order. Asked for one, it would start torch's compiler.
+        self.repeats = on_gpu and not any(type(module) is PyramidRoIAlign for module in model.modules())
+        self.pass_graphs: Graphs[dict[str, Tensor]] = Graphs(device, captures)
+        self.update_graph: Graphs[Tensor] = Graphs(device, captures)
 
     def __call__(self, batches: Sequence[Batch], lr_factor: float = 1.0) -> dict[str, Tensor]:
         """Take this process's share of a step's images. Returns the losses, whose mean over processes is the step's."""
-        report: dict[str, Tensor] = {}
-        for number, batch in enumerate(batches, 1):
-            for name, loss in self._accumulate(batch, last=number == len(batches)).items():
-                report[name] = report.get(name, 0) + loss
-        report[GRADIENT_NORM] = self._update(self.peak_rate * lr_factor)
+        with repeatable() if self.repeats else nullcontext():
+            report = with_fallback(lambda: self._accumulate(batches))
+            self.gradients.all_reduce()
+            report[GRADIENT_NORM] = self._update(self.peak_rate * lr_factor)
         return report
 
-    def _accumulate(self, batch: Batch, last: bool) -> dict[str, Tensor]:
-        share = len(batch.seeds) * world_size() / self.train.batch_size
-        with self.parallel.no_sync() if self.parallel and not last else nullcontext():
-            with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
-                losses = (self.parallel or self.model)(to_device(batch, self.device))
-            self.scaler.scale(share * torch.stack(list(losses.values())).sum()).backward()
-        return {name: share * loss.detach() for name, loss in losses.items()}
+    def _accumulate(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        report: dict[str, Tensor] = {}
+        try:
+            for batch in self.upload(batches):
+                for name, loss in self.pass_graphs(self._pass, with_room(batch) if self.pads else batch).items():
+                    report[name] = report[name] + loss if name in report else loss
+        except Exception:
+            self.gradients.clear()  # so that the step can start again
+            raise
+        return report
+
+    def _pass(self, batch: Batch) -> dict[str, Tensor]:
+        with self.autocast():
+            losses = self.network(batch)
+        values = torch.stack(list(losses.values())) * (len(batch.seeds) / self.train.batch_size)
+        self.gradients.backward(values.sum() * self.scaler.scale if self.scaler else values.sum())
+        return dict(zip(losses, values.detach() * world_size(), strict=True))
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.precision, self.precision != torch.float32, cache_enabled=False)
 
     def _update(self, rate: float) -> Tensor:
-        norm = self.optimizer.step(rate, self.train.optim.clip_norm, self.scaler)
-        self.scaler.update()
-        self.average.update()
-        # An overflow is how the loss scaler finds its scale: it has skipped that update, and all is well.
-        return norm.nan_to_num(0, 0) if self.scaler.is_enabled() else norm
+        # What changes from step to step comes as tensors, or it would be a constant of the graph.
+        dtype = torch.float64 if self.device.type == "cpu" else torch.float32
+        numbers = (torch.full((), value, dtype=dtype, device=self.device) for value in (rate, self.average.advance()))
+        norm = self.update_graph(self._apply, *numbers)
+        # Neither a graph nor a fused kernel marks what it changes, and the fast path would go on using its copies.
+        torch.autograd.graph.increment_version(self.weights)
+        self.gradients.clear()
+        return norm
+
+    def _apply(self, rate: Tensor, average_weight: Tensor) -> Tensor:
+        norm = self.optimizer.step(rate, self.train.optim.clip_norm, self.scaler.scale if self.scaler else None)
+        self.average.update(average_weight)
+        if not self.scaler:
+            return norm
+        # An overflow is how the loss scaler finds its scale: that update was skipped, and all is well.
+        self.scaler.update(~norm.isfinite())
+        return norm.nan_to_num(0, 0)
 
     def inference_weights(self) -> dict[str, Tensor]:
         return on_cpu(self.model.state_dict() | self.average.averages)
@@ -71,14 +115,15 @@ class TrainStep:
         return {
             "weights": on_cpu(self.average.current),
             "optimizer": self.optimizer.state_dict(),
-            "scaler": self.scaler.state_dict(),
+            "scaler": self.scaler.state_dict() if self.scaler else {},
         }
 
     def load_state_dict(self, inference_weights: dict[str, Tensor], state: dict[str, Any], step: int) -> None:
+        self.pass_graphs.clear()  # they hold what was derived from the frozen weights
         self.model.load_state_dict(inference_weights | state["weights"])
         for name, average in self.average.averages.items():
             average.copy_(inference_weights[name])
         self.average.updates = step
         self.optimizer.load_state_dict(state["optimizer"])
-        if state["scaler"]:
+        if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

@@ -12,6 +12,7 @@ from fpn_det.data.augment import Augmenter
 from fpn_det.data.batches import Batcher
 from fpn_det.data.tiles import Tiles
 from fpn_det.distributed import gather, on_first, rank, world_size
+from fpn_det.fast.gpu.graphs import make_room, with_fallback
 from fpn_det.files import atomic_write
 from fpn_det.inference.evaluation import draw_samples, evaluate_split
 from fpn_det.inference.opening import open_detector
@@ -21,13 +22,15 @@ from fpn_det.reports.pictures import to_jpeg
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
 from fpn_det.training.state import RunState
+from fpn_det.training.step import pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
 
 EVALUATIONS = 10  # in a run, at most
 WORK_PER_EVALUATION = 12  # training between two evaluations takes this many times as long as one of them
 # An evaluation brings two saves. These keep them under 2% of the time: by the clock, and for a small model on a CPU.
 WORK_PER_SAVE, FEWEST_IMAGES = 150, 1000
-IMAGE_COST, FIXED_COST = 0.6, 20  # of evaluating, in training images: for each image, and for saving and drawing
+# Of evaluating, in training images: for each image, and for saving and drawing. The host's part is the same on a GPU.
+COSTS = {"cpu": (0.6, 20), "cuda": (1.5, 400)}
 LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, within these bounds
 
 
@@ -36,7 +39,8 @@ class Validation:
         """`tiles` are what the model takes as images. The loss is over those, and the scores over whole images."""
         self.tiles, self.settings, self.device = tiles, settings, device
         self.split = tiles.whole if isinstance(tiles, Tiles) else tiles
-        self.cost_in_steps = (IMAGE_COST * len(self.tiles) + FIXED_COST) / settings.train.batch_size
+        image_cost, fixed_cost = COSTS[device.type]
+        self.cost_in_steps = (image_cost * len(self.tiles) + fixed_cost) / settings.train.batch_size
 
     def is_due(self, state: RunState, progress: float) -> bool:
         """Whether to evaluate now, before the run's end."""
@@ -48,9 +52,8 @@ class Validation:
         since, total = state.step - state.evaluated_step, state.step / progress
         gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps, FEWEST_IMAGES / train.batch_size)
         # The clock has no say in a run that can repeat bit for bit.
-        by_clock = train.max_minutes or self.device.type == "cuda"
         pause = max(WORK_PER_EVALUATION * self.expected_seconds(state), WORK_PER_SAVE * state.save_seconds)
-        too_soon = by_clock and state.seconds - state.evaluated_at < pause
+        too_soon = train.max_minutes and state.seconds - state.evaluated_at < pause
         return since + 0.5 >= gap and total - state.step >= gap / 2 and not too_soon
 
     def expected_seconds(self, state: RunState) -> float:
@@ -59,12 +62,13 @@ class Validation:
 
     def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
         """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the figures are the same."""
+        make_room(self.device)
         detector = open_detector(checkpoint, self.settings.device, self.settings.fast)
         evaluation = evaluate_split(detector, self.split, self.settings.eval)
         on_first(lambda: self._draw(evaluation.predictions, picture))
         count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
         images = [i * len(self.tiles) // count for i in range(count)]
-        losses = gather(self._losses(detector.model, images[rank() :: world_size()]))
+        losses = gather(with_fallback(lambda: self._losses(detector.model, images[rank() :: world_size()])))
         return evaluation.metrics, fmean(loss for share in losses for loss in share)
 
     def _draw(self, predictions: Predictions, path: Path) -> None:
@@ -75,4 +79,7 @@ class Validation:
     def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:
         sizes = self.settings.input
         batcher = Batcher(self.tiles, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
-        return [float(sum(model(to_device(batcher.alone(image), self.device)).values())) for image in images]
+        precision = pick_precision(self.settings.train.precision, self.device)
+        with torch.autocast(self.device.type, precision, self.device.type == "cuda" and precision != torch.float32):
+            losses = [sum(model(to_device(batcher.alone(image), self.device)).values()) for image in images]
+        return list(map(float, losses))

@@ -78,8 +78,8 @@ class Checkpoint:
         model.load_state_dict(self.model)
         return model.eval()
 
-    def write(self) -> None:
-        with atomic_write(self.path) as file:
+    def write(self, keep_old_as: Path | None = None) -> None:
+        with atomic_write(self.path, keep_old_as) as file:
             self.dump(file)
 
     def dump(self, file: BinaryIO) -> None:

@@ -6,9 +6,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from fpn_det.fast import resnet
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import convolve, pool, support
+from fpn_det.fast.cpu import convolve, kernels, pool, support
 from fpn_det.ops.nms import NMS
 from fpn_det.structures import to_device
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
@@ -42,13 +41,13 @@ def test_other_backbones_keep_their_results(backbone, norm):
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 31])
 def test_the_stem_in_bands_is_the_whole_stem(rows, monkeypatch):
-    monkeypatch.setattr(resnet, "BAND_PIXELS", 0)
-    monkeypatch.setattr(resnet, "FEWEST_ROWS", rows)
+    monkeypatch.setattr(kernels, "BAND_PIXELS", 0)
+    monkeypatch.setattr(kernels, "FEWEST_ROWS", rows)
     (plain, fast), images = plain_and_fast(), random_batch(((128, 40), (101, 33))).images
     close(fast.backbone(images)[0], plain.backbone(images)[0])
 
 
-@pytest.mark.skipif(not support.ENABLED, reason="the CPU kernels do not run on this platform")
+@pytest.mark.skipif(not support.is_enabled(), reason="the CPU kernels do not run on this platform")
 def test_a_large_pass_keeps_a_third_less_for_the_same_gradients(monkeypatch):
     monkeypatch.setattr(pool, "ROOM", 0)
     model, batch = accelerate(lively_model(small_settings("resnet50"))), random_batch(((64, 96),), (3,))

@@ -24,7 +24,7 @@ from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from tests.ops.random_boxes import random_boxes, random_targets, seeds
 
-needs_kernels = pytest.mark.skipif(not support.ENABLED, reason="the CPU kernels do not run on this platform")
+needs_kernels = pytest.mark.skipif(not support.is_enabled(), reason="the CPU kernels do not run on this platform")
 dtypes = st.sampled_from([torch.float32, torch.float64])
 channels = st.sampled_from([16, 32, 80])
 sides = st.integers(1, 21)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torchvision.ops import roi_align, sigmoid_focal_loss
 
-from fpn_det.fast import heads, retina
 from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.cpu import focal
+from fpn_det.fast.kernels import Kernels
 from fpn_det.models.losses import FocalLoss
 from fpn_det.ops.masks import crop_masks
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings, with_masks
@@ -39,7 +40,7 @@ def test_the_fast_path_keeps_losses_gradients_and_detections(kind, norm, counts)
     assert all(gradient is not None and gradient.isfinite().all() for gradient in gradients.values())
     close(losses_and_gradients(fast, batch), (losses, gradients))
     found = plain.eval().detect(batch.images)
-    assert found.valid.sum() > heads.MASKS_AT_ONCE
+    assert found.valid.sum() > Kernels.masks_at_once
     close(fast.eval().detect(batch.images), found)
 
 
@@ -86,7 +87,7 @@ def test_the_focal_loss_and_its_gradient_are_torchvisions(seed, anchors, classes
     logits = (4 * torch.randn(2, anchors, classes).double()).requires_grad_()
     labels, weights = torch.randint(-1, classes, (2, anchors)), torch.rand(2, anchors).double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retina, "PIECE", 50)
+        patch.setattr(focal, "PIECE", 50)
         ours = 3 * (accelerate if fast else copy.copy)(FocalLoss(0.25, gamma))(logits, labels, weights)
     wanted = (labels[..., None] == torch.arange(classes)).double()
     theirs = 3 * (weights[..., None] * sigmoid_focal_loss(logits, wanted, 0.25, gamma)).sum()

@@ -47,7 +47,7 @@ def twins(request, settings, monkeypatch):
     peer.transform.resize = lambda image, target: (image, target)
     peer.transform.image_mean, peer.transform.image_std = ours.backbone.mean.tolist(), ours.backbone.std.tolist()
     if request.param.endswith("kernels"):
-        monkeypatch.setattr(support, "ENABLED", False)
+        monkeypatch.setattr(support, "is_enabled", lambda: False)
     return ours if request.param == "plain" else accelerate(ours), peer
 
 

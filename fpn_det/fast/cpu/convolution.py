@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fpn_det.fast.cpu.ending import Ending
-from fpn_det.fast.cpu.layout import pixels, rows
 from fpn_det.fast.cpu.matmul import matmul
 from fpn_det.fast.cpu.pool import empty
-from fpn_det.fast.cpu.simd import MULTIPLE
 from fpn_det.fast.cpu.tiles import INPUT, TILE_SIDES, list_tiles, to_pixels, to_points
 from fpn_det.fast.cpu.winograd import Winograd
+from fpn_det.fast.derived import Convolution
+from fpn_det.fast.layout import MULTIPLE, pixels, rows
 
 # The costs of moving data, in multiplications that would take as long.
 READ_COST = 25  # for each weight that is read
@@ -82,11 +82,12 @@ class Direct:
 Algorithm = Pointwise | Direct | Winograd
 
 
-def choose(layer: nn.Conv2d, shape: torch.Size, training: bool) -> Algorithm | None:
+def choose(layer: Convolution, shape: torch.Size) -> Algorithm | None:
     """The cheapest algorithm for an input of this shape, or None to leave the layer to the library."""
-    if layer.in_channels % MULTIPLE or layer.out_channels % MULTIPLE or layer.groups > 1 or layer.dilation != (1, 1):
+    outputs, inputs = layer.weight.shape[:2]
+    if inputs % MULTIPLE or outputs % MULTIPLE or layer.groups > 1 or layer.dilation != (1, 1):
         return None
-    geometry = layer.kernel_size, layer.padding, layer.stride
+    geometry = layer.weight.shape[2:], layer.padding, layer.stride
     if geometry in (((1, 1), (0, 0), (1, 1)), ((1, 1), (0, 0), (2, 2))):
         return Pointwise(layer.stride[0])
     if geometry == ((3, 3), (1, 1), (2, 2)):
@@ -94,11 +95,11 @@ def choose(layer: nn.Conv2d, shape: torch.Size, training: bool) -> Algorithm | N
     if geometry != ((3, 3), (1, 1), (1, 1)):
         return None
     count, _, height, width = shape
-    per_tile = 1 + PIXEL_COST * (1 / layer.in_channels + 1 / layer.out_channels)
+    per_tile = 1 + PIXEL_COST * (1 / inputs + 1 / outputs)
     costs: dict[Algorithm, float] = {Direct(1): 9 * (count * height * width * per_tile + READ_COST)}
     for side in TILE_SIDES:
         tiles = count * -(-height // side) * -(-width // side)
-        costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + training * TRANSFORM_COST)
+        costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + layer.is_training * TRANSFORM_COST)
     return min(costs, key=costs.__getitem__)
 
 

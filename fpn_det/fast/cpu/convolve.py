@@ -12,8 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.convolution import Algorithm, Pointwise, prepare
 from fpn_det.fast.cpu.ending import Ending, pass_back
-from fpn_det.fast.cpu.layout import empty_planes, pixels, rows
-from fpn_det.fast.cpu.pool import has_room
+from fpn_det.fast.cpu.pool import empty_planes, has_room
+from fpn_det.fast.layout import pixels, rows
 
 CHEAP_INPUTS = 256  # channels, and so multiplications for each value that is computed again
 LARGE_OUTPUT = 2**21  # values

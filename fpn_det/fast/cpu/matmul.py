@@ -13,7 +13,8 @@ from torch import Tensor
 from fpn_det.fast.cpu.ending import Ending, Parts, constant, finish
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.pool import empty
-from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, unrolled
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Register, Value, unrolled
+from fpn_det.fast.layout import MULTIPLE
 
 ROWS = 6  # a tile is ROWS x VECTORS registers: 24 of AVX-512's 32, or 12 of AVX2's 16
 VECTORS = 4 if VECTOR_BYTES == 64 else 2

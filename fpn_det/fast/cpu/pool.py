@@ -90,3 +90,7 @@ def _new_region(size: int) -> mmap.mmap:
 
 _pool = Pool()
 empty, has_room = _pool.empty, _pool.has_room
+
+
+def empty_planes(like: Tensor, *shape: int) -> Tensor:
+    return empty(like, *shape, channels_last=True)

@@ -13,10 +13,10 @@ import torch
 from llvmlite import ir
 
 from fpn_det.fast.cpu import host
+from fpn_det.fast.layout import MULTIPLE
 
 WORD = ir.IntType(64)
 VECTOR_BYTES = 64 if host.has("avx512f") else 32
-MULTIPLE = 16  # what the length of an axis must divide by, to be read in vectors of any width
 FUSED = ("contract",)  # lets a product and a sum become one instruction, and permits nothing else
 
 

@@ -2,24 +2,21 @@
 
 import platform
 import sys
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu import host
-from fpn_det.fast.cpu.jit import IN_PARALLEL
 
-# Only where they were measured. Elsewhere the library's kernels may well be the faster ones.
-ENABLED = sys.platform == "linux" and platform.machine() == "x86_64" and host.has("avx2") and bool(IN_PARALLEL)
+@cache
+def is_enabled() -> bool:
+    """Only where they were measured. Elsewhere the library's kernels may well be the faster ones."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return False
+    from fpn_det.fast.cpu import host, jit  # these load LLVM, which a GPU does without
+
+    return host.has("avx2") and bool(jit.IN_PARALLEL)
 
 
 def kernels_suit(tensor: Tensor) -> bool:
-    return (
-        ENABLED
-        and tensor.is_cpu
-        and tensor.dtype in (torch.float32, torch.float64)
-        and type(tensor) is Tensor  # a fake or traced tensor has no memory to hand over
-        and tensor.numel() > 0
-        and not torch.is_autocast_enabled("cpu")
-        and not torch.compiler.is_compiling()
-    )
+    return tensor.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu") and is_enabled()

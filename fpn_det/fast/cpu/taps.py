@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
-from fpn_det.fast.cpu.layout import empty_planes, pixels
-from fpn_det.fast.cpu.pool import empty
+from fpn_det.fast.cpu.pool import empty, empty_planes
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Value, channels_per_thread, unrolled
+from fpn_det.fast.layout import pixels
 
 TASK_REGIONS = 8
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from fpn_det.fast.cpu.ending import Ending, Parts, finish
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.pool import empty
-from fpn_det.fast.cpu.simd import MULTIPLE, VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
+from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.points import transforms
 
 TILE_SIDES = (2, 4, 6)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fpn_det.fast.cpu.pool import empty
+MULTIPLE = 16  # what the length of an axis must divide by, to be read in vectors of any width
 
 
 def pixels(x: Tensor) -> Tensor:
@@ -12,7 +12,3 @@ def pixels(x: Tensor) -> Tensor:
 
 def rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
-
-
-def empty_planes(like: Tensor, *shape: int) -> Tensor:
-    return empty(like, *shape, channels_last=True)

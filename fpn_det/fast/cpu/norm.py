@@ -6,24 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fpn_det.fast.cpu.layout import empty_planes, pixels
-from fpn_det.fast.cpu.support import kernels_suit
+from fpn_det.fast.cpu.pool import empty_planes
+from fpn_det.fast.layout import pixels
 
 NARROW = 8  # channels in a group
-
-
-class FastGroupNorm(nn.GroupNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        if input.ndim == 4 and kernels_suit(input) and input.is_contiguous(memory_format=torch.channels_last):
-            return _Normalise.apply(input, self.weight, self.bias, self.num_groups, self.eps)
-        return super().forward(input)
 
 
 def has_narrow_groups(layer: nn.GroupNorm) -> bool:
     return layer.bias is not None and layer.num_channels <= NARROW * layer.num_groups
 
 
-class _Normalise(torch.autograd.Function):
+class Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
         count, channels, height, width = x.shape

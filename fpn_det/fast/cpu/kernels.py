@@ -1,0 +1,91 @@
+"""The CPU's side of `fast.kernels`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpn_det.fast.cpu import boxes as box_kernels
+from fpn_det.fast.cpu.convolution import Pointwise, choose, prepare
+from fpn_det.fast.cpu.convolve import Convolve, keep
+from fpn_det.fast.cpu.focal import Focal
+from fpn_det.fast.cpu.matmul import matmul
+from fpn_det.fast.cpu.norm import Normalise, has_narrow_groups
+from fpn_det.fast.cpu.pool import empty_planes, has_room
+from fpn_det.fast.cpu.taps import SumTaps
+from fpn_det.fast.derived import Convolution
+from fpn_det.fast.kernels import Kernels
+from fpn_det.fast.layout import MULTIPLE
+from fpn_det.fast.taps import Taps
+from fpn_det.models.losses import FocalLoss
+from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nms import NMS
+from fpn_det.structures import Images, Targets
+
+BAND_PIXELS, FEWEST_ROWS = 160_000, 24
+MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
+
+
+class CpuKernels(Kernels):
+    def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
+        if (algorithm := choose(layer, x.shape)) is None:
+            return super().convolve(x, layer, addend, relu)
+        filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
+        return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, algorithm, filters)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        outputs, inputs = weight.shape
+        if outputs % MULTIPLE or inputs % MULTIPLE:
+            return super().linear(x, weight, bias, relu)
+        rows, weight = x.reshape(-1, inputs, 1, 1), weight[..., None, None]
+        y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
+        return y.view(*x.shape[:-1], outputs)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        in_vectors = all(
+            1 in part.stride()[-2:] and part.shape[-2] % MULTIPLE == part.shape[-1] % MULTIPLE == 0
+            for part in (left, right)
+        )
+        return matmul(left, right) if in_vectors else super().product(left, right)
+
+    def stem(self, backbone: Any, images: Images, layer: Convolution) -> Tensor:
+        """The map before pooling is the largest of all. A band of it stays in the cache, and needs no fresh pages."""
+        count, height, width, _ = images.pixels.shape
+        rows = max(BAND_PIXELS // (count * width * 4), FEWEST_ROWS)
+        if height <= 4 * rows:
+            return super().stem(backbone, images, layer)
+        whole = empty_planes(backbone.mean, count, len(layer.weight), -(-height // 4), -(-width // 4))
+        for top in range(0, whole.shape[2], rows):
+            first = max(top - MARGIN, 0)
+            pixels = images.pixels[:, 4 * first : 4 * (top + rows + MARGIN)]
+            band = super().stem(backbone, Images(pixels, images.sizes - torch.tensor([4 * first, 0])), layer)
+            whole[:, :, top : top + rows] = band[:, :, top - first :][:, :, :rows]
+        return whole
+
+    def group_norm(self, x: Tensor, layer: nn.GroupNorm) -> Tensor:
+        if has_narrow_groups(layer) and x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last):
+            return Normalise.apply(x, layer.weight, layer.bias, layer.num_groups, layer.eps)
+        return super().group_norm(x, layer)
+
+    def keep(self, x: Tensor) -> Tensor:
+        return keep(x)
+
+    def sum_taps(self, pyramid: Sequence[Tensor], level: Tensor, rows: Taps, columns: Taps) -> Tensor:
+        if pyramid[0].shape[1] % MULTIPLE:
+            return super().sum_taps(pyramid, level, rows, columns)
+        image = torch.arange(len(level))[:, None].expand_as(level)
+        axes = (part for index, weight in (rows, columns) for part in (index, weight.to(pyramid[0].dtype)))
+        taps = tuple(part.flatten(0, 1) for part in (level, image, *axes))
+        return SumTaps.apply(taps, *pyramid).unflatten(0, level.shape)
+
+    def overlaps(self, matcher: Matcher, boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+        return box_kernels.overlaps(boxes, targets.boxes, targets.valid, matcher.keep_best)
+
+    def survivors(self, nms: NMS, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
+        return box_kernels.survivors(boxes, groups, order, counts, nms.iou, cap)
+
+    def focal_loss(self, loss: FocalLoss, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        if not logits.requires_grad:
+            return super().focal_loss(loss, logits, labels, weights)
+        return Focal.apply(logits.flatten(0, -2), labels.flatten(), weights.flatten(), loss.alpha, loss.gamma)

@@ -1,0 +1,81 @@
+"""What the kernels derive from a layer's weights, kept until those change."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+# Kept beside the modules, so that copies and state dicts of a model hold none of it.
+_derived: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, Tensor]], dict[Hashable, Any]]] = WeakKeyDictionary()
+
+
+class Convolution(NamedTuple):
+    """scale * conv2d(x, weight) + bias, with one scale, which has no gradient, for each output channel."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None = None
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] | str = (0, 0)
+    dilation: tuple[int, ...] = (1, 1)
+    groups: int = 1
+    owner: nn.Module | None = None  # the layer that the weight belongs to, unless it was computed for this call
+
+    @classmethod
+    def of(cls, layer: nn.Conv2d, norm: Any = None) -> "Convolution":
+        """A layer, and the frozen BatchNorm that follows it."""
+        scale, bias = None, None if layer.bias is None else uncached(layer.bias)
+        if norm is not None:
+            sources = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+            scale, shift = remember(norm, sources, None, norm.scale_and_shift)
+            bias = shift if layer.bias is None else shift + layer.bias * scale
+        return cls(layer.weight, bias, scale, layer.stride, layer.padding, layer.dilation, layer.groups, layer)
+
+    @property
+    def is_training(self) -> bool:
+        return torch.is_grad_enabled() and self.weight.requires_grad
+
+    def filters(self, key: Hashable, derive: Callable[[], T], keep: bool = True) -> T:
+        """The weight in the form that a kernel reads. `key` tells the forms apart."""
+        if self.owner is None:
+            return derive()
+        if self.is_training:
+            forget(self.owner)
+            return derive()
+        sources = [self.weight] if self.scale is None else [self.weight, self.scale]
+        return remember(self.owner, sources, key, derive, keep)
+
+
+def forget(layer: nn.Module) -> None:
+    """Drop what was derived from a layer that is training: fused optimisers do not mark the weights that they write."""
+    _derived.pop(layer, None)
+
+
+def uncached(parameter: Tensor) -> Tensor:
+    """A view, which autocast does not cache: a cast kept from a pass without gradients would lose the next one's."""
+    return parameter[:] if torch.is_grad_enabled() else parameter.detach()
+
+
+def remember(
+    owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T], keep: bool = True
+) -> T:
+    """`derive()`, computed again only once a source has been written to, moved or replaced."""
+    if torch.compiler.is_compiling() or any(source.is_meta or source.is_inference() for source in sources):
+        return derive()
+    stamps, values = _derived.get(owner, ([], {}))
+    if len(stamps) != len(sources) or not all(
+        version == source._version and old.device == source.device and old.data_ptr() == source.data_ptr()
+        for (version, old), source in zip(stamps, sources, strict=True)
+    ):
+        # The stamp holds the old memory, so that no other tensor can come to have its address.
+        stamps, values = _derived[owner] = [(source._version, source.detach()) for source in sources], {}
+    if key not in values and not keep:
+        return derive()
+    if key not in values:
+        with torch.inference_mode(False), torch.no_grad():  # what is kept may serve in training later
+            values[key] = derive()
+    return values[key]

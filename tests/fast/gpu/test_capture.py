@@ -1,0 +1,113 @@
+"""The step as a graph. Without a GPU, a tape of the calls stands in for CUDA's."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.gpu import graphs
+from fpn_det.inference import passes
+from fpn_det.schema.training import OptimSettings, TrainSettings
+from fpn_det.training import step as step_module
+from fpn_det.training.step import TrainStep
+from tests.fast.gpu.devices import DEVICE, ON_GPU
+from tests.fast.gpu.recording import Tape, taping
+from tests.fast.gpu.tiny import tiny_batch, tiny_model
+
+RECIPES = [("faster_rcnn", "muon", "float16"), ("mask_rcnn", "sgd", "float32"), ("retinanet", "adamw", "float32")]
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    if not ON_GPU:
+        taping(monkeypatch, step_module, passes)
+
+
+def new_step(kind, optimiser, precision, batch_size=1):
+    optim = OptimSettings(optimiser, 1e-3, batch_size, clip_norm=10)
+    train = TrainSettings(batch_size=batch_size, precision=precision, optim=optim)
+    step = TrainStep(accelerate(tiny_model(kind)), train, DEVICE)
+    step.upload = list  # the batches are on the device
+    return step
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_other_batches_and_rates_make_the_same_calls_and_none_involves_the_host(recipe):
+    step, outlines = new_step(*recipe), []
+    step([tiny_batch([2])])
+    for counts, seed, rate in ([3], 1, 1.0), ([0], 2, 0.5):
+        tapes = []
+
+        def taped(work, *inputs, tapes=tapes):
+            tapes.append(Tape())
+            return tapes[-1].record(lambda: work(*inputs))
+
+        step.pass_graphs = step.update_graph = taped
+        step([tiny_batch(counts, seed)], rate)
+        assert [tape.host_calls() for tape in tapes] == [[], []]
+        outlines.append([tape.outline() for tape in tapes])
+    assert len(outlines[0][0]) > 300
+    assert outlines[0] == outlines[1]
+
+
+def test_the_tape_notices_a_step_that_waits_for_the_host():
+    tape, model, batch = Tape(), tiny_model("mask_rcnn"), tiny_batch()
+    tape.record(lambda: model(batch))
+    assert {"nonzero", "index"} <= set(tape.host_calls())
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_replays_give_the_bits_of_ordinary_calls(recipe, capturing):
+    """With two passes a step, two shapes, a rate that changes and, in float16, a scale that starts too high."""
+    captured, ordinary = new_step(*recipe, 2), new_step(*recipe, 2)
+    ordinary.pass_graphs.enabled = ordinary.update_graph.enabled = False
+    start = ordinary.inference_weights()["neck.outputs.0.weight"].clone()
+    for step in captured, ordinary:
+        if step.scaler:
+            step.scaler.scale.fill_(2.0**9)
+    for number in range(4):
+        batches = [tiny_batch([number], number, 30), tiny_batch([2], number, 60 if number % 3 else 30)]
+        for step in captured, ordinary:
+            if step.scaler and number > 1:
+                step.scaler.scale.mul_(2.0**30 if number == 2 else 2.0**-30)
+        reports = [step(batches, 1 / (number + 1)) for step in (captured, ordinary)]
+        assert_close(*reports, rtol=0, atol=0)
+        assert (reports[0]["gradient_norm"] == 0) == (captured.scaler is not None and number == 2)
+    assert [len(captured.pass_graphs.graphs), len(captured.update_graph.graphs)] == [2, 1]
+    assert_close(captured.inference_weights(), ordinary.inference_weights(), rtol=0, atol=0)
+    assert_close(captured.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(start, captured.inference_weights()["neck.outputs.0.weight"])
+
+
+def test_only_shapes_that_recur_are_captured_and_only_so_many(capturing, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    doubling = graphs.Graphs(DEVICE, enabled=True)
+    given = [torch.rand(length, device=DEVICE) for length in (1, 2, 3, 4, 3, 2, 3, 4, 4, 2)]
+    assert_close([doubling(lambda x: 2 * x, x) for x in given], [2 * x for x in given])
+    assert [key[0][0] for key in doubling.graphs] == [(3,), (2,)]
+
+
+def detections(model, images):
+    with torch.autocast(DEVICE.type, torch.float16):
+        return model.detect(images)
+
+
+@pytest.mark.parametrize("kind", ["mask_rcnn", "retinanet"])
+def test_captured_detection_follows_its_images_and_any_change_to_the_model(kind, capturing):
+    model, seen = accelerate(tiny_model(kind)).eval(), []
+    detect = passes.GpuPass(model, DEVICE)
+    detect.watch_model()
+
+    def check(*seeds):
+        for images in (tiny_batch([0], seed, 30).images for seed in seeds):
+            found = detect.start(images, tracing=False)()[1]
+            assert found.boxes.dtype == found.scores.dtype == torch.float32
+            assert_close(found, detections(model, images), rtol=0, atol=0, check_device=False)
+
+    check(0, 1, 2)
+    assert len(detect.graphs.graphs) == 1
+    model.load_state_dict({name: 1.02 * value for name, value in model.state_dict().items()})
+    check(0, 1)
+    model.neck.register_forward_hook(lambda *_: seen.append(True))
+    check(0)
+    assert len(seen) == 2
