@@ -9,14 +9,23 @@ else
 TORCH ?= 'torch<2.15' 'torchvision<0.30'
 endif
 
-.PHONY: demo test lint keys install
+.PHONY: demo test gpu lint keys install
 
 demo: install  ## Train and evaluate on generated images
 	$(BIN)/python tools/train.py demo output=runs/demo
 	$(BIN)/python tools/eval.py runs/demo/best.pt
 
-test: install  ## Run the tests
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+test: install  ## Run the tests, on the CPU
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+gpu: SHELL := bash
+gpu: install  ## Run a GPU's tests and benchmark, and keep the results in runs/gpu.txt
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	mkdir -p runs
+	set -o pipefail; { \
+	    OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -k 'not compiling' tests/fast/gpu; \
+	    tests=$$?; $(BIN)/python tools/benchmark.py --gpu && exit $$tests; \
+	} 2>&1 | tee runs/gpu.txt
 
 lint: install  ## Check style, types and the order of imports
 	$(BIN)/ruff check

@@ -2,15 +2,17 @@
 
 import importlib
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torchvision.models.detection import roi_heads
 
-from fpn_det.benchmark import ours, race, theirs
+from fpn_det.benchmark import counts, ours, race, theirs
 from fpn_det.benchmark.rows import BREADTH, HEADLINE, Row
 from fpn_det.cli import main
+from fpn_det.data.generated import write_shapes
 from fpn_det.models import mask_rcnn
 
 OFFLINE = "model.backbone.pretrained=false", "model.backbone.norm=frozen", "model.backbone.frozen_stages=2"
@@ -68,3 +70,23 @@ def test_rows_are_chosen_by_their_words(capsys):
         ["start", "laptop"],
     ]
     assert main(["benchmark", "no-such-row"]) == 2
+
+
+def test_a_whole_run_on_real_data_has_both_sides_train_and_score(tmp_path):
+    data = write_shapes(tmp_path / "shapes", {"train": 3, "val": 1})
+    overrides = *OFFLINE, "train.epochs=2", "input.short_sides=[64]", "train.batch_size=2"
+    (folder := tmp_path / "work").mkdir()
+    work = race.prepare_run(Row("run", "laptop", (64, 64), batch=2, overrides=overrides), folder, "cpu", data)
+    ours.run(work)(), theirs._main(work)
+    peer = torch.load(folder / "trained.pth")["optimizer"]["state"][0]["step"]
+    assert torch.load(folder / "run0/last.pt")["step"] == peer == 4
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+def test_the_gpus_kernels_spare_two_thirds_of_the_bytes_that_grow_with_the_image():
+    """Between two sizes, which leaves out the weights' share. `benchmark --count` has the whole figure."""
+    few = *OFFLINE, "model.roi.samples=16", "model.roi.hidden=16"
+    small, large = (counts.count_step(Row("step", "resnet50", (64, width), overrides=few)) for width in (64, 128))
+    before, after = (more.elsewhere - less.elsewhere for less, more in zip(small, large, strict=True))
+    assert 0 < after < before / 3
+    assert large[1].calls < large[0].calls

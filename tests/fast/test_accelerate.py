@@ -12,7 +12,6 @@ from fpn_det.ops.nms import NMS
 from fpn_det.structures import to_device
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 close = partial(assert_close, rtol=1e-8, atol=1e-10)
 
 
@@ -112,11 +111,3 @@ def test_outside_nms_a_step_neither_reads_a_value_nor_leaves_its_device(monkeypa
         losses, found = model(batch), model.detect(batch.images)
         gradients = torch.autograd.grad(sum(losses.values()), [w for w in model.parameters() if w.requires_grad])
     assert {value.device for value in [*losses.values(), *found[:4], *gradients]} == {device}
-
-
-@needs_gpu
-def test_a_gpu_gives_the_cpus_losses_gradients_and_detections():
-    (plain, fast), batch = plain_and_fast(), random_batch()
-    there = to_device(batch, torch.device("cuda"))
-    close(losses_and_gradients(fast.cuda(), there), losses_and_gradients(plain, batch), check_device=False)
-    close(fast.detect(there.images), plain.detect(batch.images), check_device=False)

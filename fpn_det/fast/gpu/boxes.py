@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fpn_det.fast.gpu.launch import blocks, kernel
 
-MATCH_BLOCK, NMS_BLOCK = 1024, 128  # boxes
+MATCH_BLOCK, NMS_BLOCK = 512, 64  # boxes; with more, NMS runs out of registers
 
 
 def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,7 +32,7 @@ def survivors(boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, iou:
     cap = min(cap, total)
     survives, kept = torch.zeros_like(order, dtype=torch.bool), boxes.new_empty(len(boxes), 5, cap + NMS_BLOCK)
     inputs = (part.contiguous() for part in (boxes, groups, order, counts))
-    _suppress((len(boxes),), *inputs, kept, survives, total, cap, float(iou), NMS_BLOCK, num_warps=16)
+    _suppress((len(boxes),), *inputs, kept, survives, total, cap, float(iou), NMS_BLOCK, num_warps=8)
     return survives
 
 

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,7 @@ def _room(needed: int, least: int) -> int:
 @contextmanager
 def repeatable() -> Iterator[None]:
     """Have torch and cuDNN choose algorithms that add in one order, and never by timing."""
-    cudnn, memory = torch.backends.cudnn, torch.utils.deterministic
+    cudnn, memory = torch.backends.cudnn, cast(Any, torch.utils.deterministic)
     mode, timing, filling = torch.get_deterministic_debug_mode(), cudnn.benchmark, memory.fill_uninitialized_memory
     warnings.filterwarnings("ignore", "Deterministic behavior was enabled.*CuBLAS")  # each stream has its own workspace
     torch.set_deterministic_debug_mode(mode or "warn")

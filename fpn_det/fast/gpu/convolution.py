@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap for each thread, so that two tiles can share a core
 
 
 def convolve(x: Tensor, filters: Tensor, stride: int, epilogue: Epilogue, tile: Tile, back: bool = False) -> Tensor:
@@ -40,7 +41,8 @@ def convolve(x: Tensor, filters: Tensor, stride: int, epilogue: Epilogue, tile: 
     pixels = y.numel() // outputs
     grid = (blocks(pixels, tile.pixels) * blocks(outputs, tile.outputs),)
     shape = pixels, height, width, stride, outputs, inputs, side, back, *tile[:3]
-    _convolve(grid, y, x, filters, *epilogue.arguments(y), *shape, num_warps=tile.warps, num_stages=tile.stages)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+    _convolve(grid, y, x, filters, *epilogue.arguments(y), *shape, **options)
     return y
 
 

@@ -55,7 +55,8 @@ class SumTaps(torch.autograd.Function):
         span = min(max(triton.next_power_of_2(channels), 16), 128)
         step = 16 if bins <= 4 or dsums.dtype == torch.float32 else 64
         levels, shape = constant(tuple(table), dsums.device), (regions, channels, bins, taps, REGIONS, step, span, TILE)
-        _spread((tiles * blocks(channels, span),), dsums.contiguous(), gradients, levels, bounds, *ctx.taps, *shape)
+        grid = (tiles * blocks(channels, span),)
+        _spread(grid, dsums.contiguous(), gradients, levels, bounds, *ctx.taps, *shape, num_stages=1)
         return None, None, None, *map(hand_over, ctx.shares, gradients)
 
 
@@ -167,8 +168,9 @@ def _spread(
                 real = cell < BINS * BINS
                 source = dsums + (region * BINS * BINS + cell)[:, None] * channels + channel[None, :]
                 values = tl.load(source, real[:, None] & (channel < channels)[None, :], 0)
-                weights = _weights(ys, y_weights, region * BINS + cell // BINS, real, y, TAPS)
-                weights *= _weights(xs, x_weights, region * BINS + cell % BINS, real, x, TAPS)
+                by_row = _weights(ys, y_weights, region * BINS + cell // BINS, real, top + tl.arange(0, TILE), TAPS)
+                by_column = _weights(xs, x_weights, region * BINS + cell % BINS, real, left + tl.arange(0, TILE), TAPS)
+                weights = tl.reshape(by_row[:, None, :] * by_column[None, :, :], (TILE * TILE, STEP))
                 total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
             pending = tl.where(pending == now, regions, pending)
             now, touched = tl.min(pending), touched + 1

@@ -9,7 +9,7 @@ from fpn_det.fast.gpu.convolution import Tile
 
 NARROW = Tile(128, 64, 64, 4, 3)
 SHALLOW = Tile(64, 128, 64, 4, 2)
-LARGE = Tile(128, 128, 64, 8, 3)
+LARGE = Tile(128, 128, 64, 8, 3, 128)
 FLOAT32 = Tile(64, 64, 16, 4, 2)
 
 

@@ -44,10 +44,10 @@ class Trial:
         self.fast: Any = accelerate(copy.deepcopy(self.plain))
 
     def check_kernels(self) -> None:
-        self.check_pyramid()
-        self.check_pooling()
         self.check_boxes()
         self.check_losses()
+        self.check_pooling()
+        self.check_pyramid()
 
     def check_pyramid(self) -> None:
         """Through many layers, rounding adds up. The plain model in the same precision shows how far."""
@@ -71,7 +71,8 @@ class Trial:
             self.compare("RoIAlign", lambda model, name=name: model.get_submodule(name)(maps, rois), maps)
 
     def check_boxes(self) -> None:
-        boxes, targets = self.boxes(self.count), self.batch().targets
+        boxes, targets = self.boxes(self.count // 4).repeat(1, 4, 1), self.batch().targets
+        boxes[..., 2:] += torch.randint(3, boxes[..., 2:].shape, device=self.device)  # near copies, to be suppressed
         scores = torch.rand(boxes.shape[:2], device=self.device)
         groups = torch.randint(CLASSES, scores.shape, device=self.device)
         with self.autocast():

@@ -1,6 +1,6 @@
-"""Compile every kernel that the three detectors launch, for the cards that are named, without a GPU. Nothing is run.
+"""Compile every kernel that the three detectors launch, for one kind of card, without a GPU. Nothing is run.
 
-Prints each kernel's largest use of shared memory as JSON: python -m tests.fast.gpu.compile_all 75 90
+Prints each kernel's largest use of shared memory as JSON: python -m tests.fast.gpu.compile_all 90 bfloat16
 """
 
 import json

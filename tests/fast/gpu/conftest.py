@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from fpn_det.fast.gpu import support
+from fpn_det.inference import passes
+from fpn_det.training import step
 from tests.fast.gpu.devices import DEVICE, ON_GPU, PRECISIONS
 
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
@@ -18,3 +20,12 @@ def kernels_on(monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(support, "verdicts", {DEVICE: dict.fromkeys(PRECISIONS, support.PASSED)})
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    """Without a GPU, a tape of the calls stands in for CUDA's graphs."""
+    if not ON_GPU:
+        from tests.fast.gpu.recording import taping
+
+        taping(monkeypatch, step, passes)

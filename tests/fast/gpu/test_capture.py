@@ -7,28 +7,12 @@ from torch.testing import assert_close
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu import graphs
 from fpn_det.inference import passes
-from fpn_det.schema.training import OptimSettings, TrainSettings
-from fpn_det.training import step as step_module
-from fpn_det.training.step import TrainStep
-from tests.fast.gpu.devices import DEVICE, ON_GPU
-from tests.fast.gpu.recording import Tape, taping
-from tests.fast.gpu.tiny import tiny_batch, tiny_model
+from fpn_det.training import gradients
+from tests.fast.gpu.devices import DEVICE, needs_gpu
+from tests.fast.gpu.recording import Tape
+from tests.fast.gpu.tiny import new_step, tiny_batch, tiny_model
 
 RECIPES = [("faster_rcnn", "muon", "float16"), ("mask_rcnn", "sgd", "float32"), ("retinanet", "adamw", "float32")]
-
-
-@pytest.fixture
-def capturing(monkeypatch):
-    if not ON_GPU:
-        taping(monkeypatch, step_module, passes)
-
-
-def new_step(kind, optimiser, precision, batch_size=1):
-    optim = OptimSettings(optimiser, 1e-3, batch_size, clip_norm=10)
-    train = TrainSettings(batch_size=batch_size, precision=precision, optim=optim)
-    step = TrainStep(accelerate(tiny_model(kind)), train, DEVICE)
-    step.upload = list  # the batches are on the device
-    return step
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
@@ -77,6 +61,23 @@ def test_replays_give_the_bits_of_ordinary_calls(recipe, capturing):
     assert_close(captured.inference_weights(), ordinary.inference_weights(), rtol=0, atol=0)
     assert_close(captured.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
     assert not torch.equal(start, captured.inference_weights()["neck.outputs.0.weight"])
+
+
+@needs_gpu
+def test_nccl_sums_beside_the_graphs(monkeypatch):
+    """In a group of one, which leaves the gradients as they are. tests/fast/gpu/test_runs.py has two processes."""
+    alone = new_step("retinanet", "sgd", "float32")
+    monkeypatch.setattr(gradients, "world_size", lambda: 2)
+    monkeypatch.setattr(gradients, "BUCKET_BYTES", 2**14)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        grouped = new_step("retinanet", "sgd", "float32")
+        for seed in range(4):
+            assert_close(grouped([tiny_batch([2], seed)]), alone([tiny_batch([2], seed)]), rtol=0, atol=0)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert grouped.pass_graphs.graphs and len(grouped.gradients.complete) > 2
 
 
 def test_only_shapes_that_recur_are_captured_and_only_so_many(capturing, monkeypatch):

@@ -1,6 +1,7 @@
 """Whole models on the kernels, against the plain ones."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu.capture import with_room
-from tests.fast.gpu.devices import DEVICE
+from fpn_det.structures import to_device
+from tests.fast.gpu.devices import DEVICE, needs_gpu
 from tests.fast.gpu.tiny import tiny_batch, tiny_model, tiny_settings
-from tests.models.small import KINDS, lively_model, losses_and_gradients
+from tests.models.small import KINDS, lively_model, losses_and_gradients, random_batch, small_settings
 
 
 def assert_same_step(plain, batch):
@@ -54,3 +56,12 @@ def with_separate_heads(settings):
 def test_variants_have_the_plain_losses_and_gradients(change):
     change(settings := tiny_settings("mask_rcnn"))
     assert_same_step(lively_model(settings, torch.float32).to(DEVICE), tiny_batch())
+
+
+@needs_gpu
+def test_in_float64_a_gpu_gives_the_cpus_losses_gradients_and_detections():
+    plain, batch = lively_model(small_settings()), random_batch()
+    fast, there = accelerate(copy.deepcopy(plain)).to(DEVICE), to_device(batch, DEVICE)
+    close = partial(assert_close, rtol=1e-8, atol=1e-10, check_device=False)
+    close(losses_and_gradients(fast, there), losses_and_gradients(plain, batch))
+    close(fast.detect(there.images), plain.detect(batch.images))

@@ -2,7 +2,10 @@
 
 import torch
 
+from fpn_det.fast.accelerate import accelerate
+from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import to_device
+from fpn_det.training.step import TrainStep
 from tests.fast.gpu.devices import DEVICE
 from tests.models.small import lively_model, random_batch, small_settings, with_masks
 
@@ -26,3 +29,11 @@ def tiny_batch(counts=(3, 2), seed=0, width=60):
     batch, _ = with_masks(random_batch(((32, width - seed), (27, 41))[: len(counts)], counts, torch.float32))
     pixels = batch.images.pixels.roll(seed, 1)
     return to_device(batch._replace(images=batch.images._replace(pixels=pixels), seeds=batch.seeds + seed), DEVICE)
+
+
+def new_step(kind, optimiser, precision, batch_size=1, fast=True):
+    optim = OptimSettings(optimiser, 1e-3, batch_size, clip_norm=10)
+    train = TrainSettings(batch_size=batch_size, precision=precision, optim=optim)
+    step = TrainStep(accelerate(tiny_model(kind)) if fast else tiny_model(kind), train, DEVICE)
+    step.upload = list  # the batches are on the device
+    return step
