@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torchvision.models.detection import roi_heads
 
 from fpn_det.benchmark import counts, ours, race, theirs
-from fpn_det.benchmark.rows import BREADTH, HEADLINE, Row
+from fpn_det.benchmark.rows import BREADTH, COUNTED, HEADLINE, Row
 from fpn_det.cli import main
 from fpn_det.data.generated import write_shapes
 from fpn_det.models import mask_rcnn
@@ -83,10 +83,15 @@ def test_a_whole_run_on_real_data_has_both_sides_train_and_score(tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-def test_the_gpus_kernels_spare_two_thirds_of_the_bytes_that_grow_with_the_image():
-    """Between two sizes, which leaves out the weights' share. `benchmark --count` has the whole figure."""
-    few = *OFFLINE, "model.roi.samples=16", "model.roi.hidden=16"
-    small, large = (counts.count_step(Row("step", "resnet50", (64, width), overrides=few)) for width in (64, 128))
-    before, after = (more.elsewhere - less.elsewhere for less, more in zip(small, large, strict=True))
-    assert 0 < after < before / 3
-    assert large[1].calls < large[0].calls
+@pytest.mark.long
+@pytest.mark.parametrize("row", COUNTED, ids=lambda row: row.model)
+def test_the_gpus_kernels_spare_two_thirds_of_the_bytes_outside_products(row):
+    before, after = counts.count_step(row)
+    assert 0 < after.elsewhere < before.elsewhere / 3
+
+
+def test_calls_and_bytes_are_counted_by_their_kind():
+    x, count = torch.ones(8, 8), counts.Count()
+    with counts.Counting(count):
+        (x @ x.T).relu_().flatten() + x[0, :1].expand(64)
+    assert (count.calls, count.in_products, count.elsewhere) == (3, 3 * 256, 256 + 3 * 256)

@@ -66,7 +66,7 @@ def count_step(row: Row) -> list[Count]:
                 step(batches)  # what is derived from frozen layers is not derived again
                 counts.append(count := Count())
                 launches.clear()
-                with _Counting(count):
+                with Counting(count):
                     step(batches)
                 for kernel, _, arguments, _ in launches:
                     count.add(kernel.name, *arguments)
@@ -100,7 +100,7 @@ class _Zeroing(TorchDispatchMode):
         return result.zero_() if "empty" in func.overloadpacket.__name__ else result
 
 
-class _Counting(TorchDispatchMode):
+class Counting(TorchDispatchMode):
     def __init__(self, count: Count) -> None:
         super().__init__()
         self.count = count

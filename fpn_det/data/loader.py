@@ -91,6 +91,8 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             multiprocessing_context="fork" if workers and LINUX else None,  # forks share the annotations
             generator=torch.Generator(),
         )
+        if self.on_gpu:
+            gc.collect()  # a worker would die if it collected an earlier run's CUDA objects
         steps = iter(loader)
         try:
             for batches in steps:

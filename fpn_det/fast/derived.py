@@ -1,6 +1,7 @@
 """What the kernels derive from a layer's weights, kept until those change."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 # Kept beside the modules, so that copies and state dicts of a model hold none of it.
 _derived: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, Tensor]], dict[Hashable, Any]]] = WeakKeyDictionary()
+_holders: list[list[Any]] = []
 
 
 class Convolution(NamedTuple):
@@ -78,4 +80,17 @@ def remember(
     if key not in values:
         with torch.inference_mode(False), torch.no_grad():  # what is kept may serve in training later
             values[key] = derive()
+    for held in _holders:
+        held.append(values[key])
     return values[key]
+
+
+@contextmanager
+def holding() -> Iterator[list[Any]]:
+    """Collects each kept value that is used meanwhile. A CUDA graph has only its address, and must hold it."""
+    held: list[Any] = []
+    _holders.append(held)
+    try:
+        yield held
+    finally:
+        _holders.pop()

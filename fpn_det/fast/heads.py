@@ -100,8 +100,8 @@ class FastRoIAlign(PyramidRoIAlign):
     """Bilinear sampling is separable, so a few taps along each axis describe a whole RoI."""
 
     def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        k = self.levels(pyramid, boxes)
-        level = k - self.finest
+        level = (self.levels(pyramid, boxes) - self.finest).clamp(0, len(pyramid) - 1)  # even for a box of NaN
+        k = level + self.finest
         height, width = level_shapes(pyramid, level)
         x1, y1, x2, y2 = (boxes / (1 << k)[..., None] - (0.5 if self.aligned else 0)).unbind(-1)
         rows, columns = self._taps(y1, y2, height), self._taps(x1, x2, width)

@@ -1,5 +1,6 @@
 """What a mask head should say of each RoI: its object's mask, seen through the RoI."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from fpn_det.structures import Masks
 
 def crop_masks(masks: Masks, sizes: Tensor, owners: Tensor, rois: Tensor, side: int, aligned: bool) -> Tensor:
     """[R, 4] RoIs, with the [R, 2] image and object of each -> [R, side, side]: how much of each bin it covers."""
-    from torchvision.ops import roi_align  # slow to import, and only training on masks needs it
+    import torchvision  # noqa: F401  # slow to import, and only training on masks needs it
 
     windows, ends, limits = (part.tolist() for part in (masks.windows, box_area(masks.windows).cumsum(1), sizes))
     crops, owners = rois.new_zeros(len(rois), side, side), owners.cpu()
@@ -21,5 +22,6 @@ def crop_masks(masks: Masks, sizes: Tensor, owners: Tensor, rois: Tensor, side: 
         left, right, top, bottom = map(int, (x1 > 0, x2 < width, y1 > 0, y2 < height))
         bitmap = F.pad(bitmap, (left, right, top, bottom)).to(rois.dtype)
         moved = rois[own] - rois.new_tensor([x1 - left, y1 - top] * 2)
-        crops[own] = roi_align(bitmap, [moved], side, aligned=aligned)[:, 0]
+        # The bare operator: where a GPU is to repeat its results, the function would start torch's compiler.
+        crops[own] = torch.ops.torchvision.roi_align(bitmap, F.pad(moved, (1, 0)), 1.0, side, side, -1, aligned)[:, 0]
     return crops

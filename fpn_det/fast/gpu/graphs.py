@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.errors import in_brief
+from fpn_det.fast.derived import holding
 from fpn_det.fast.gpu import support
 from fpn_det.structures import map_tensors, tensors_of
 
@@ -50,13 +51,13 @@ class Recorder:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing an old graph in the middle of a capture would spoil it
         try:
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")  # other threads pin memory meanwhile
+            _begin(graph, self.pool)
             try:
                 result = work()
+                graph.capture_end()
             except BaseException:
                 self._abandon(graph)
                 raise
-            graph.capture_end()
         finally:
             if collecting:
                 gc.enable()
@@ -71,15 +72,21 @@ class Recorder:
                 torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
                 torch._C._cuda_releasePool(self.device.index, self.pool)
             whole = torch.cuda.CUDAGraph()
-            whole.capture_begin(capture_error_mode="thread_local")
+            _begin(whole, None)
             torch.zeros(1, device=self.device)
             whole.capture_end()
+
+
+@torch.inference_mode(False)  # or the random generator's state could not be written outside that mode
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads pin memory meanwhile
 
 
 class Graph(NamedTuple):
     replay: Callable[[], None]
     inputs: list[Tensor]
     result: Any
+    constants: list[Any]
 
 
 class Graphs(Generic[T]):
@@ -126,8 +133,9 @@ class Graphs(Generic[T]):
         try:
             places = iter(range(len(tensors_of(inputs))))
             kept = map_tensors(lambda tensor: self._buffer(next(places), tensor), inputs)
-            replay, result = self.recorder.record(lambda: work(*kept), last=len(self.seen) == len(self.graphs) + 1)
-            self.graphs[key] = Graph(replay, tensors_of(kept), result)
+            with holding() as constants:
+                replay, result = self.recorder.record(lambda: work(*kept), last=len(self.seen) == len(self.graphs) + 1)
+            self.graphs[key] = Graph(replay, tensors_of(kept), result, constants)
             return
         except Exception as error:  # nothing has run, so the ordinary call can still be made
             reason = "they do not fit in memory" if isinstance(error, torch.OutOfMemoryError) else in_brief(error)

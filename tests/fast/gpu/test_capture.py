@@ -1,9 +1,12 @@
 """The step as a graph. Without a GPU, a tape of the calls stands in for CUDA's."""
 
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from fpn_det.fast import derived
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu import graphs
 from fpn_det.inference import passes
@@ -107,6 +110,10 @@ def test_captured_detection_follows_its_images_and_any_change_to_the_model(kind,
 
     check(0, 1, 2)
     assert len(detect.graphs.graphs) == 1
+    filters = weakref.ref(derived._derived[model.neck.outputs[0]][1][torch.float16])
+    model.pyramid(tiny_batch([0], 0, 30).images)  # with gradients, which drops what was derived
+    assert filters() is not None
+    check(1)
     model.load_state_dict({name: 1.02 * value for name, value in model.state_dict().items()})
     check(0, 1)
     model.neck.register_forward_hook(lambda *_: seen.append(True))

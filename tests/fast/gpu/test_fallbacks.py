@@ -229,7 +229,7 @@ def test_a_model_that_a_graph_cannot_stand_for_is_not_captured():
 @pytest.mark.parametrize(
     ("kind", "first", "second"),
     [
-        ("faster_rcnn", "roi_head.head.fc1", "roi_head.head.fc2"),
+        ("mask_rcnn", "roi_head.head.fc1", "roi_head.head.fc2"),
         ("faster_rcnn", "rpn.head.conv", "rpn.head.objectness rpn.head.deltas"),
         ("retinanet", "head.box_convs.0", "head.deltas"),
         ("mask_rcnn", "mask_head.convs.0", "mask_head.enlarge"),
