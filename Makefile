@@ -9,7 +9,7 @@ else
 TORCH ?= 'torch<2.15' 'torchvision<0.30'
 endif
 
-.PHONY: demo test gpu lint keys install
+.PHONY: demo test gpu lint keys originals install
 
 demo: install  ## Train and evaluate on generated images
 	$(BIN)/python tools/train.py demo output=runs/demo
@@ -35,6 +35,9 @@ lint: install  ## Check style, types and the order of imports
 
 keys: install  ## Write docs/keys.md from the schema
 	PYTHONUTF8=1 $(BIN)/python -m fpn_det.config.manual > docs/keys.md
+
+originals: install  ## Note that the fast path agrees with the model's code as it now is
+	$(BIN)/python -m fpn_det.fast.originals
 
 install: .venv/installed
 

@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ from fpn_det.config.library import DEFAULT_PRESET
 from fpn_det.config.settings import Overrides, compose, data_name, key_of
 from fpn_det.config.sweep import expand
 from fpn_det.errors import UserError
+from fpn_det.fast.memory import release_pool
 from fpn_det.files import atomic_write, user_path
 from fpn_det.inference.loading import importing
 from fpn_det.progress import is_first_process, show_messages
@@ -46,7 +49,8 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     model = read_source(path)
     settings = compose(None, given, _saved_settings(model.saved, given) if model else None)
     data_name(settings.data)  # refuses when there is no data
-    return run_evaluation(path, model, settings, overrides)
+    with _as_guest():
+        return run_evaluation(path, model, settings, overrides)
 
 
 def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: Sequence[str] = ()) -> "Outcome":
@@ -56,7 +60,8 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
     with importing():
         from fpn_det.inference.prediction import run_prediction
 
-    return run_prediction(saved, paths, settings)
+    with _as_guest():
+        return run_prediction(saved, paths, settings)
 
 
 def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
@@ -65,7 +70,8 @@ def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
     with importing():
         from fpn_det.export.command import run_export
 
-    return run_export(saved, settings)
+    with _as_guest():
+        return run_export(saved, settings)
 
 
 def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
@@ -76,7 +82,8 @@ def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
     with importing():
         from fpn_det.weights.convert import run_conversion
 
-    return run_conversion(user_path(weights), settings, chosen_keys(None, given))
+    with _as_guest():
+        return run_conversion(user_path(weights), settings, chosen_keys(None, given))
 
 
 def ablate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
@@ -138,7 +145,19 @@ def _train(settings: Settings, config: str | Path | None, overrides: Sequence[st
     with importing():
         from fpn_det.training.run import run_training
 
-    return run_training(settings, chosen)
+    with _as_guest(settings.device):
+        return run_training(settings, chosen)
+
+
+@contextmanager
+def _as_guest(seeded: str | None = "cpu") -> Iterator[None]:
+    """Leave the calling program's memory as it was, and its random generators, on the CPU and the `seeded` device."""
+    with ExitStack() as stack:
+        stack.callback(release_pool)
+        if torch := sys.modules.get("torch"):  # an exported model does without
+            gpus = torch.cuda.device_count() if seeded != "cpu" and torch.cuda.is_available() else 0
+            stack.enter_context(torch.random.fork_rng(range(gpus)))
+        yield
 
 
 def _training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:

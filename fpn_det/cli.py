@@ -15,6 +15,7 @@ from fpn_det import api
 from fpn_det.config.keys import all_keys
 from fpn_det.config.library import GROUPS, describe, options, presets
 from fpn_det.errors import UserError
+from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.progress import is_first_process, show
 
 MISTAKE = 2
@@ -170,6 +171,8 @@ def _run(name: str, argv: list[str]) -> int:
     overrides = [word for word in arguments.words if not _is_file(word)]
     if not (command.shared or is_first_process()):
         return 0
+    if name in ("train", "eval", "predict", "ablate"):
+        keep_freed_memory()
     return command.run(Words(files, overrides, getattr(arguments, "multirun", False))) or 0
 
 

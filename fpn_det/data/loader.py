@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import multiprocessing
 import os
 import shutil
 import signal
@@ -34,6 +35,7 @@ PREFETCH = 2  # steps that each worker keeps ready
 # On a GPU each padded shape needs cuDNN's plans and a CUDA graph. Data that has many is padded more coarsely.
 FEW_SHAPES, COARSE_MULTIPLE = 32, 64
 LINUX = sys.platform == "linux"
+START_METHOD = "fork" if LINUX else "spawn"  # forks share the annotations
 
 
 class TrainingData(Dataset[list[Batch] | UserError]):
@@ -76,8 +78,11 @@ class TrainingData(Dataset[list[Batch] | UserError]):
 
     def stream(self, first_step: int = 0) -> Generator[list[Batch], None, None]:
         """The batches of each step from `first_step` on, without end. Close it to stop the workers."""
+        workers, opencv_threads = self._count_workers(), cv2.getNumThreads()
+        start_method = START_METHOD if workers else None
+        if start_method == "spawn":
+            _require_main_guard()
         cv2.setNumThreads(0)  # its threads would take cores from the step, and they do not survive a fork
-        workers = self._count_workers()
         readers = ThreadPoolExecutor(torch.get_num_threads())  # without workers, the step's cores are idle meanwhile
         self.batcher.spread = map if workers else readers.map
         loader = DataLoader(
@@ -88,7 +93,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             prefetch_factor=PREFETCH if workers else None,
             pin_memory=self.on_gpu,
             worker_init_fn=_start_worker,
-            multiprocessing_context="fork" if workers and LINUX else None,  # forks share the annotations
+            multiprocessing_context=start_method,
             generator=torch.Generator(),
         )
         if self.on_gpu:
@@ -101,6 +106,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
                 yield batches
         finally:
             readers.shutdown()
+            cv2.setNumThreads(opencv_threads)
             if workers:
                 steps._shutdown_workers()  # type: ignore[attr-defined]  # now, as they ignore the signal at exit
             if self.decoded:
@@ -123,6 +129,18 @@ class TrainingData(Dataset[list[Batch] | UserError]):
                 f"workers, so {fitting} are used. Give it more, in Docker with --shm-size=8g."
             )
         return min(wanted, fitting)
+
+
+def _require_main_guard() -> None:
+    """A spawned worker runs the user's script again. If that kills it, handing it the data would block for ever."""
+    probe = multiprocessing.get_context("spawn").Process()
+    probe.start()
+    probe.join()
+    if probe.exitcode:
+        raise UserError(
+            "The loader's workers cannot start, because each runs your script again. "
+            'Put its work under `if __name__ == "__main__":`, or set data.workers=0.'
+        )
 
 
 def _start_worker(_: int) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fpn_det.fast.derived import forget
 from fpn_det.fast.dispatch import kernels_for
-from fpn_det.fast.layers import conv, linear
+from fpn_det.fast.guard import can_bypass, restates
+from fpn_det.fast.layers import conv, is_plain_conv, linear
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.taps import Taps, by_level, level_shapes
 from fpn_det.models.dense import Guesses
@@ -32,17 +32,27 @@ class SharedPyramid(FasterRCNN):
 
 
 class FastFPN(FPN):
+    @restates("enlarge")
     def merge(self, level: int, bottom_up: Tensor, coarser: Tensor) -> Tensor:
         size = bottom_up.shape[2:]
         doubles = self.upsample == "nearest" and list(size) == [2 * side for side in coarser.shape[2:]]
         top_down = coarser if doubles else self.enlarge(coarser, size)
-        lateral = cast(nn.Conv2d, self.laterals[level])
-        return conv(bottom_up, lateral, getattr(lateral, "norm", None), addend=top_down)
+        return conv(bottom_up, self.laterals[level], addend=top_down)
+
+
+def _has_plain_siblings(head: RPNHead) -> bool:
+    return is_plain_conv(head.objectness, 1) and is_plain_conv(head.deltas, 1)
+
+
+def _has_plain_layers(head: RPNHead) -> bool:
+    """Also, nothing looks at the head's dense output, which the sparse pass leaves without a gradient."""
+    return can_bypass(head) and _has_plain_siblings(head) and all(is_plain_conv(layer, 3) for layer in head.convs)
 
 
 class SparseRPNHead(RPNHead):
     """The loss reads a few hundred anchors of a quarter of a million, so only those take part in the backward pass."""
 
+    @restates("forward", "guess", "hidden", "read_out", only_if=_has_plain_layers)
     def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
         with torch.no_grad():
             guesses = self(pyramid)
@@ -61,11 +71,13 @@ class SparseRPNHead(RPNHead):
         shape = (index % shapes).view(-1, 1)
         return guesses, Guesses(*(take(part, shape)[:, 0].unflatten(0, index.shape) for part in at_position))
 
+    @restates()
     def hidden(self, features: Tensor) -> Tensor:
         for layer in self.convs:
             features = conv(features, layer, relu=True)
         return features
 
+    @restates(only_if=_has_plain_siblings)
     def read_out(self, hidden: Tensor) -> Guesses:
         """Both siblings in one pass over the hidden map."""
         siblings, shapes = (self.objectness, self.deltas), self.objectness.out_channels
@@ -99,6 +111,7 @@ def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[T
 class FastRoIAlign(PyramidRoIAlign):
     """Bilinear sampling is separable, so a few taps along each axis describe a whole RoI."""
 
+    @restates(only_if=lambda pool: pool.sampling_ratio > 0)
     def forward(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
         level = (self.levels(pyramid, boxes) - self.finest).clamp(0, len(pyramid) - 1)  # even for a box of NaN
         k = level + self.finest
@@ -122,10 +135,12 @@ class FastRoIAlign(PyramidRoIAlign):
 
 
 class FastMatcher(Matcher):
+    @restates()
     def overlaps(self, boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         return kernels_for(boxes, always_float32=True).overlaps(self, boxes, targets)
 
 
 class FastNMS(NMS):
+    @restates()
     def survivors(self, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
         return kernels_for(boxes, always_float32=True).survivors(self, boxes, groups, order, counts, cap)

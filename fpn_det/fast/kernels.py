@@ -19,6 +19,10 @@ from fpn_det.ops.nms import NMS
 from fpn_det.structures import Images, Masks, Targets
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched. Its whole set has been turned off, so the work can be done again."""
+
+
 class Kernels:
     fixed_shapes = False  # whether work on padding costs less than waiting to learn how much of it there is
     masks_at_once = 32  # at inference, so that memory does not grow with the detections

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.fast.dispatch import kernels_for
+from fpn_det.fast.guard import can_bypass, is_unedited, restates
 from fpn_det.fast.heads import SharedPyramid
-from fpn_det.fast.layers import conv_relu, linear
+from fpn_det.fast.layers import conv, is_plain_conv, linear
 from fpn_det.models.losses import mask_loss
 from fpn_det.models.mask_head import MaskHead
 from fpn_det.models.mask_rcnn import MaskRCNN
@@ -19,6 +20,7 @@ from fpn_det.structures import Detections, Masks
 class FastMaskRCNN(SharedPyramid, MaskRCNN):
     """On a GPU the head takes a fixed number of RoIs, padding included, so that the host need not count them."""
 
+    @restates("mask_logits")
     def mask_branch_loss(self, maps: list[Tensor], regions: Regions, masks: Masks, sizes: Tensor) -> Tensor:
         if not self._has_fixed_shapes(maps):
             return super().mask_branch_loss(maps, regions, masks, sizes)
@@ -34,6 +36,7 @@ class FastMaskRCNN(SharedPyramid, MaskRCNN):
         wanted = kernels_for(rois).crop_masks(masks, sizes, owners, rois, logits.shape[-1], self.mask_pool.aligned)
         return mask_loss(logits, wanted, used.flatten())
 
+    @restates("mask_logits")
     def masks_of(self, maps: list[Tensor], found: Detections) -> Tensor:
         if not self._has_fixed_shapes(maps):
             return super().masks_of(maps, found)
@@ -54,18 +57,28 @@ class FastMaskRCNN(SharedPyramid, MaskRCNN):
 
 def mixes_rois(head: nn.Module) -> bool:
     """Whether padding could change the result for the real RoIs, as it would a BatchNorm's statistics."""
-    return not isinstance(head, FastMaskHead) or any(
+    known = isinstance(head, FastMaskHead) and is_unedited(head, MaskHead, "forward")
+    return not known or any(
         isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in head.modules()
     )
 
 
+def _has_plain_ending(head: MaskHead) -> bool:
+    layer = head.enlarge
+    if type(layer) is not nn.ConvTranspose2d or layer.bias is None or not is_plain_conv(head.masks, 1):
+        return False
+    geometry = layer.kernel_size, layer.stride, layer.padding, layer.output_padding, layer.dilation, layer.groups
+    return geometry == ((2, 2), (2, 2), (0, 0), (0, 0), (1, 1), 1) and can_bypass(layer)
+
+
 class FastMaskHead(MaskHead):
+    @restates(only_if=_has_plain_ending)
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         if not self.training and len(pooled) > (most := kernels_for(pooled).masks_at_once):
             return torch.cat(list(map(self.forward, pooled.split(most), labels.split(most))))
         hidden = pooled.permute(0, 3, 1, 2)
         for layer in self.convs:
-            hidden = conv_relu(hidden, layer)
+            hidden = conv(hidden, layer, relu=True)
         # The transposed convolution makes four pixels of each, so it is a linear layer four times as wide.
         weight, bias = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2), cast(Tensor, self.enlarge.bias).repeat(4)
         fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)

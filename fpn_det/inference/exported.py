@@ -1,6 +1,7 @@
 """An exported ONNX file: what its metadata says, and running it. Nothing here imports torch."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from fpn_det.errors import UserError
+from fpn_det.inference.forks import is_forked
 from fpn_det.inference.network import Answer, View
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
@@ -21,6 +23,7 @@ from fpn_det.schema.model import InputSettings, ModelSettings
 
 FORMAT = 1
 FORMAT_KEY = "fpn_det_format"
+PLANS = 500  # that OpenVINO keeps, each for one layer and shape. Its own 5,000 take gigabytes when every image differs
 
 Session = Callable[[NDArray[np.uint8]], Sequence[NDArray[Any]]]
 
@@ -124,12 +127,13 @@ class ExportedNetwork:
     ) -> None:
         if device not in (None, "cpu"):
             raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
-        self.runtime = runtime or exported.runtimes[0]
+        self.exported, self.fast, self.runtime = exported, fast, runtime or exported.runtimes[0]
         if self.runtime not in exported.runtimes:
             raise UserError(
                 f"{exported.path} was found to give the checkpoint's results on {' and '.join(exported.runtimes)}, "
                 f"not on {runtime}. Choose that with export.runtime, or leave it unset."
             )
+        self._refuse_fork()
         try:
             self.session = SESSIONS[self.runtime](exported, fast)
         except (UserError, MemoryError):
@@ -138,10 +142,30 @@ class ExportedNetwork:
             reason = " ".join(str(error).split())[-300:]
             raise UserError(f"{self.runtime} cannot open {exported.path} ({reason}). Export it again.") from error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.exported, self.fast, self.runtime)
+
+    def _refuse_fork(self) -> None:
+        if is_forked():
+            raise UserError(
+                f"{self.runtime} would hang in a process that was forked after a model was loaded. Use threads, which "
+                'can share one detector, or multiprocessing.get_context("spawn"), or load only after the fork.'
+            )
+
     def run(self, views: Iterable[View]) -> Iterator[Answer]:
+        self._refuse_fork()
         for view in views:
             boxes, scores, labels, *masks = self.session(np.ascontiguousarray(view.pixels))
             yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32), masks[0] if masks else None)
+
+
+def _restored(exported: Exported, fast: bool, runtime: str) -> ExportedNetwork:
+    """In a fork it is left unopened, to refuse its first call: a pool whose worker cannot unpickle waits for ever."""
+    if not is_forked():
+        return ExportedNetwork(exported, None, fast, runtime)
+    network = object.__new__(ExportedNetwork)
+    network.exported, network.fast, network.runtime = exported, fast, runtime
+    return network
 
 
 def _open_onnxruntime(exported: Exported, fast: bool) -> Session:
@@ -163,8 +187,22 @@ def _open_openvino(exported: Exported, fast: bool) -> Session:
     if fast and gains_on(core):
         use_winograd(model, exported.input_settings.inference_side)
     # Its default is 16 bits where the processor has them, and those cannot tell pixel 1000 from pixel 1002.
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return lambda pixels: compiled(pixels).to_tuple()
+    compiled = core.compile_model(
+        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "CPU_RUNTIME_CACHE_CAPACITY": PLANS}
+    )
+    idle: deque[Any] = deque()
+
+    def session(pixels: NDArray[np.uint8]) -> Sequence[NDArray[Any]]:
+        """A request holds one call's input and output, so calls that overlap each need their own."""
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        outputs = request.infer(pixels, share_inputs=True).to_tuple()
+        idle.append(request)
+        return outputs
+
+    return session
 
 
 SESSIONS = {"openvino": _open_openvino, "onnxruntime": _open_onnxruntime}

@@ -9,6 +9,7 @@ from fpn_det.errors import UserError
 from fpn_det.files import user_path
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.exported import Exported, ExportedNetwork, read_exported
+from fpn_det.inference.forks import avoid_lost_threads
 from fpn_det.inference.network import Network
 from fpn_det.records import COCO_DETECTION_CAP
 from fpn_det.schema import Settings
@@ -28,6 +29,7 @@ def read_model(path: str | Path) -> "Checkpoint | Exported":
         return read_exported(path)
     from fpn_det.weights.checkpoint import read_checkpoint
 
+    avoid_lost_threads()
     return read_checkpoint(path)
 
 

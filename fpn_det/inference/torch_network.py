@@ -1,9 +1,10 @@
 """A torch model with its resizing and batching."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fpn_det.distributed import pick_device
 from fpn_det.fast.accelerate import accelerate, is_accelerated
+from fpn_det.inference.forks import avoid_lost_threads
 from fpn_det.inference.network import Answer, View
 from fpn_det.inference.passes import GpuPass, Result, run_model
 from fpn_det.models.detector import PyramidDetector
@@ -46,13 +48,19 @@ class Input(NamedTuple):
 
 
 class TorchNetwork:
-    def __init__(self, model: PyramidDetector, input_settings: InputSettings, device: torch.device) -> None:
+    def __init__(
+        self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int
+    ) -> None:
         """Wrap a model that is already on `device`."""
         self._model, self.input_settings, self.device = model.eval(), input_settings, device
         self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
         self.tracing = False  # whether answers carry what each stage held
         self.reads_ahead = device.type != "cpu"
         self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+        self.num_classes = num_classes
+        if isinstance(model, RetinaNet):
+            scores = num_classes * model.anchors.per_position * sum(s**-2 for s in model.anchors.strides)
+            self.batch_pixels = int(self.batch_pixels / max(scores / SCORES_PER_PIXEL, 1))
         self._rpns = [part for part in model.modules() if isinstance(part, RPN)]
 
     @property
@@ -64,16 +72,15 @@ class TorchNetwork:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
         chosen = pick_device(device)
-        model = checkpoint.build().to(chosen)
-        if fast:
-            model = accelerate(model)
-        network = cls(model, checkpoint.input_settings, chosen)
-        if isinstance(model, RetinaNet):
-            scores = len(checkpoint.classes) * model.anchors.per_position * sum(s**-2 for s in model.anchors.strides)
-            network.batch_pixels = int(network.batch_pixels / max(scores / SCORES_PER_PIXEL, 1))
-        return network
+        with torch.random.fork_rng([]):  # building a model draws from the caller's generator
+            model = checkpoint.build().to(chosen)
+        return cls(accelerate(model) if fast else model, checkpoint.input_settings, chosen, len(checkpoint.classes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes)),)
 
     def run(self, views: Iterable[View]) -> Iterator[Answer]:
+        avoid_lost_threads()
         for window in self._windows(map(self.prepare, views)):
             answers: dict[int, Answer] = {}
             # A GPU works on the later batches while the host unpacks the earlier ones.
@@ -121,6 +128,12 @@ class TorchNetwork:
         if self._gpu:
             return self._gpu.start(stack_images(pixels), self.tracing)
         return lambda: run_model(self._model, stack_images(pixels), self.tracing)
+
+
+def _restored(pickled: bytes) -> TorchNetwork:
+    """The model travels as bytes, so that nothing of torch runs before this, and no memory is shared."""
+    avoid_lost_threads()
+    return TorchNetwork(*pickle.loads(pickled))
 
 
 def _answers(batch: list[Input], result: Result) -> Iterator[Answer]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fpn_det.ops.boxes import full_precision
 from fpn_det.training.optimizer import BatchNorm
 
 
@@ -59,7 +60,7 @@ def _shared_batch_norm(
 ) -> Tensor:
     count = x.numel() // x.shape[1]
     # A mask head may have no rows here, or anywhere. It must still join the sum, in both directions.
-    moments = torch.var_mean(x.float(), (0, 2, 3), correction=0) if count else [x.sum((0, 2, 3))] * 2
+    moments = torch.var_mean(full_precision(x), (0, 2, 3), correction=0) if count else [x.sum((0, 2, 3))] * 2
     variance, mean = (moment.double() for moment in moments)
     total, first, second = _Sum.apply(count * torch.stack([torch.ones_like(mean), mean, variance + mean**2]))
     mean = first / total.clamp(min=1)

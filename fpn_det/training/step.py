@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from fpn_det.distributed import world_size
 from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.gpu import support as gpu
-from fpn_det.fast.gpu.capture import can_capture, repeatable, with_room
+from fpn_det.fast.gpu.capture import can_capture, pools_by_torchvision, repeatable, with_room
 from fpn_det.fast.gpu.graphs import Graphs, with_fallback
-from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch
 from fpn_det.training.average import MovingAverage
@@ -54,8 +53,7 @@ class TrainStep:
         self.gradients = (FlatGradients if on_gpu or world_size() > 1 else Gradients)(self.weights)
         self.upload = Upload(device) if device.type == "cuda" else list
         self.pads = on_gpu and is_accelerated(model) and gpu.verdict_on(device, self.precision).kernels
-        # torchvision's RoIAlign has no fixed order. Asked for one, it would start torch's compiler.
-        self.repeats = on_gpu and not any(type(module) is PyramidRoIAlign for module in model.modules())
+        self.repeats = on_gpu and not pools_by_torchvision(model)
         self.pass_graphs: Graphs[dict[str, Tensor]] = Graphs(device, captures)
         self.update_graph: Graphs[Tensor] = Graphs(device, captures)
 

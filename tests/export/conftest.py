@@ -18,7 +18,7 @@ from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema.model import MaskSettings
 from fpn_det.weights.checkpoint import read_checkpoint
-from tests.weights.test_format_1 import STORED, write_boxes
+from tests.weights.test_format_2 import STORED, write_boxes
 
 NAMES = ("café <b> ${x}", "=1+1")
 THRESHOLDS = (0.2, 0.3)

@@ -49,6 +49,7 @@ def test_the_stem_in_bands_is_the_whole_stem(rows, monkeypatch):
 @pytest.mark.skipif(not support.is_enabled(), reason="the CPU kernels do not run on this platform")
 def test_a_large_pass_keeps_a_third_less_for_the_same_gradients(monkeypatch):
     monkeypatch.setattr(pool, "ROOM", 0)
+    monkeypatch.setattr(convolve, "saving_is_hooked", lambda: False)  # this test's hooks only look
     model, batch = accelerate(lively_model(small_settings("resnet50"))), random_batch(((64, 96),), (3,))
     saved, kept, results = [], [], []
     for large in 2**30, 0:

@@ -30,7 +30,7 @@ from tests.runs.harness import (
 )
 
 # SGD, because Adam would turn rounding in a gradient near zero into a whole step.
-# With seed 0 and BatchNorm the two sides part by 2%, as when rounding flips a ReLU. Seeds 1 to 3 agree closely.
+# In float32, rounding can flip a ReLU, as on seed 0. tests/training/test_processes.py settles it in float64.
 SHORT = "optim=sgd", "train.optim.lr=0.01", "train.optim.lr_batch_size=2", "train.max_steps=2", "seed=1"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 

@@ -44,6 +44,7 @@ class Convolve(torch.autograd.Function):
         ctx.doubles = addend is not None and addend.shape != y.shape
         ctx.filters = filters if has_room() else None
         ctx.is_maker = isinstance(algorithm, Pointwise) and x.shape[1] <= CHEAP_INPUTS and y.numel() >= LARGE_OUTPUT
+        ctx.is_maker = ctx.is_maker and not saving_is_hooked()
         ctx.output, ctx.version = None, None if y.is_inference() else y._version
         # A maker keeps what it takes to compute y. Another node keeps y, for ReLU's gradient.
         other = addend if ctx.is_maker else y if relu else None
@@ -103,10 +104,20 @@ def _halve(x: Tensor) -> Tensor:
     return y
 
 
+def saving_is_hooked() -> bool:
+    """As under torch.utils.checkpoint, which computes maps again in its own way, and hands each out only once."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def _maker(x: Tensor | None) -> Any:
     """The node that can compute `x` again, if there is one and `x` has not been written to since."""
     node: Any = None if x is None else x.grad_fn
-    return node if x is not None and getattr(node, "is_maker", False) and node.version == x._version else None
+    intact = x is not None and getattr(node, "is_maker", False) and node.version == x._version
+    return node if intact and not saving_is_hooked() else None
 
 
 def _recall(kept: Any, maker: Any) -> Any:

@@ -14,7 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fpn_det.errors import in_brief
 from fpn_det.fast.cpu.store import Kind, load_or_compile
+from fpn_det.fast.cpu.support import give_up
+from fpn_det.fast.kernels import KernelError
 
 Numbers = NDArray[Any]  # a tensor, as a kernel sees it
 
@@ -49,7 +52,11 @@ class Kernel:
                 raise TypeError(f"a CPU kernel was given a tensor on {value.device}")
         if (key := tuple(kinds)) not in self.workers:
             layout = struct.Struct("".join("d" if isinstance(word, float) else "q" for word in job))
-            self.workers[key] = load_or_compile(self.function, key), layout
+            try:
+                self.workers[key] = load_or_compile(self.function, key), layout
+            except Exception as error:  # Numba may be missing, or not suit this NumPy
+                give_up(reason := f"Numba cannot compile the kernels ({in_brief(error)})")
+                raise KernelError(reason) from error
         worker, layout = self.workers[key]
         IN_PARALLEL(worker, ctypes.create_string_buffer(layout.pack(*job)), min(tasks, torch.get_num_threads()) or 1, 0)
 

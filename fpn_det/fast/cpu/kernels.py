@@ -1,7 +1,8 @@
 """The CPU's side of `fast.kernels`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from fpn_det.fast.cpu.norm import Normalise, has_narrow_groups
 from fpn_det.fast.cpu.pool import empty_planes, has_room
 from fpn_det.fast.cpu.taps import SumTaps
 from fpn_det.fast.derived import Convolution
-from fpn_det.fast.kernels import Kernels
+from fpn_det.fast.kernels import TORCH, KernelError, Kernels
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.taps import Taps
 from fpn_det.models.losses import FocalLoss
@@ -26,14 +27,31 @@ from fpn_det.structures import Images, Targets
 BAND_PIXELS, FEWEST_ROWS = 160_000, 24
 MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def or_torch(method: Method) -> Method:
+    """A kernel is compiled at its first call. If that fails, torch takes the call."""
+
+    @wraps(method)
+    def attempt(self: Kernels, *arguments: Any) -> Any:
+        try:
+            return method(self, *arguments)
+        except KernelError:
+            return getattr(TORCH, method.__name__)(*arguments)
+
+    return cast(Method, attempt)
+
 
 class CpuKernels(Kernels):
+    @or_torch
     def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
         if (algorithm := choose(layer, x.shape)) is None:
             return super().convolve(x, layer, addend, relu)
         filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
         return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, algorithm, filters)
 
+    @or_torch
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
         outputs, inputs = weight.shape
         if outputs % MULTIPLE or inputs % MULTIPLE:
@@ -42,6 +60,7 @@ class CpuKernels(Kernels):
         y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
         return y.view(*x.shape[:-1], outputs)
 
+    @or_torch
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         in_vectors = all(
             1 in part.stride()[-2:] and part.shape[-2] % MULTIPLE == part.shape[-1] % MULTIPLE == 0
@@ -71,6 +90,7 @@ class CpuKernels(Kernels):
     def keep(self, x: Tensor) -> Tensor:
         return keep(x)
 
+    @or_torch
     def sum_taps(self, pyramid: Sequence[Tensor], level: Tensor, rows: Taps, columns: Taps) -> Tensor:
         if pyramid[0].shape[1] % MULTIPLE:
             return super().sum_taps(pyramid, level, rows, columns)
@@ -79,9 +99,11 @@ class CpuKernels(Kernels):
         taps = tuple(part.flatten(0, 1) for part in (level, image, *axes))
         return SumTaps.apply(taps, *pyramid).unflatten(0, level.shape)
 
+    @or_torch
     def overlaps(self, matcher: Matcher, boxes: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         return box_kernels.overlaps(boxes, targets.boxes, targets.valid, matcher.keep_best)
 
+    @or_torch
     def survivors(self, nms: NMS, boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, cap: int) -> Tensor:
         return box_kernels.survivors(boxes, groups, order, counts, nms.iou, cap)
 

@@ -53,10 +53,22 @@ class Pool:
         """Whether so little was in use, when memory was last taken, that some more is of no concern."""
         return self.used < ROOM
 
+    def trim(self) -> None:
+        """Hand the pages that no tensor uses back to the system."""
+        with self.lock:
+            self._collect()
+            for region, start, end in self.free:
+                first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+                if first < last:
+                    self.regions[region].madvise(mmap.MADV_DONTNEED, first, last - first)
+
+    def _collect(self) -> None:
+        while self.returned:
+            self._release(*self.lent.pop(id(self.returned.popleft()))[1])
+
     def _take(self, size: int) -> Block:
         with self.lock:
-            while self.returned:
-                self._release(*self.lent.pop(id(self.returned.popleft()))[1])
+            self._collect()
             self.used += size
             holes = [(end - start, i) for i, (_, start, end) in enumerate(self.free) if end - start >= size]
             fits = min(holes)[1] if holes else len(self.free)
@@ -89,7 +101,7 @@ def _new_region(size: int) -> mmap.mmap:
 
 
 _pool = Pool()
-empty, has_room = _pool.empty, _pool.has_room
+empty, has_room, trim = _pool.empty, _pool.has_room, _pool.trim
 
 
 def empty_planes(like: Tensor, *shape: int) -> Tensor:

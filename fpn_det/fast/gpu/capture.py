@@ -12,7 +12,10 @@ from torch import nn
 
 from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.gpu import support
+from fpn_det.fast.guard import is_unedited, is_watched
+from fpn_det.fast.heads import FastRoIAlign
 from fpn_det.fast.masks import FastMaskRCNN, mixes_rois
+from fpn_det.fast.originals import any_edited
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Batch, Masks, Targets
 
@@ -32,19 +35,30 @@ def can_capture(model: nn.Module, device: torch.device, dtype: torch.dtype) -> b
 
 def obstacle(model: nn.Module) -> str | None:
     """A graph repeats the kernels of one call. It would skip any Python that decides something anew at each call."""
+    if name := any_edited():
+        return f"a graph could skip the Python code of `{name}`, which has been edited"
     for module in model.modules():
         kind = type(module)
         if not kind.__module__.startswith(KNOWN):
             return f"a graph could skip the Python code of {kind.__name__}"
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module):
+        if is_watched(module):
             return f"a graph would skip the hook on a {kind.__name__}"
-        if kind is PyramidRoIAlign:
+        if isinstance(module, PyramidRoIAlign) and not module.sampling_ratio:
             return "model.roi.sampling_ratio=0 waits for the host"
         if isinstance(module, nn.SyncBatchNorm):
             return "BatchNorm takes its statistics over several processes"
         if isinstance(module, FastMaskRCNN) and mixes_rois(module.mask_head):
             return "the mask head's BatchNorm must not see padding"
     return None
+
+
+def pools_by_torchvision(model: nn.Module) -> bool:
+    """Its RoIAlign adds gradients in no fixed order. Asked for one, it would start torch's compiler."""
+    pools = (module for module in model.modules() if isinstance(module, PyramidRoIAlign))
+    return not all(
+        type(pool) is FastRoIAlign and pool.sampling_ratio and is_unedited(pool, PyramidRoIAlign, "forward")
+        for pool in pools
+    )
 
 
 def with_room(batch: Batch) -> Batch:

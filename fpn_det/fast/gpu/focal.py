@@ -26,8 +26,9 @@ class Focal(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = torch.empty_like(ctx.saved_tensors[0])
-        _focal((blocks(gradient.numel(), BLOCK),), gradient, scale, *ctx.saved_tensors, *ctx.constants)
+        inputs = ctx.saved_tensors
+        gradient = torch.empty_like(inputs[0])
+        _focal((blocks(gradient.numel(), BLOCK),), gradient, scale, *inputs, *ctx.constants)
         return gradient, None, None, None, None
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fpn_det.errors import in_brief
 from fpn_det.fast.derived import holding
-from fpn_det.fast.gpu import support
+from fpn_det.fast.kernels import KernelError
 from fpn_det.structures import map_tensors, tensors_of
 
 log = logging.getLogger(__name__)
@@ -156,8 +156,8 @@ def with_fallback(job: Callable[[], T]) -> T:
         reason = None
         try:
             return job()
-        except support.KernelError as error:
-            support.give_up(error)
+        except KernelError:
+            pass
         except torch.OutOfMemoryError:
             if not any(owner.graphs for owner in _everyone):
                 raise

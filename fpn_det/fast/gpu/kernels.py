@@ -16,9 +16,9 @@ from fpn_det.fast.gpu.launch import as_maps
 from fpn_det.fast.gpu.matmul import matmul
 from fpn_det.fast.gpu.sharing import Share, share_of
 from fpn_det.fast.gpu.stem import fold_filters, stem
-from fpn_det.fast.gpu.support import KernelError, give_up, precision_of
+from fpn_det.fast.gpu.support import precision_of
 from fpn_det.fast.gpu.taps import SumTaps
-from fpn_det.fast.kernels import Kernels
+from fpn_det.fast.kernels import KernelError, Kernels
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.taps import Taps
 from fpn_det.models.losses import FocalLoss
@@ -54,17 +54,14 @@ class GpuKernels(Kernels):
         if left.ndim == 3:
             try:
                 return matmul(left, right)
-            except KernelError as error:  # here, because an optimiser cannot start its step again
-                give_up(error)
+            except KernelError:  # here, because an optimiser cannot start its step again
                 stop_graphs(None)
         return super().product(left, right)
 
     def stem(self, backbone: Any, images: Images, layer: Convolution) -> Tensor:
-        weight, scale, bias, pool = layer.weight, layer.scale, layer.bias, backbone.body.maxpool
-        geometry = weight.shape, layer.stride, layer.padding, pool.kernel_size, pool.stride, pool.padding
-        usual = geometry == ((64, 3, 7, 7), (2, 2), (3, 3), 3, 2, 1)
+        weight, scale, bias = layer.weight, layer.scale, layer.bias
         learns = weight.requires_grad and (torch.is_grad_enabled() or backbone.training)
-        if not usual or learns or any(side % 4 for side in images.pixels.shape[1:3]):
+        if len(weight) != 64 or learns or any(side % 4 for side in images.pixels.shape[1:3]):
             return super().stem(backbone, images, layer)
         assert scale is not None and bias is not None, "frozen BatchNorm gives both"
         dtype = precision_of(backbone.mean)

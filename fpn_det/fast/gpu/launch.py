@@ -8,7 +8,8 @@ import triton
 from torch import Tensor
 
 from fpn_det.errors import in_brief
-from fpn_det.fast.gpu.support import KernelError
+from fpn_det.fast.gpu.support import give_up
+from fpn_det.fast.kernels import KernelError
 
 
 class Kernel:
@@ -23,7 +24,8 @@ class Kernel:
             with torch.cuda.device_of(first):
                 self.function[grid](first, *arguments, **options)
         except Exception as error:  # the compiler, the assembler and the driver each have their own
-            raise KernelError(f"the kernel {self.name} failed ({in_brief(error)})") from error
+            give_up(reason := f"the kernel {self.name} failed ({in_brief(error)})")
+            raise KernelError(reason) from error
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:

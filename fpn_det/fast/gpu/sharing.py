@@ -34,8 +34,8 @@ def share_of(x: Tensor | None) -> Any:
 
 
 def rectifier_of(x: Tensor) -> Any:
-    """The convolution whose ReLU `x` came from, or None."""
-    node = x.grad_fn
+    """The convolution whose ReLU `x` came from, or None. Also None if somebody has asked to see its gradient."""
+    node = None if x.retains_grad or x._backward_hooks else x.grad_fn
     return node if getattr(node, "is_rectifier", False) else getattr(node, "rectifier", None) if share_of(x) else None
 
 

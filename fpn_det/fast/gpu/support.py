@@ -32,10 +32,6 @@ TRIAL = sys.executable, "-m", "fpn_det.fast.gpu.trial"
 TRIAL_SECONDS = 900
 
 
-class KernelError(RuntimeError):
-    """A kernel could not be compiled or launched."""
-
-
 class Verdict(msgspec.Struct, frozen=True):
     kernels: bool
     graphs: bool
@@ -86,9 +82,9 @@ def try_out(device: torch.device, *dtypes: torch.dtype) -> None:
             known[dtype] = verdict
 
 
-def give_up(error: KernelError) -> None:
+def give_up(reason: str) -> None:
     """Use torch's own operators for the rest of this process."""
-    verdict = Verdict(False, False, str(error))
+    verdict = Verdict(False, False, reason)
     _announce(verdict)
     for device in verdicts:
         verdicts[device] = dict.fromkeys(PRECISIONS, verdict)
