@@ -14,6 +14,8 @@ from fpn_det.data.inspection import Facts
 from fpn_det.data.problems import Findings, Severity
 from fpn_det.records import Id, Objects
 
+FULL_TURN = 6.29  # in radians, rounded up; a larger angle is in degrees
+
 
 def clean_name(name: str) -> str:
     """`dog` and `dog ` are one class, as are the two Unicode forms of `café`."""
@@ -41,6 +43,7 @@ class Entry:
     drawn_on: tuple[int, int] | None = None  # the size that its labels refer to, where that is not its own
     facts: Facts | None = None
     only_listed: bool = False  # a list names it, and neither its image nor its labels are there
+    exhaustive: tuple[str, ...] | None = None  # the ids of the only categories that are fully labelled, as in LVIS
 
 
 @dataclass

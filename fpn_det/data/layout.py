@@ -11,6 +11,7 @@ from fpn_det.data.finder import Finder
 from fpn_det.data.folders import Tree, named_split, plain_split, surroundings
 from fpn_det.data.formats import coco, voc, yolo
 from fpn_det.data.formats.pairing import Pairs
+from fpn_det.data.formats.yolo_rows import RowReader
 from fpn_det.data.parsing import peek
 from fpn_det.data.problems import Findings
 from fpn_det.errors import UserError
@@ -43,6 +44,7 @@ class _Search:
 
     def __init__(self, settings: DataSettings, need_images: bool, masks: bool, findings: Findings) -> None:
         self.settings, self.need_images, self.masks, self.findings = settings, need_images, masks, findings
+        self.yolo_rows = RowReader(settings.yolo_rows)
         self.tree = tree = cache(Tree)
         self.images = cache(
             lambda folder, stands_for=None: Finder(tree(folder), tree(folder).files("image"), stands_for)
@@ -79,7 +81,7 @@ class _Search:
         if format == "voc":
             return format, voc.discover(voc.pair_up(tree, files, images()), self.findings)
         names = yolo.find_names(tree, None if root.is_dir() else root)
-        return format, yolo.discover(Pairs(tree, files, images()), names, self.masks, self.findings)
+        return format, yolo.discover(Pairs(tree, files, images()), names, self.yolo_rows, self.masks, self.findings)
 
     def explicit(self, split: str, path: Path, folder: Path | None, root: Path | None) -> tuple[str, Reader]:
         """Read all of a COCO file or a folder of label files, or what a list names, as one split."""
@@ -104,7 +106,7 @@ class _Search:
         if format == "voc":
             return format, partial(voc.read, members, tree)
         names = yolo.find_names(tree) or yolo.find_names(self.tree(around))
-        return format, partial(yolo.read, members, tree, names, self.masks)
+        return format, yolo.reader(members, tree, names, self.yolo_rows, self.masks)
 
 
 def find_layout(

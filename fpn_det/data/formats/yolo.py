@@ -4,28 +4,27 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from fpn_det.data.checks import MANY
-from fpn_det.data.draft import Category, Draft, Reader, clean_name, make_objects
+from fpn_det.data.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
 from fpn_det.data.finder import Finder, base_name, shared_start
 from fpn_det.data.folders import Tree, by_folder, canonical, named_split, plain_split, surroundings
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
-from fpn_det.data.parsing import MAX_LABEL_BYTES, MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml, to_number
+from fpn_det.data.formats.yolo_rows import RowReader, label_lines
+from fpn_det.data.inspection import inspect_images
+from fpn_det.data.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml
 from fpn_det.data.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.progress import track
 
 NAMES_FILE = re.compile(r"_?(classes|labels|names|class_?names)\.txt|.*\.(names|labels)|.*\.ya?ml", re.IGNORECASE)
 _ROW = re.compile(rb"^\s*\d[\d.,+\-e]*([ \t]+[\d.,+\-e]+){4}", re.IGNORECASE | re.MULTILINE)
-MAX_CLASSES = 100_000
-POSE_SAMPLE = 100  # label files by which pose rows are told from polygons
 
 
 class Names(NamedTuple):
@@ -103,7 +102,9 @@ def _nearest(candidates: Sequence[Names], folder: str) -> Names | None:
     return best
 
 
-def discover(pairs: Pairs, names: Sequence[Names], masks: bool, findings: Findings) -> dict[str, Reader]:
+def discover(
+    pairs: Pairs, names: Sequence[Names], rows: RowReader, masks: bool, findings: Findings
+) -> dict[str, Reader]:
     top = Path(pairs.tree.top)
     own = (item for item in names if Path(item.file).is_relative_to(top) or _as_written("", item) == top)
     described = [item for item in own if any(map(plain_split, item.settings))]
@@ -113,7 +114,13 @@ def discover(pairs: Pairs, names: Sequence[Names], masks: bool, findings: Findin
             raise UserError(f"{described[0].file} and {item.file} give different splits. Choose with data.root=FILE.")
     declared = readings[0] if readings and readings[0] else merge_lists(pairs.by_split_list(findings).values())
     splits = assign_splits(pairs, declared, findings)
-    return {split: partial(read, members, pairs.tree, names, masks) for split, members in splits.items()}
+    return {split: reader(members, pairs.tree, names, rows, masks) for split, members in splits.items()}
+
+
+def reader(pairs: Sequence[Pair], tree: Tree, names: Sequence[Names], rows: RowReader, masks: bool) -> Reader:
+    """The split's rows count towards the one reading of `rows`, whether or not it is then read."""
+    rows.include((pair.label for pair in pairs if pair.label), (item.settings.get("kpt_shape") for item in names))
+    return partial(_read, pairs, tree, names, rows, masks)
 
 
 def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str, list[Pair]]:
@@ -178,7 +185,14 @@ def _resolve(written: str, names: Names, top: Path) -> Path | None:
     return next((path for path in paths if path.is_relative_to(top) and os.path.exists(path)), None)  # noqa: PTH110
 
 
-def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], masks: bool, findings: Findings) -> Draft:
+def _read(
+    pairs: Sequence[Pair],
+    tree: Tree,
+    candidates: Sequence[Names],
+    row_reader: RowReader,
+    masks: bool,
+    findings: Findings,
+) -> Draft:
     for pair in pairs:
         if pair.label and not pair.image:
             what = f"there is no image of this name in {', '.join(pair.tried[:3])}"
@@ -200,26 +214,19 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], masks: 
             findings.add("warning", "no_class_names", folder, "no data.yaml or classes.txt was found", action)
         return names
 
-    poses = not any("kpt_shape" in names.settings for names in candidates) and _look_like_poses(pairs)
-    if poses:
-        what = "the rows look like boxes followed by keypoints, though no YAML file has `kpt_shape`"
-        findings.add("warning", "pose_rows", tree.top, what, "Only the boxes are read. Add kpt_shape to confirm it.")
-
     rows, polygons = [], []
     for owner, pair in enumerate(track(pairs, "Reading labels")):
         if not pair.label:
             continue
         names = names_for(pair.label.rpartition(os.sep)[0])
         try:
-            lines = read_lines(pair.label, MAX_LABEL_BYTES)
+            lines = label_lines(pair.label)
         except Unreadable as error:
             findings.add("error", "unreadable_file", error.path, error.reason, error.cure)
             continue
-        for number, line in enumerate(lines, 1):
-            if not line or line.startswith("#"):
-                continue
+        for number, line in lines:
             try:
-                index, box, polygon = _read_row(line, poses or bool(names and "kpt_shape" in names.settings))
+                index, shape = row_reader.read(line)
             except ValueError as error:
                 findings.add("error", "bad_record", pair.label, str(error), Unreadable.cure, f"line {number}")
                 continue
@@ -228,50 +235,34 @@ def read(pairs: Sequence[Pair], tree: Tree, candidates: Sequence[Names], masks: 
                 action = "Correct the number, or add the class."
                 findings.add("error", "unknown_category", pair.label, what, action, f"line {number}")
                 continue
-            rows.append((owner, number, Category(names.by_index[index] if names else str(index), index), box))
+            category = Category(names.by_index[index] if names else str(index), index)
+            rows.append((owner, number, category, shape.box, shape.degrees))
             if masks:
-                polygons.append(msgspec.json.encode(polygon))
+                polygons.append(msgspec.json.encode(shape.polygon))
 
-    owners, marks, kinds, boxes = zip(*rows, strict=True) if rows else [()] * 4
+    owners, marks, kinds, boxes, degrees = zip(*rows, strict=True) if rows else [()] * 5
     for category in sorted(set(kinds), key=lambda category: category.id):
         categories.setdefault(category, len(categories))
     objects = make_objects(boxes, [categories[kind] for kind in kinds])
     columns = np.array(owners, np.int64), np.array(marks)
     draft = Draft(tree.top, make_entries(pairs), list(categories), objects, *columns, "line", True, bool(candidates))
     draft.segmentations = np.array(polygons, object) if masks else None
+    if any(degrees):
+        _enclose_turned(draft, np.array(degrees), findings)
+    if row_reader.guessed_poses:
+        what = "the rows are boxes followed by keypoints, though no YAML file has `kpt_shape`"
+        findings.add("note", "pose_rows", tree.top, what, "Only the boxes are read.")
     return draft
 
 
-def _look_like_poses(pairs: Sequence[Pair]) -> bool:
-    """Whether the rows are all a box and the same number of keypoints, each `x y` or `x y visibility`."""
-    labels = [pair.label for pair in pairs if pair.label]
-    rows = []
-    for label in labels[:: len(labels) // POSE_SAMPLE + 1]:
-        with suppress(Unreadable, ValueError):  # reported when the file is read
-            rows += [list(map(to_number, line.split()))[1:] for line in read_lines(label, MAX_LABEL_BYTES) if line]
-    if len({len(row) for row in rows}) != 1 or len(rows[0]) < 6:
-        return False
-    centres, sides, rest = np.hsplit(np.array(rows), [2, 4])
-    if rest.shape[1] % 3 == 0 and np.isin(flags := rest[:, 2::3], (0, 1, 2)).all():
-        return bool((flags == 2).any() or len(rows) >= MANY)  # a polygon on the image's edge has zeros and ones too
-    if rest.shape[1] % 2 or len(rows) < MANY:
-        return False
-    # Keypoints lie in their box, or at 0 0 if unseen. A polygon's second point, read as sides, lies among the others.
-    points = np.hstack([sides, rest]).reshape(len(rows), -1, 2)
-    inside = (abs(points - centres[:, None]) <= 0.55 * sides[:, None]).all(2) | (points == 0).all(2)
-    fitting = abs(centres - 0.5) + sides / 2 <= 0.52
-    return bool(fitting.mean() > 0.95 and inside[:, 1:].mean() > 0.9 and inside[:, 0].mean() < 0.5)
-
-
-def _read_row(line: str, keypoints: bool) -> tuple[int, tuple[float, ...], list[float]]:
-    """The class, the box, and the polygon if there is one."""
-    index, *values = map(to_number, line.split())
-    if not (index.is_integer() and 0 <= index < MAX_CLASSES):
-        raise ValueError(f"the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {index:g}")
-    if len(values) in (4, 5) or (keypoints and len(values) > 4):  # a fifth value is a score or a track
-        x, y, width, height = values[:4]
-        return int(index), (x - width / 2, y - height / 2, x + width / 2, y + height / 2), []
-    if len(values) < 6 or len(values) % 2:
-        raise ValueError(f"{len(values) + 1} values make neither `class x y w h` nor a polygon")
-    points = np.reshape(values, (-1, 2))
-    return int(index), (*points.min(0), *points.max(0)), values
+def _enclose_turned(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
+    """A box turns in pixels, so the one around it depends on its image's shape."""
+    owners = [owner for owner in np.unique(draft.owners[degrees != 0]).tolist() if draft.entries[owner].path]
+    sizes = np.ones((len(draft.entries), 4))
+    images = inspect_images([str(draft.entries[owner].path) for owner in owners], "Measuring images")
+    for owner, facts in zip(owners, images, strict=True):
+        if not facts.fault:
+            sizes[owner] = [facts.width, facts.height] * 2
+    draft.objects.boxes[:] *= sizes[draft.owners]
+    enclose_rotated(draft, degrees, findings)
+    draft.objects.boxes[:] /= sizes[draft.owners]
