@@ -21,7 +21,7 @@ def draw_masks(draft: Draft, required: bool, findings: Findings) -> None:
         entry = draft.entries[draft.owners[row]]
         size = entry.height, entry.width
         try:
-            if rle := to_rle(text, size, entry.drawn_on):
+            if rle := to_rle(text, size, entry.drawn_on, draft.objects.areas[row]):
                 rles[row], extents[row] = rle, hotcoco.mask.toBbox({"size": list(size), "counts": rle})
         except ValueError as error:
             faults[row] = str(error)

@@ -1,19 +1,22 @@
 """COCO's `segmentation` field, in a data set or a results file: polygons or RLE. What is unsound raises ValueError."""
 
 from itertools import chain
+from typing import Any
 
 import hotcoco
 import msgspec
 import numpy as np
 
 from fpn_det.data.patches import resize_patch
-from fpn_det.ops.rle import decode, encode
+from fpn_det.ops.rle import decode, encode, invert
 
 Size = tuple[int, int]  # height and width
 Text = bytes | msgspec.Raw  # the field's JSON, kept unparsed until it is needed
+Mask = dict[str, Any]  # an RLE with its size, as the COCO libraries take it
 
 LARGEST_IMAGE = 2**32 - 1  # pixels; the scorers count them in 32 bits
 FARTHEST = 10  # image sides by which a point may lie outside, as drawing takes time for the whole outline
+NESTED = 0.9  # the share of a hole inside its polygon; where their edges touch, each is rounded to pixels by itself
 
 
 class Rle(msgspec.Struct, gc=False):
@@ -58,8 +61,11 @@ def enclosing_box(text: Text) -> tuple[float, ...] | None:
     return (*points.min(0).tolist(), *np.ptp(points, axis=0).tolist())
 
 
-def to_rle(text: Text, size: Size, drawn_on: Size | None = None) -> bytes:
-    """The mask on an image of this size, or b"" if there is none. It may have been `drawn_on` another size."""
+def to_rle(text: Text, size: Size, drawn_on: Size | None = None, area: float = 0) -> bytes:
+    """The mask on an image of this size, or b"" if there is none. It may have been `drawn_on` another size.
+
+    `area` is the annotated one, in pixels of `size`. It tells a hole from a part.
+    """
     value, (height, width) = parse(text), size
     if not value:
         return b""
@@ -76,7 +82,31 @@ def to_rle(text: Text, size: Size, drawn_on: Size | None = None) -> bytes:
         value = [(np.reshape(part, (-1, 2)) * scale).ravel().tolist() for part in value]
     if not all(np.abs(part).max() <= FARTHEST * max(size) for part in value):
         raise ValueError("its polygon has a point that is no number, or lies very far outside the image")
-    return bytes(hotcoco.mask.merge(hotcoco.mask.frPyObjects(value, height, width))["counts"])
+    parts = hotcoco.mask.frPyObjects(value, height, width)
+    mask = hotcoco.mask.merge(parts)
+    # COCO has no sign for a hole, and pycocotools fills it. Only an area that leaves it out shows that one was meant.
+    if len(parts) > 1 and 0 < area < (filled := _area(mask)) < sum(map(_area, parts)):
+        pierced = _with_holes(parts, size)
+        if abs(area - _area(pierced)) < (filled - _area(pierced)) / 2:
+            mask = pierced
+    return bytes(mask["counts"])
+
+
+def _with_holes(parts: list[Mask], size: Size) -> Mask:
+    """A polygon that lies within what the larger ones cover is a hole. One within a hole is an island."""
+    mask, *smaller = sorted(parts, key=_area, reverse=True)
+    for part in smaller:
+        shared = _area(hotcoco.mask.merge([mask, part], intersect=True))
+        if NESTED * _area(part) <= shared < _area(mask):
+            outside = {"size": list(size), "counts": invert(bytes(part["counts"]), *size)}
+            mask = hotcoco.mask.merge([mask, outside], intersect=True)
+        else:
+            mask = hotcoco.mask.merge([mask, part])
+    return mask
+
+
+def _area(mask: Mask) -> int:
+    return int(hotcoco.mask.area(mask))
 
 
 def _compressed(rle: Rle) -> bytes:

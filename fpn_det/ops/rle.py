@@ -37,8 +37,7 @@ def encode(patch: Patch, height: int, width: int) -> bytes:
     edges, repeats = np.unique((columns + patch.left) * height + rows + patch.top, return_counts=True)
     # A run that reaches the foot of one column may go on at the head of the next.
     edges = edges[(repeats == 1) & (edges < height * width)]
-    counts = np.diff(edges, prepend=0, append=height * width).tolist()
-    return bytes(hotcoco.mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"])
+    return _compress(np.diff(edges, prepend=0, append=height * width).tolist(), height, width)
 
 
 def decode(rle: bytes, height: int) -> Patch:
@@ -57,6 +56,16 @@ def decode(rle: bytes, height: int) -> Patch:
     counts = np.diff(np.column_stack([starts, ends]).ravel(), prepend=0, append=(right - left) * (bottom - top))
     pixels = (np.arange(len(counts)) % 2).astype(np.uint8).repeat(counts).reshape(right - left, bottom - top)
     return Patch(np.ascontiguousarray(pixels.T), int(left), int(top))
+
+
+def invert(rle: bytes, height: int, width: int) -> bytes:
+    """The RLE of all the other pixels."""
+    counts = _counts(rle).tolist()
+    return _compress([0, *counts] if counts[0] else counts[1:], height, width)
+
+
+def _compress(counts: list[int], height: int, width: int) -> bytes:
+    return bytes(hotcoco.mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)["counts"])
 
 
 def _counts(rle: bytes) -> NDArray[np.int64]:

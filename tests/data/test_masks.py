@@ -189,3 +189,29 @@ def test_poses_are_told_from_polygons_without_kpt_shape(tmp_path, visibility, se
     np.testing.assert_allclose(dataset.splits["train"].objects.boxes, expected)
     assert problems(dataset, "pose_rows")
     assert not problems(load(yolo_rows(tmp_path, np.reshape(points, (12, 8)).tolist())), "pose_rows")
+
+
+HOLE = [8, 10, 16, 10, 16, 26, 8, 26]
+ISLAND = [10, 14, 14, 14, 14, 18, 10, 18]
+
+
+@pytest.mark.parametrize("error", [0, -9, 9])
+@pytest.mark.parametrize("parts", [[SQUARE, HOLE], [HOLE, SQUARE], [ISLAND, SQUARE, HOLE]])
+def test_a_polygon_inside_another_is_a_hole_where_the_area_leaves_it_out(tmp_path, parts, error):
+    ring = FILLED.copy()
+    ring[10:26, 8:16] = 0
+    ring[14:18, 10:14] = ISLAND in parts
+    root = with_fields(tmp_path, {"segmentation": parts, "area": int(ring.sum()) + error})
+    assert np.array_equal(bitmaps(load(root)), [ring])
+
+
+@pytest.mark.parametrize("area", [None, 0, 0.08, 384, 384 + 128])
+def test_any_other_area_leaves_it_filled(tmp_path, area):
+    assert np.array_equal(
+        bitmaps(load(with_fields(tmp_path, {"segmentation": [SQUARE, HOLE], "area": area}))), [FILLED]
+    )
+
+
+def test_parts_that_only_overlap_make_no_hole(tmp_path):
+    halves = [[4, 6, 20, 6, 20, 22, 4, 22], [4, 14, 20, 14, 20, 30, 4, 30]]
+    assert np.array_equal(bitmaps(load(with_fields(tmp_path, {"segmentation": halves, "area": 256}))), [FILLED])
