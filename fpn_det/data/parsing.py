@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-from xml.etree import ElementTree
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 import yaml
+from lxml import etree
 
 from fpn_det.errors import UserError
 
 Value = TypeVar("Value")
+Element: TypeAlias = etree._Element
 
 MB = 2**20
 MAX_JSON_BYTES = 8192 * MB
@@ -48,7 +49,7 @@ def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
         raise Unreadable(path, "it does not fit in memory") from None
     except msgspec.ValidationError as error:
         raise Unreadable(path, f"its structure is not the expected one ({error})") from None
-    except (ValueError, LookupError, msgspec.DecodeError, ElementTree.ParseError, yaml.YAMLError) as error:
+    except (ValueError, LookupError, msgspec.DecodeError, etree.XMLSyntaxError, yaml.YAMLError) as error:
         raise Unreadable(path, f"it is not valid {language} ({' '.join(str(error).split())})") from None
 
 
@@ -81,14 +82,14 @@ def read_yaml(path: str | Path) -> Any:
         return yaml.load(_text(path), yaml.BaseLoader)
 
 
-class _WithoutDoctype(ElementTree.TreeBuilder):
-    def doctype(self, *_: object) -> None:
-        raise ValueError("a DOCTYPE is refused, because its entities can expand without bound")
-
-
-def read_xml(path: str | Path) -> ElementTree.Element:
+def read_xml(path: str | Path) -> Element:
+    """lxml reads any encoding that a file declares, where the standard parser refuses those of several bytes."""
     with _reading(path, MAX_LABEL_BYTES, "XML, in UTF-8 or the encoding that it declares"):
-        return ElementTree.fromstring(Path(path).read_bytes(), ElementTree.XMLParser(target=_WithoutDoctype()))
+        data = Path(path).read_bytes()
+        if b"<!DOCTYPE" in data.replace(b"\0", b""):
+            raise ValueError("a DOCTYPE is refused, because its entities can expand without bound")
+        parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+        return etree.fromstring(data, parser)
 
 
 def peek(path: str, size: int) -> bytes:

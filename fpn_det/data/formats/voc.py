@@ -1,22 +1,40 @@
 """Pascal VOC: one XML file for each image."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from typing import NamedTuple
 
 import numpy as np
 
-from fpn_det.data.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
 from fpn_det.data.finder import Finder
 from fpn_det.data.folders import Tree
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
-from fpn_det.data.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_xml, to_flag, to_number, to_side
+from fpn_det.data.parsing import (
+    MAX_NAMES_BYTES,
+    Element,
+    Unreadable,
+    peek,
+    read_lines,
+    read_xml,
+    to_flag,
+    to_number,
+    to_side,
+)
 from fpn_det.data.problems import Findings
 from fpn_det.progress import track
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+OUTLINES = ("robndbox", "polygon", "bndbox")  # the elements in which tools put an object's points
+
+
+class _Box(NamedTuple):
+    corners: list[float]
+    from_one: bool = True  # VOC counts pixels from 1 and includes both ends
+    angle: float = 0  # of a `robndbox`
 
 
 def find_files(tree: Tree, images: Finder) -> list[str]:
@@ -86,15 +104,18 @@ def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
             except ValueError as error:
                 findings.add("error", "bad_record", entry.file, str(error), Unreadable.cure, f"object {number}")
 
-    owners, marks, names, corners, difficult, turns = zip(*rows, strict=True) if rows else [()] * 6
+    owners, marks, names, boxes, difficult, turns = zip(*rows, strict=True) if rows else [()] * 6
     label_of = {name: label for label, name in enumerate(dict.fromkeys([*_declared_names(tree), *sorted(set(names))]))}
-    objects = make_objects(corners, [label_of[name] for name in names], difficult=difficult)
-    # VOC counts pixels from 1 and includes both ends. Tools that count from 0 write a 0.
-    objects.boxes[:, :2] = (objects.boxes[:, :2] - 1).clip(0)
+    objects = make_objects([box.corners for box in boxes], [label_of[name] for name in names], difficult=difficult)
+    from_one = np.array([box.from_one for box in boxes], np.bool_)
+    objects.boxes[from_one, :2] = (objects.boxes[from_one, :2] - 1).clip(0)  # tools that count from 0 write a 0
     categories = [Category(name, None) for name in label_of]
     columns = np.array(owners, np.int64), np.array(marks)
     draft = Draft(tree.top, entries, categories, objects, *columns, "object", lists_categories=False)
-    enclose_rotated(draft, np.array(turns, np.float64), findings)
+    # roLabelImg writes radians. Some converters write degrees, which show by their size.
+    angles = np.array([box.angle for box in boxes], np.float64)
+    degrees = angles if (abs(angles) > FULL_TURN).any() else np.degrees(angles)
+    enclose_rotated(draft, np.where(from_one, np.array(turns, np.float64), degrees), findings)
     return draft
 
 
@@ -105,14 +126,35 @@ def _read_annotation(file: str) -> Element:
     return root
 
 
-def _read_object(element: Element) -> tuple[str, list[float], bool, float]:
+def _read_object(element: Element) -> tuple[str, _Box, bool, float]:
     name = clean_name(element.findtext("name", ""))
     if not name:
         raise ValueError("it has no <name>")
-    box = element.find("bndbox")
-    corners = [to_number(None if box is None else box.findtext(corner)) for corner in CORNERS]
     attributes = {item.findtext("name"): item.findtext("value") for item in element.findall("attributes/attribute")}
-    return name, corners, to_flag(element.findtext("difficult")), to_number(attributes.get("rotation"))
+    return name, _read_box(element), to_flag(element.findtext("difficult")), to_number(attributes.get("rotation"))
+
+
+def _read_box(element: Element) -> _Box:
+    """The upright box if there is one, else a turned box, else the box around a list of points."""
+    corners = _numbers(element.find("bndbox"), CORNERS)
+    if not any(map(math.isnan, corners)):
+        return _Box(corners)
+    x, y, width, height, angle = _numbers(element.find("robndbox"), ("cx", "cy", "w", "h", "angle"))
+    if not math.isnan(x + y + width + height):
+        if not math.isfinite(angle):
+            raise ValueError("its <robndbox> has no <angle>")
+        return _Box([x - width / 2, y - height / 2, x + width / 2, y + height / 2], False, angle)
+    for outline in element.iterchildren(*OUTLINES):
+        # Points go by many names: x1, x_left_top, or an x in each pt.
+        xs, ys = ([to_number(item.text) for item in outline.iter("*") if item.tag[:1] == axis] for axis in "xy")
+        if len(xs) == len(ys) >= 3:
+            return _Box([*np.min([xs, ys], 1), *np.max([xs, ys], 1)], False)
+    return _Box(corners)
+
+
+def _numbers(parent: Element | None, tags: Sequence[str]) -> list[float]:
+    texts = {} if parent is None else {child.tag: child.text for child in reversed(parent)}
+    return [to_number(texts.get(tag)) for tag in tags]
 
 
 def _declared_names(tree: Tree) -> list[str]:
