@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Id = int | str
 
 COCO_DETECTION_CAP = 100
+LVIS_DETECTION_CAP = 300
 
 
 def detection_cap(most_objects: int) -> int:
@@ -104,6 +105,17 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Federated:
+    """The classes that are fully labelled in each image, where that is not all of them, as in LVIS.
+
+    It goes by the images' ids, so that it holds for any selection of them.
+    """
+
+    ids: NDArray[np.str_]  # [I] the images that it speaks of, sorted
+    exhaustive: NDArray[np.int64]  # [P, 2] a place in `ids`, and a label
+
+
+@dataclass(frozen=True)
 class Split:
     """A sequence of records, held in columns: forked loader workers share arrays but would copy Python objects."""
 
@@ -117,6 +129,7 @@ class Split:
     objects: Objects
     # The label of each category that the files have, by its id as text. -1: it is not among the classes.
     category_labels: dict[str, int] = field(default_factory=dict)
+    federated: Federated | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -151,6 +164,8 @@ class Split:
 
     @property
     def detection_cap(self) -> int:
+        if self.federated:
+            return LVIS_DETECTION_CAP
         return detection_cap(int(np.diff(self.starts).max(initial=0)))
 
 

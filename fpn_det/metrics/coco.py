@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.metrics.boxes import to_xywh
+from fpn_det.metrics.federated import as_coco
 from fpn_det.records import Predictions, Rles, Split
 from fpn_det.schema.evaluation import Scorer
 
@@ -22,6 +23,8 @@ Columns = dict[str, NDArray[Any]]
 
 def coco_figures(split: Split, predictions: Predictions, cap: int, scorer: Scorer, masks: bool = False) -> Figures:
     """The 12 figures of the boxes or of the `masks`, each [classes], with NaN where there is no ground truth."""
+    if split.federated:
+        split, predictions = as_coco(split, predictions, cap, masks)
     # Ids start at 1, because 0 means "unmatched" to the scorers. Their order, which breaks ties in score, is kept.
     image_ids = split.ids.argsort().argsort() + 1
     objects = split.objects

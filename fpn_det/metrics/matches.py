@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from fpn_det.metrics.federated import is_among_best, is_unverified
 from fpn_det.metrics.pairs import Rows, overlapping, places, run_starts, select
 from fpn_det.metrics.truth import count_objects, is_required
 from fpn_det.metrics.voc import match_voc
@@ -28,7 +29,9 @@ class Matches:
     found: Predictions  # class by class, and best first in each
     claimed: Rows  # [N] the object that each finds at IoU 0.5, or -1
     hit: Flags  # [IoUs, N]; the VOC protocols have one IoU
-    excused: Flags  # [IoUs, N] on a crowd or a difficult object: neither right nor wrong
+    excused: (
+        Flags  # [IoUs, N] on a crowd or a difficult object, or of a class not fully labelled: neither right nor wrong
+    )
     scored: Flags  # [N] within the protocol's cap, and so part of AP
 
     @cached_property
@@ -60,10 +63,14 @@ def match(split: Split, predictions: Predictions, protocol: str, cap: int | None
         return Matches(split, protocol, found, claimed, claimed[None] >= 0, excused[None], scored)
 
     groups = found.labels * len(split) + found.images
-    if cap:
+    if cap and split.federated:
+        scored = is_among_best(predictions, cap)[order]
+    elif cap:
         crowded = np.bincount(found.images)[found.images] > cap
         scored[crowded] = places(groups[crowded]) < cap
-    return Matches(split, protocol, found, *_match_coco(split, found, groups), scored)
+    claimed, hit, excused = _match_coco(split, found, groups)
+    excused |= ~hit & is_unverified(split, found)
+    return Matches(split, protocol, found, claimed, hit, excused, scored)
 
 
 def _runs(labels: Rows, classes: int) -> list[slice]:

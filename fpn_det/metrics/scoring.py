@@ -23,6 +23,8 @@ def score(split: Split, predictions: Predictions, settings: EvalSettings) -> Met
         figures = {"AP50": voc_ap(split, predictions, eleven_points=settings.protocol == "voc07")}
 
     about = {"protocol": settings.protocol, "max_detections": cap, "split": split.name, "images": len(split)}
+    if split.federated:
+        about["federated"] = True
     metrics = _overall(figures) | about | {"per_class": _per_class(figures, split)}
     if predictions.masks is None:
         return metrics

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.metrics.boxes import Boxes, overlaps
+from fpn_det.metrics.federated import is_unverified
 from fpn_det.metrics.pairs import select
 from fpn_det.metrics.truth import count_objects
 from fpn_det.records import Objects, Predictions, Split
@@ -32,7 +33,7 @@ def match_voc(split: Split, ranked: Predictions, iou: float) -> tuple[NDArray[np
         if len(rows) and first < end:
             own, ignored[rows] = _match(ranked.boxes[rows], ranked.labels[rows], split.objects[first:end], iou)
             claimed[rows] = np.where(own < 0, -1, first + own)
-    return claimed, ignored
+    return claimed, ignored | ((claimed < 0) & is_unverified(split, ranked))
 
 
 def _match(

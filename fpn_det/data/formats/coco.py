@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -41,6 +42,8 @@ class _Image(msgspec.Struct, gc=False):
     path: Any = None  # where the image was: `predict` and COCO Annotator write it
     height: Number = None
     width: Number = None
+    neg_category_ids: tuple[Key, ...] | None = None  # LVIS: looked for, and absent
+    not_exhaustive_category_ids: tuple[Key, ...] | None = None  # LVIS: present, and not all labelled
 
 
 class _Attributes(msgspec.Struct, gc=False):
@@ -139,11 +142,32 @@ def read(file: str, images: Callable[[], Finder] | None, split: str | None, mask
         entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
     categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
     draft = _read_objects(file, content.annotations, entries, categories, masks, findings)
+    _mark_exhaustive(draft, content.images, findings)
     homes = [image.path for image in content.images]
     del content  # what is built from here on can reuse its memory
     if images:
         _locate(entries, homes, file, images(), split, findings)
     return draft
+
+
+def _mark_exhaustive(draft: Draft, images: list[_Image], findings: Findings) -> None:
+    """In LVIS, only some categories were looked for in each image."""
+    if all(image.neg_category_ids is None and not image.not_exhaustive_category_ids for image in images):
+        return
+    ids = [str(category.id) for category in draft.categories]
+    present = defaultdict(set)
+    for owner, label in zip(draft.owners.tolist(), draft.objects.labels.tolist(), strict=True):
+        present[owner].add(ids[label])
+
+    def as_text(keys: tuple[Key, ...] | None) -> set[str]:
+        return {sys.intern(str(own_id(key))) for key in keys or ()}
+
+    for owner, (entry, image) in enumerate(zip(draft.entries, images, strict=True)):
+        looked_for = set(ids) if image.neg_category_ids is None else present[owner] | as_text(image.neg_category_ids)
+        entry.exhaustive = tuple(looked_for - as_text(image.not_exhaustive_category_ids))
+    what = "its images list the categories that were looked for, as in LVIS"
+    action = "In scoring, a detection is a false alarm only where its class is fully labelled."
+    findings.add("note", "federated_labels", draft.source, what, action)
 
 
 def _box_the_masks(rows: list[_Segmented], file: str, findings: Findings) -> None:
