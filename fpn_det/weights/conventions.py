@@ -100,14 +100,8 @@ def _detectron2_style(model: Foreign) -> Style:
         mean, std = (model.weights[key].flatten().tolist() for key in ("pixel_mean", "pixel_std"))
         # ImageNet is redder than it is blue.
         return replace(STYLES["pytorch"] if mean[:1] > mean[-1:] else style, mean=mean, std=std)
-    if not comes_from_caffe(model):
-        log.warning(
-            f"{model.path} is read with detectron2's usual BGR input, but its backbone is not the usual one. "
-            "If it was trained with INPUT.FORMAT RGB and STRIDE_IN_1X1 False, add convert.style=pytorch."
-        )
+    log.info(
+        f"{model.path} does not say its style, so detectron2's usual one for its backbone is assumed: BGR input, with "
+        f"the stride on the {'1x1' if style.stride_in_1x1 else '3x3'}. The key convert.style changes it."
+    )
     return style
-
-
-def comes_from_caffe(model: Foreign) -> bool:
-    """The Caffe backbones have their BatchNorm statistics folded into the scales and shifts."""
-    return not model["backbone.body.bn1.running_mean"].any() and bool(model["backbone.body.bn1.bias"].any())

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from fpn_det.schema.conversion import ConvertSettings
-from fpn_det.weights.conventions import STYLES, Conventions, Style, comes_from_caffe
+from fpn_det.weights.conventions import STYLES, Conventions, Style
 from fpn_det.weights.foreign import Foreign
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,12 @@ def _section(parent: dict[Any, Any], name: str) -> dict[Any, Any]:
 
 def _style(model: Foreign, config: Config) -> Style:
     stated = config.find(r"model\.backbone\.style") or ("pytorch" if config.find(r"model\.type") else None)
-    style = STYLES["caffe" if stated == "caffe" or (not stated and comes_from_caffe(model)) else "pytorch"]
+    style = STYLES["caffe" if stated == "caffe" else "pytorch"]
+    if not stated:
+        log.warning(
+            f"{model.path} does not say its style, so `pytorch` is assumed, as in most of mmdetection's models. "
+            "If its config has style='caffe', add convert.style=caffe."
+        )
     for place, swaps in (r"model\.data_preprocessor\.", False), (TEST_PIPELINE, True), (r"img_norm_cfg\.", True):
         mean, std, to_rgb = (config.find(place + name) for name in ("mean", "std", "(bgr_)?to_rgb"))
         if mean and std:

@@ -211,10 +211,16 @@ def test_the_style_of_a_file_that_does_not_state_it(read, caplog):
         found = read(content, **keys)
         return found.model_settings.backbone.stride_in_1x1, round(found.model["backbone.std"][0].item())
 
-    caffe = mmdetection()
-    caffe["state_dict"]["backbone.bn1.running_mean"] = torch.zeros(64)
-    assert (style(mmdetection()), style(caffe)) == ((False, 58), (True, 1))
-    assert style(detectron2()) == (True, 1) and "convert.style=pytorch" in caplog.text
+    caplog.set_level("INFO")
+    assert style(detectron2(), classes=list("abc")) == (True, 1)
+    assert "convert.style changes it" in caplog.text
+    assert "convert.style=pytorch" not in caplog.text and "WARNING" not in caplog.text
+    # No statistic shows the style: a backbone that never trained has these means too.
+    untrained = mmdetection()
+    untrained["state_dict"]["backbone.bn1.running_mean"] = torch.zeros(64)
+    assert style(mmdetection()) == style(untrained) == (False, 58)
+    assert "`pytorch` is assumed" in caplog.text and "convert.style=caffe" in caplog.text
+    assert style(mmdetection(), style="caffe") == (True, 1)
     assert style(detectron2(), style="pytorch") == style(detectron2(backbone="resnext50_32x4d")) == (False, 58)
     saved = {"pixel_mean": torch.tensor([124.0, 116, 104]), "pixel_std": torch.tensor([7.0, 8, 9])}
     assert style(detectron2() | saved) == (False, 7)
