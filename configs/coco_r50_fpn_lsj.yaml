@@ -5,7 +5,8 @@ defaults:
   - augment: lsj
 model:
   backbone: {pretrained: false}
-input: {short_sides: [1024], test_side: 800}
+# The crop is 1,024 px, and torchvision's model then resizes it like any image.
+input: {short_sides: [800]}
 train:
   epochs: 400
   batch_size: 64
