@@ -201,7 +201,7 @@ def _poses_or_polygons(rows: Sequence[Row]) -> list[str]:
     polygons = _polygon_reading(rows)
     votes: Counter[str | None] = Counter()
     for group in by_length.values():
-        votes[_judge(np.array(group), polygons)] += len(group)
+        votes[_judge(np.unique(group, axis=0), polygons)] += len(group)  # a repeated row is no further evidence
     if votes["poses"] > votes.total() / 10:
         return ["poses", "polygons"] if votes["polygons"] else ["poses"]
     varied = max(by_length) - min(by_length) > 2
