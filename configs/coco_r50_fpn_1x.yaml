@@ -8,6 +8,7 @@ train:
   max_steps: 90000
   batch_size: 16
   size_per_image: true
+  skip_empty_images: true
   ema_decay: 0
   # The rate drops at 60,000 and 80,000 steps.
   schedule: {decay: step, drops: [0.6666666666666666, 0.8888888888888888], warmup_steps: 1000}

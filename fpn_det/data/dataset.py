@@ -11,6 +11,7 @@ from fpn_det.data.checks import check_boxes, check_counts, check_crowds
 from fpn_det.data.classes import ONE_CLASS, align_labels, choose_classes, merge_into_one, rename_categories
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
+from fpn_det.data.federated import federate
 from fpn_det.data.folders import canonical
 from fpn_det.data.generated import generate
 from fpn_det.data.layout import find_layout
@@ -151,4 +152,5 @@ def _build(name: str, draft: Draft, classes: Classes, category_labels: dict[str,
         np.concatenate([[0], np.bincount(draft.owners, minlength=len(ids)).cumsum()]),
         draft.objects[np.argsort(draft.owners, kind="stable")],
         category_labels,
+        federate(draft.entries, category_labels),
     )

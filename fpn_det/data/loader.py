@@ -50,7 +50,8 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.workers = settings.data.workers
         split = in_tiles(split, sizes)
         self.decoded = DecodedImages(split.whole) if isinstance(split, Tiles) else None
-        self.sampler = Sampler(split.sizes, train.batch_size, settings.seed)
+        drawn = np.unique(split.owners[split.teachable]) if train.skip_empty_images else None
+        self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn)
         multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
         augment = Augmenter(train.augment, settings.model.has_masks)
         self.batcher = Batcher(

@@ -22,16 +22,20 @@ class Draw(NamedTuple):
 class Sampler:
     """Shuffled batches of images of like shape. Each epoch shows every image."""
 
-    def __init__(self, sizes: NDArray[np.int64], batch_size: int, seed: int) -> None:
+    def __init__(
+        self, sizes: NDArray[np.int64], batch_size: int, seed: int, images: NDArray[np.int64] | None = None
+    ) -> None:
+        """Only `images` are drawn, if they are given."""
+        self.images = np.arange(len(sizes)) if images is None else images
         self.groups = np.round(np.log2(sizes[:, 1] / sizes[:, 0]) * GROUPS_PER_OCTAVE)
         self.batch_size = batch_size
         self.seed = seed
-        self.steps_per_epoch = -(-len(sizes) // batch_size)
+        self.steps_per_epoch = -(-len(self.images) // batch_size)
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:
         """The epoch's images: [steps, batch size]."""
         random = np.random.default_rng([self.seed, epoch])
-        images = np.resize(random.permutation(len(self.groups)), self.steps_per_epoch * self.batch_size)
+        images = np.resize(random.permutation(self.images), self.steps_per_epoch * self.batch_size)
         # A rare shape shares a batch with its nearest neighbours, so it neither waits nor is dropped.
         images = images[np.argsort(self.groups[images], kind="stable")]
         return random.permutation(images.reshape(-1, self.batch_size))

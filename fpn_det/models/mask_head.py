@@ -23,7 +23,7 @@ class MaskHead(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-        nn.init.normal_(self.masks.weight, std=width**-0.5)
+        nn.init.normal_(self.masks.weight, std=settings.predictor_std or width**-0.5)
 
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         """[R, size, size, C] and [R] -> [R, 2 size, 2 size] logits of each RoI's own class."""

@@ -53,7 +53,8 @@ def _tables(metrics: Metrics) -> str:
 
 def describe_protocol(metrics: Metrics) -> str:
     cap = metrics["max_detections"]
-    return PROTOCOLS[metrics["protocol"]] + (f", up to {cap} detections an image" if cap else "")
+    rules = " with LVIS's rules" if metrics.get("federated") else ""
+    return PROTOCOLS[metrics["protocol"]] + rules + (f", up to {cap} detections an image" if cap else "")
 
 
 def figure(value: float | None) -> str:

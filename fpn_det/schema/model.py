@@ -190,6 +190,8 @@ class MaskSettings(Section):
     """The normalisation after each of those."""
     class_agnostic: bool = False
     """One mask for all classes, so that a rare class learns it from the others."""
+    predictor_std: Positive | None = None
+    """The deviation of the last layer's first weights. Unset: 1 / sqrt(`channels`), which suits short runs."""
     paste: Literal["exact", "torchvision"] = "exact"
     """How a mask is laid over the image. `torchvision` first cuts its box to whole pixels."""
 

@@ -64,6 +64,8 @@ class TrainSettings(Section):
     """albumentations transforms, each a `name` and its arguments, applied before resizing. Group: `augment=`."""
     size_per_image: bool = False
     """Draw one of `input.short_sides` for each image, not for each step. It costs more padding."""
+    skip_empty_images: bool = False
+    """Never draw an image, or a tile, that has no object to learn, as the published recipes do."""
     eval_every_steps: Count | None = None
     """Unset: at each tenth of the run, or less often where evaluating would take over a tenth of the time."""
     patience: Count | None = None

@@ -14,7 +14,7 @@ from fpn_det.distributed import gather, on_first
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.training.folder import RunFolder
-from fpn_det.training.resume import continued_state, find_checkpoint
+from fpn_det.training.resume import continued_state, find_checkpoint, keep_recipe
 from fpn_det.training.schedule import Length
 from fpn_det.training.start import follow_init, settle
 from fpn_det.training.state import RunState
@@ -49,6 +49,7 @@ def make_plan(
     asked: Settings, chosen: Collection[str], dataset: Dataset, folder: RunFolder, device: torch.device
 ) -> Plan:
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
+    asked = keep_recipe(asked, saved) if saved else asked
     asked, init = on_first(lambda: follow_init(asked, chosen, saved))
     dataset = _keep_split(dataset, asked, saved or init)
     log.info(dataset.summary())

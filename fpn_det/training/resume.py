@@ -13,14 +13,22 @@ from fpn_det.schema.changes import describe_changes
 from fpn_det.training.folder import RunFolder
 from fpn_det.training.schedule import Length
 from fpn_det.training.state import RunState
+from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, parse, read_checkpoint
 
 log = logging.getLogger(__name__)
 
 # Where things are kept. For the data, its fingerprint decides.
-PLACES = ("output", "resume", "data.root", "data.format", "data.train.", "data.val.", "data.test.")
+PLACES = ("output", "resume", "data.root", "data.format", "data.yolo_rows", "data.train.", "data.val.", "data.test.")
 FIRST_WEIGHTS = ("init", "model.backbone.weights")  # read only at the start
 LENGTH = ("train.epochs", "train.max_steps", "train.max_minutes")
+# The presets' values in 0.1.0, and now.
+CORRECTED = {
+    "train.skip_empty_images": (False, True),
+    "input.short_sides": ([1024], [800]),
+    "input.test_side": (800, None),
+    "model.mask.predictor_std": (None, 0.001),
+}
 # How the work is done and watched, not what is learned.
 SAFE = (
     *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
@@ -45,6 +53,15 @@ def find_checkpoint(folder: RunFolder, resume: str | None) -> Checkpoint | None:
             f"To go back to step {named.step}, choose another `output`."
         )
     return max(found, key=lambda checkpoint: checkpoint.step, default=None)
+
+
+def keep_recipe(asked: Settings, checkpoint: Checkpoint) -> Settings:
+    """A run from before the published presets were corrected goes on as it began."""
+    if not (checkpoint.settings and checkpoint.run_settings) or "skip_empty_images" in checkpoint.run_settings["train"]:
+        return asked
+    old, new = values_of(checkpoint.settings, CORRECTED), values_of(asked, CORRECTED)
+    kept = {key: old[key] for key, change in CORRECTED.items() if (old[key], new[key]) == change}
+    return with_values(asked, kept, checkpoint.path)
 
 
 def read_state(checkpoint: Checkpoint) -> RunState:

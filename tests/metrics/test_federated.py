@@ -6,6 +6,7 @@ import hotcoco
 import numpy as np
 import pytest
 
+from fpn_det.data.dataset import open_dataset
 from fpn_det.data.federated import federate
 from fpn_det.data.formats import coco
 from fpn_det.data.problems import Findings
@@ -14,6 +15,7 @@ from fpn_det.metrics.boxes import to_xywh
 from fpn_det.metrics.matches import match
 from fpn_det.metrics.scoring import score
 from fpn_det.records import Rles
+from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from tests.data.exports import write
 from tests.metrics.cases import make_predictions, make_split, random_case, thing
@@ -67,6 +69,14 @@ def test_a_false_alarm_needs_a_fully_labelled_class(tmp_path, settings, negative
     assert metrics["AP50"] == pytest.approx(expected)
     if settings.protocol == "coco":
         assert metrics["segm"]["AP"] == pytest.approx(expected)
+
+
+def test_the_lists_reach_the_scorer_from_a_file(tmp_path):
+    content = as_lvis(make_split([thing(BOX, 0)], [thing(BOX, 1)], names="ab"), [[], []], [[], []])
+    settings = DataSettings(str(write(tmp_path / "lvis_v1_val.json", content)))
+    split = open_dataset(settings, 0, ["val"], need_images=False).splits["val"]
+    found = make_predictions((0, BOX, 0.8, 0), (1, BOX, 0.8, 1), (0, BOX, 0.9, 1), (1, BOX, 0.9, 0))
+    assert score(split, found, EvalSettings())["AP"] == 1
 
 
 def test_a_merged_class_is_absent_only_where_all_its_categories_are(tmp_path):
