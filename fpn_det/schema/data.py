@@ -24,6 +24,8 @@ class DataSettings(Section):
     """The data set's folder. Its format, splits and classes are found from there."""
     format: Literal["coco", "voc", "yolo"] | None = None
     """Which annotations to read, where the folder holds more than one kind."""
+    yolo_rows: Literal["boxes", "angles", "poses", "polygons"] | None = None
+    """How YOLO rows of more than five numbers are read, where the data leaves that open."""
     split: str = "val"
     """The split to evaluate on."""
     classes: list[str] | None = None
