@@ -24,8 +24,8 @@ from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings, ModelSettings
 from fpn_det.schema.section import Fraction
-from fpn_det.weights.migration import FORMAT, migrated
 
+FORMAT = 2
 RUN_LOCK = ".lock"  # in a run's folder: whoever holds it may write the checkpoints there
 GIVE_OURS = (
     "Give the best.pt or last.pt of a run. "
@@ -142,7 +142,8 @@ def checkpoint_from(content: Any, path: Path) -> Checkpoint:
         raise UserError(f"{path} is not an fpn_det checkpoint. {GIVE_OURS}")
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, and this version reads {FORMAT}. Upgrade fpn_det.")
-    content = migrated(content)
+    if content["format"] < FORMAT:
+        raise UserError(f"{path} has format {content['format']}, from before the first release. Train the model again.")
     weights = content.get("model")
     if not isinstance(weights, dict) or not all(isinstance(weight, Tensor) for weight in weights.values()):
         raise UserError(f"{path} has no weights under `model`. Use the file as training wrote it.")
