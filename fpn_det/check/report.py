@@ -1,7 +1,9 @@
 """One pass over a data set, and its result as JSON and as text."""
 
+import logging
 import shlex
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,15 @@ from fpn_det.check.fit import COVERED_IOU, Fit, measure_fit
 from fpn_det.check.samples import Picture, draw_samples
 from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
+from fpn_det.data.history import History
 from fpn_det.data.problems import Problem, describe_problems
 from fpn_det.data.sizes import Resized, cure_for_tiny, resize_objects
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
+from fpn_det.weights.checkpoint import read_checkpoint
+
+log = logging.getLogger(__name__)
 
 WARNINGS_SHOWN = 20  # of each kind
 
@@ -60,6 +66,7 @@ class Report:
             "trainable": self.trainable,
             "classes": list(self.dataset.classes.names),
             "splits": splits,
+            "val_images": [str(record.path) for record in self.dataset.splits["val"]] if self.dataset.held_out else [],
             "fit": self.fit and self.fit.figures(),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
             "command": self.command,
@@ -90,7 +97,8 @@ class Report:
 
 
 def examine(settings: Settings, arguments: list[str]) -> Report:
-    dataset = open_dataset(settings.data, settings.seed, masks=settings.model.has_masks, training=True)
+    history = _history(settings)
+    dataset = open_dataset(settings.data, settings.seed, history=history, masks=settings.model.has_masks, training=True)
     report = Report(dataset, settings, arguments, list(dataset.problems))
     train = dataset.splits.get("train")
     if train is None or not train.teachable.any():
@@ -109,6 +117,19 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
             Problem("failed_augmentation", "error", "train", "train.augment", "", str(error), action)
         )
     return report
+
+
+def _history(settings: Settings) -> History | None:
+    """That of the run which training would follow. Other libraries' weights have none, and are not fetched."""
+    path = settings.resume or settings.init
+    if not path:
+        return None
+    try:
+        return read_checkpoint(path).history
+    except UserError as error:
+        if Path(path).suffix == ".pt":
+            log.warning(f"The split and the classes are shown as for a new model. {error}")
+        return None
 
 
 def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Problem]:

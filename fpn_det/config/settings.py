@@ -27,8 +27,8 @@ from fpn_det.schema import Settings
 from fpn_det.schema.data import SPLITS, DataSettings
 
 SCHEMA = TypeAdapter(Settings)
-PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "data.root", "eval.compare", "eval.store_as"]
-PATH_KEYS += [f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images")]
+DATA_KEYS = ["data.root", *(f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images"))]
+PATH_KEYS = ["output", "init", "resume", "model.backbone.weights", "eval.compare", "eval.store_as", *DATA_KEYS]
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,18 @@ log = logging.getLogger(__name__)
 def key_of(override: str) -> str:
     """Without Hydra's mark for a new key: every key of the schema is known here."""
     return override.partition("=")[0].strip().lstrip("+")
+
+
+def refuse_repeated_data(overrides: Sequence[str]) -> None:
+    """For other keys the last value wins, as in Hydra. But who names two data sets means both."""
+    for key in DATA_KEYS:
+        values = list(dict.fromkeys(text.partition("=")[2] for text in overrides if key_of(text) == key))
+        if len(values) > 1 and values[-1] != "null":
+            raise UserError(
+                f"{key} is given {len(values)} times, and only the last would be used. Give it once. "
+                f"The list form, {key}=[{','.join(values)}], is not read yet: for data in VOC or YOLO format, "
+                "give a folder that holds all of it"
+            )
 
 
 @dataclass
@@ -47,6 +59,7 @@ class Overrides:
     def read(cls, texts: Sequence[str]) -> "Overrides":
         if isinstance(texts, str):
             raise UserError(f"overrides must be a list of texts: write [{texts!r}]")
+        refuse_repeated_data(texts)
         overrides = cls()
         for text in texts:
             key, (_, equals, value) = key_of(text), text.partition("=")

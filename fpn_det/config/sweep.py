@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from fpn_det.config.settings import refuse_repeated_data
 from fpn_det.errors import UserError
 
 MAX_RUNS = 1000
@@ -31,6 +32,7 @@ class Variant:
 
 def expand(overrides: Sequence[str]) -> list[Variant]:
     """Every combination of the values. The last key changes fastest."""
+    refuse_repeated_data(overrides)
     parts = [text.partition("=") for text in overrides]
     axes = {key: _values(value) for key, equals, value in parts if equals}
     if math.prod(map(len, axes.values())) > MAX_RUNS:

@@ -118,6 +118,13 @@ def check_boxes(draft: Draft, findings: Findings) -> None:
     draft.drop_objects(~numeric | inverted, "with missing numbers or a negative size")
 
 
+def check_convention(pool: Draft, findings: Findings) -> None:
+    """Judge a small data set whole, since neither of its parts may have enough boxes to show a pattern."""
+    whole = Findings(split=findings.split)
+    check_boxes(pool.select(np.ones(len(pool.entries), np.bool_)), whole)
+    findings.problems.extend(p for p in whole.problems if p.kind == "box_convention" and p.severity == "error")
+
+
 def _repeated(draft: Draft) -> NDArray[np.bool_]:
     """The objects that have an earlier twin: the same box and class on the same image."""
     columns = [*draft.objects.boxes.T, draft.objects.labels, draft.owners]
@@ -173,6 +180,14 @@ def check_counts(split: Split, draft: Draft, findings: Findings) -> None:
         for label in absent.tolist():
             what = f"{split.classes.names[label]!r} has no boxes in train"
             findings.add("warning", "class_without_boxes", draft.source, what, "Kept, but it cannot be learnt.")
+
+
+def check_validated(train: Split, val: Split, draft: Draft, findings: Findings) -> None:
+    """Name the classes that a made validation split lacks."""
+    action = "AP, best.pt and thresholds ignore it. Add pictures of it that are unrelated to these."
+    for label in np.setdiff1d(train.objects.labels, val.objects.labels).tolist():
+        what = f"{train.classes.names[label]!r} is in too few groups of images to be held out too"
+        findings.add("warning", "class_not_validated", draft.source, what, action)
 
 
 def check_crowds(split: Split, draft: Draft, findings: Findings) -> None:

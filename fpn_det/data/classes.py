@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.draft import Category, Draft, clean_name
+from fpn_det.data.history import History
 from fpn_det.data.problems import Findings
 from fpn_det.records import Classes, Id
 from fpn_det.schema.data import DataSettings
 
 ONE_CLASS = "object"
 _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
+# Soft hyphens, spaces of no width and marks of direction. Joiners are left out, since they change how a word looks.
+_INVISIBLE = re.compile(r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 
 def _box_counts(draft: Draft) -> list[int]:
@@ -42,6 +45,43 @@ def complete_categories(draft: Draft, train: Draft) -> None:
     draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
     first = 0 if _BACKGROUND.fullmatch(next(iter(merged), "")) else 1
     draft.categories = [c._replace(id=n) if c.id is None else c for n, c in enumerate(merged.values(), first)]
+
+
+def _as_seen(name: str) -> str:
+    return " ".join(clean_name(_INVISIBLE.sub("", name)).replace("\u2011", "-").split())
+
+
+def unify_spellings(
+    drafts: Sequence[Draft], settings: DataSettings, trained: Sequence[str], keep_apart: bool
+) -> DataSettings:
+    """Give names that look the same, as with a no-break space, one spelling: the model's, else the plainest.
+
+    Return the settings in that spelling. `keep_apart` leaves all the `trained` names as they are.
+    """
+    found = [category.name for draft in drafts for category in draft.categories]
+    spellings: dict[str, str] = {}
+    for names in trained, found:
+        for name in sorted(names, key=lambda name: name != _as_seen(name)):
+            spellings.setdefault(_as_seen(name), name)
+    kept = set(trained if keep_apart else ())
+
+    def spell(name: str) -> str:
+        return name if name in kept else spellings.get(_as_seen(name), name)
+
+    for draft in drafts:
+        draft.categories = [Category(spell(name), id, spell(parent)) for name, id, parent in draft.categories]
+    rename = {spell(old): spell(new) for old, new in settings.rename.items()}
+    return replace(settings, rename=rename, classes=settings.classes and list(map(spell, settings.classes)))
+
+
+def keep_numbers(names: tuple[str, ...], history: History) -> tuple[str, ...]:
+    """Put each class where an earlier model had it. The others fill the places that are left."""
+    old = history.classes.names
+    if not history.numbers(names):
+        return names
+    places = {place: name for place, name in enumerate(old[: len(names)]) if name in names}
+    others = (name for name in names if name not in places.values())
+    return tuple(places[place] if place in places else next(others) for place in range(len(names)))
 
 
 def rename_categories(

@@ -3,16 +3,26 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fpn_det.data.checks import check_boxes, check_counts, check_crowds
-from fpn_det.data.classes import ONE_CLASS, align_labels, choose_classes, merge_into_one, rename_categories
+from fpn_det.data.checks import check_boxes, check_counts, check_crowds, check_validated
+from fpn_det.data.classes import (
+    ONE_CLASS,
+    align_labels,
+    choose_classes,
+    keep_numbers,
+    merge_into_one,
+    rename_categories,
+    unify_spellings,
+)
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
 from fpn_det.data.folders import canonical
 from fpn_det.data.generated import generate
+from fpn_det.data.groups import name_groups
+from fpn_det.data.history import History, Mask, Pictures, Seen
 from fpn_det.data.layout import find_layout
 from fpn_det.data.masks import draw_masks
 from fpn_det.data.problems import Findings, Problem, describe_problems
@@ -33,6 +43,25 @@ class Dataset:
     problems: list[Problem]
     held_out: tuple[str, ...]  # where the validation split was made: the digests of its images
     image_digest: str  # of all the images
+    # For each split, if the images were opened:
+    pictures: dict[str, Pictures] = field(default_factory=dict)
+    twins: dict[str, Mask] = field(default_factory=dict)  # which have a twin in train, if that was read too
+    pool: Pictures | None = None  # where the validation split was made: the images of both sides
+
+    @property
+    def seen(self) -> Seen:
+        """What a run on this data has seen."""
+        train = self.pictures["train"]
+        made = self.pictures.get("val") if self.held_out else None
+        return Seen(train, made or train[np.zeros(len(train), np.bool_)])
+
+    def trained_on(self, history: History, split: str) -> Mask:
+        """Which images of a split a model learned, themselves or as copies, as far as its checkpoint tells."""
+        pictures = self.pictures[split]
+        if history.seen:
+            return history.seen.recognise(pictures)[0]
+        pool = self.pool or pictures[np.zeros(len(pictures), np.bool_)]
+        return pictures.among(pool[history.recognise(pool)[0]].digests)
 
     def raise_if_unusable(self) -> None:
         if errors := [problem for problem in self.problems if problem.severity == "error"]:
@@ -65,6 +94,7 @@ def open_dataset(
     classes: Classes | None = None,
     need_images: bool = True,
     held_out: Sequence[str] | None = None,
+    history: History | None = None,
     masks: bool = False,
     training: bool = False,
 ) -> Dataset:
@@ -73,6 +103,8 @@ def open_dataset(
     `classes` and `held_out` come from a checkpoint: labels are matched to the first by name, and the second picks the
     validation images that its run made. Without `need_images`, images are opened only where the boxes depend on them.
     `masks` are read only on request. A split may lack them, unless it is the one for `training`.
+    With the `history` of a checkpoint, its images stay on their side and its classes keep their numbers.
+    `seed` has no effect: a split does not depend on it.
     """
     if settings.generated:
         settings = replace(settings, root=str(generate()), format=None)
@@ -87,15 +119,29 @@ def open_dataset(
 
     divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
     drafts = read_splits(layout, wanted | {"train"} if divide else wanted, settings, need_images, findings)
+    pool = None
     if divide and "train" in drafts:
+        pool = Pictures.of(drafts["train"]) if need_images else None
         earlier = held_out if need_images else ()
-        drafts = make_val(drafts.pop("train"), settings.val_fraction, seed, earlier, findings.within("val")) | drafts
+        drafts = make_val(drafts.pop("train"), settings, earlier, history, findings.within("val")) | drafts
     made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
     drafts = {name: draft for name, draft in drafts.items() if name in wanted}
 
-    built = _build_all(drafts, settings, classes, masks, training, findings)
+    spelled = classes or (history.classes if history else None)
+    # A model that is scored or continued keeps all its classes, even two that only a space tells apart.
+    keep_apart = classes is not None or held_out is not None
+    settings = unify_spellings(list(drafts.values()), settings, spelled.names if spelled else (), keep_apart)
+    built = _build_all(drafts, settings, classes, history, masks, training, findings)
+    if made and held_out is None and built.keys() >= {"train", "val"}:
+        check_validated(built["train"], built["val"], drafts["val"], findings.within("val"))
+    twins, pictures = {}, {}
     if need_images:
-        report_duplicates(drafts, findings)
+        groups = {
+            name: name_groups(draft, settings.group_by, findings.within(name) if training else Findings())
+            for name, draft in drafts.items()
+        }
+        twins = report_duplicates(drafts, groups, findings)
+        pictures = {name: Pictures.of(draft) for name, draft in drafts.items()}
     spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
     problems = [
         replace(problem, severity="warning") if problem.split in spare and problem.severity == "error" else problem
@@ -104,13 +150,20 @@ def open_dataset(
     found = {name: replace(built[source], name=name) for name, source in sources.items() if source in built}
     pixels = hashlib.sha256("".join(digest for draft in drafts.values() for digest in draft.digests).encode())
     own_classes = next((split.classes for split in built.values()), Classes((), ()))
-    return Dataset(layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest())
+    if history and layout.format == "voc" and settings.classes is None:  # its ids are our own count of the classes
+        own_classes = replace(own_classes, ids=tuple(sorted(own_classes.ids)))
+    pictures = {name: pictures[source] for name, source in sources.items() if source in pictures}
+    twins = {name: twins[source] for name, source in sources.items() if source in twins}
+    return Dataset(
+        layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest(), pictures, twins, pool
+    )
 
 
 def _build_all(
     drafts: dict[str, Draft],
     settings: DataSettings,
     classes: Classes | None,
+    history: History | None,
     masks: bool,
     training: bool,
     findings: Findings,
@@ -125,7 +178,10 @@ def _build_all(
     built = {}
     for name, draft in drafts.items():
         report = findings.within(name)
-        names = choose_classes(draft, settings, report) if names is None else names
+        if names is None:
+            names = choose_classes(draft, settings, report)
+            if history and settings.classes is None:
+                names = keep_numbers(names, history)
         own_classes, category_labels = align_labels(draft, names, settings, report)
         if settings.crowds_as_objects:
             draft.objects.crowd[:] = False

@@ -19,11 +19,29 @@ SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "validate", "eval", 
 ROLES = re.compile(r"(jpeg|png)?images?|imgs?|labels?|annotations?|anns?|xmls?|imagesets|main|\.*")
 
 
+def _words(name: str) -> list[str]:
+    name = re.sub(r"train[-_ ]val", "trainval", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return [word.removesuffix("set") for word in re.findall(r"[^\W\d_]+", name)]
+
+
 def named_split(name: str) -> str | None:
     """The split that a name mentions last: `instances_val2017`, `obj_Train_data`, `trainset`."""
-    name = re.sub(r"train[-_ ]val", "trainval", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    words = (word.removesuffix("set") for word in reversed(re.findall(r"[^\W\d_]+", name)))
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+    return next((SPLIT_WORDS[word] for word in reversed(_words(name)) if word in SPLIT_WORDS), None)
+
+
+def _only_mention_splits(siblings: list[str]) -> list[str]:
+    """The folders in whose names a split's word means something else, as in `test_tube` beside `beaker`."""
+    named = {name: split for name in siblings if (split := named_split(name))}
+    if len(set(named.values())) != 1:
+        return []
+
+    def subject(name: str) -> list[str]:
+        fillers = {"", "data", "obj", "split", *SPLIT_WORDS}
+        return [word for word in _words(name) if word not in fillers and not ROLES.fullmatch(word)]
+
+    # `val_images` is about nothing else, and `cells_val` is a part of the `cells` beside it.
+    wholes = [[], *(subject(name) for name in siblings if name not in named)]
+    return [name for name in named if subject(name) not in wholes]
 
 
 def plain_split(name: str) -> str | None:
@@ -81,6 +99,7 @@ class Tree:
         self._files: dict[str, list[str]] = defaultdict(list)
         self.folders: list[str] = []
         self._split_folders: dict[Path, set[str]] = defaultdict(set)  # the splits that have a folder in each folder
+        self._no_splits: set[Path] = set()
         self._seen = 0
         self._walk(self.top, (top.resolve(), *top.resolve().parents), 0)
         # A name like `test_export` on the folder around everything does not make it all a test split.
@@ -103,6 +122,7 @@ class Tree:
         if depth and _holds_outputs(folder, {entry.name for entry in entries}):
             return
         self.folders.append(folder)
+        inner = []
         for entry in entries:
             if entry.name.startswith(".") or entry.name in ("__MACOSX", "lost+found", "@eaDir"):
                 continue
@@ -113,7 +133,9 @@ class Tree:
             elif entry.is_dir() and (real := Path(entry.path).resolve()) not in above and not _is_alias(entry):
                 if split := plain_split(entry.name):
                     self._split_folders[Path(folder)].add(split)
+                inner.append(entry.name)
                 self._walk(entry.path, (*above, real), depth + 1)
+        self._no_splits.update(Path(folder, name) for name in _only_mention_splits(inner))
 
     def _add(self, entry: os.DirEntry[str]) -> None:
         suffix = "." + entry.name.rpartition(".")[2].lower()
@@ -129,7 +151,8 @@ class Tree:
             return None
         folder, split, elsewhere = self._wrapper, None, set[str]()
         for part in Path(path).relative_to(self._wrapper).parts:
-            if (named := named_split(part)) and (named not in elsewhere or part.lower().endswith(".json")):
+            named = None if folder / part in self._no_splits else named_split(part)
+            if named and (named not in elsewhere or part.lower().endswith(".json")):
                 split = named
             if plain_split(part):
                 beside = self._split_folders.get(folder, set())

@@ -12,6 +12,7 @@ import cv2
 import msgspec
 from filelock import FileLock, Timeout
 
+from fpn_det.data.appearance import summarise
 from fpn_det.data.folders import common_folder
 from fpn_det.data.images import decode, is_dark
 from fpn_det.errors import UserError
@@ -20,7 +21,6 @@ from fpn_det.progress import track
 
 log = logging.getLogger(__name__)
 
-THUMBNAIL_SIDE = 16
 MAX_THREADS = 16
 CHUNK = 1024  # images handed to the threads at a time, which bounds memory and the wait after Ctrl-C
 
@@ -33,6 +33,7 @@ class Facts(msgspec.Struct, array_like=True, gc=False):
     thumbnail: bytes = b""  # grey
     dim: bool = False  # 16 bits deep, with only the lowest 12 used
     stamp: tuple[int, int, int] | None = None
+    key: float | None = None  # from 0 to 1, by what the image shows
 
 
 def inspect_images(paths: Sequence[str], description: str, ignore_exif: bool = False) -> list[Facts]:
@@ -110,5 +111,5 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
         return Facts(error.strerror or str(error))
     except (ValueError, MemoryError) as error:
         return Facts(str(error) or "the image does not fit in memory")
-    thumbnail = cv2.resize(grey, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
-    return Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail.tobytes(), dim, stamp)
+    thumbnail, key = summarise(grey)
+    return Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail, dim, stamp, key)

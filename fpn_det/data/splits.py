@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fpn_det.data.checks import check_images
+from fpn_det.data.checks import MANY, check_convention, check_images
 from fpn_det.data.classes import complete_categories
 from fpn_det.data.draft import Draft
+from fpn_det.data.groups import name_groups
+from fpn_det.data.history import History, Mask, Pictures
 from fpn_det.data.holdout import hold_out
 from fpn_det.data.layout import Layout
 from fpn_det.data.parsing import Unreadable
@@ -57,15 +59,19 @@ def _labelled(draft: Draft, findings: Findings) -> Draft:
 
 
 def make_val(
-    pool: Draft, fraction: float, seed: int, held_out: Sequence[str] | None, findings: Findings
+    pool: Draft, settings: DataSettings, held_out: Sequence[str] | None, history: History | None, findings: Findings
 ) -> dict[str, Draft]:
-    """Divide `pool` by the seed, or as a run did before. Data that no run divided is all there to be scored."""
+    """Divide `pool`, or take exactly what a run `held_out`. Data that this run never divided is all to be scored."""
+    if len(pool.objects) < 2 * MANY:
+        check_convention(pool, findings.within("train"))
     if held_out is None:
-        chosen = hold_out(pool, fraction, seed)
-        how = f"chosen by seed {seed} (data.val_fraction={fraction:g})"
+        chosen = _choose(pool, settings, history, findings)
+        how = f"chosen by what they show and by their groups (data.val_fraction={settings.val_fraction:g})"
     else:
-        known = set(held_out)
-        chosen = np.array([digest in known for digest in pool.digests], np.bool_)
+        pictures = Pictures.of(pool)
+        chosen = pictures.among(held_out)
+        if history and not set(held_out) <= set(pictures.digests):  # some may have been saved again
+            chosen |= history.recognise(pictures)[1]
         how = f"that the checkpoint's run held out (it held out {len(held_out):,})"
         if not chosen.any():
             what = f"there is no validation split, so all {len(chosen):,} images are scored"
@@ -75,3 +81,26 @@ def make_val(
     what = f"there is no validation split, so one is made of {chosen.sum():,} images {how}"
     findings.add("note", "validation_split_made", pool.source, what, f"The other {(~chosen).sum():,} are for training.")
     return {"train": pool.select(~chosen), "val": pool.select(chosen)}
+
+
+def _choose(pool: Draft, settings: DataSettings, history: History | None, findings: Findings) -> Mask:
+    groups = name_groups(pool, settings.group_by, Findings())  # its faults are named split by split
+    if settings.group_by and len(set(groups)) == 1 and groups[0]:
+        what = f"data.group_by='{settings.group_by}' puts every image in the one group {groups[0]!r}"
+        findings.add("error", "one_group", pool.source, what, "A split needs two. Correct the pattern.")
+    unknown = np.zeros(len(pool.entries), np.bool_)
+    if not history:
+        return hold_out(pool, settings.val_fraction, groups, unknown, unknown)
+    trained, held_out = history.recognise(Pictures.of(pool))
+    if not history.seen:  # then only a class that the run lacked shows that an image is new
+        names = (settings.rename.get(category.name, category.name) for category in pool.categories)
+        new = np.array([name not in history.classes.names for name in names], np.bool_)
+        if not settings.one_class:
+            trained[pool.owners[new[pool.objects.labels]]] = False
+    chosen = hold_out(pool, settings.val_fraction, groups, trained, held_out)
+    if chosen.any() or not trained.any():
+        return chosen
+    what = "the first weights were trained on every group of these images, and so on the validation split too"
+    action = "The scores will be flattered. Add new images, or start from other weights."
+    findings.add("warning", "validation_split_seen", pool.source, what, action)
+    return hold_out(pool, settings.val_fraction, groups, unknown, unknown)

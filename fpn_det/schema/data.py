@@ -1,5 +1,6 @@
 """Settings that say where the data is and how to read it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -37,7 +38,9 @@ class DataSettings(Section):
     crowds_as_objects: bool = False
     """Take what is marked `iscrowd` as single objects. CVAT marks so every mask that was painted with a brush."""
     val_fraction: Annotated[float, Gt(0), Lt(1)] = 0.2
-    """The share of the training images held out when there is no validation split (at most 5,000 images)."""
+    """The share of the training images held out when there is no validation split."""
+    group_by: str | None = None
+    """A regular expression, such as `patient[0-9]+`. Images in whose paths it finds the same text stay on one side."""
     rescale_boxes: bool = False
     """Where an image's size differs from the annotated one, scale its boxes to fit instead of stopping."""
     skip_bad_images: bool = False
@@ -49,3 +52,9 @@ class DataSettings(Section):
     train: SplitSettings = field(default_factory=SplitSettings)
     val: SplitSettings = field(default_factory=SplitSettings)
     test: SplitSettings = field(default_factory=SplitSettings)
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.group_by or "")
+        except re.error as error:
+            raise ValueError(f"group_by is not a regular expression: {error}. Write it like 'patient[0-9]+'") from None

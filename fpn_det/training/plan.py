@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.history import History, Seen
 from fpn_det.data.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
 from fpn_det.data.tiles import in_tiles
@@ -35,10 +36,17 @@ class Plan:
     saved: Checkpoint | None  # of the run that is continued
     init: Checkpoint | None  # the weights that a new run starts from
 
+    @property
+    def seen(self) -> Seen:
+        start = self.saved or self.init
+        return self.dataset.seen.after(start.seen if start else None)
 
-def open_data(settings: Settings, held_out: tuple[str, ...] | None = None) -> Dataset:
+
+def open_data(settings: Settings, held_out: tuple[str, ...] | None = None, history: History | None = None) -> Dataset:
     splits, masks = list(dict.fromkeys(["train", settings.data.split])), settings.model.has_masks
-    dataset = open_dataset(settings.data, settings.seed, splits, held_out=held_out, masks=masks, training=True)
+    dataset = open_dataset(
+        settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True
+    )
     dataset.raise_if_unusable()
     if len(set(gather(dataset.fingerprint()))) > 1:
         raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
@@ -50,7 +58,7 @@ def make_plan(
 ) -> Plan:
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
     asked, init = on_first(lambda: follow_init(asked, chosen, saved))
-    dataset = _keep_split(dataset, asked, saved or init)
+    dataset = _follow_history(dataset, asked, saved, init)
     log.info(dataset.summary())
     if warning := tiny_objects(dataset.splits["train"], asked.input, asked.model.neck.first_level):
         log.warning(warning)
@@ -63,10 +71,10 @@ def make_plan(
     return Plan(settings, dataset, data, Validation(val, settings, device), length, state, saved, init)
 
 
-def _keep_split(dataset: Dataset, settings: Settings, start: Checkpoint | None) -> Dataset:
-    """Weights from a run on this data have seen all but the images that it held out, so those stay the split."""
-    earlier = start.held_out if start and dataset.held_out else ()
-    if not earlier or set(earlier) == set(dataset.held_out):
-        return dataset
-    divided_alike = open_data(settings, earlier)
-    return divided_alike if 2 * len(set(earlier) & set(divided_alike.held_out)) > len(set(earlier)) else dataset
+def _follow_history(dataset: Dataset, settings: Settings, saved: Checkpoint | None, init: Checkpoint | None) -> Dataset:
+    """A run that continues keeps its split and classes as they are. One that starts from `init` adds to them."""
+    if saved and (saved.held_out, saved.classes) != (dataset.held_out, dataset.classes):
+        return open_data(settings, saved.held_out, saved.history)
+    if init and init.history.numbers(dataset.classes.names):
+        return open_data(settings, None, init.history)
+    return dataset

@@ -57,11 +57,14 @@ def run_training(settings: Settings, chosen: Collection[str] = ()) -> Run:
         on_first(lambda: lock.enter_context(folder.locked()))
         plan = make_plan(settings, chosen, dataset, folder, device)
         state = _finished_state(plan, folder)
+        twins = _describe_twins(plan)
         if not state:
+            for line in twins:
+                log.warning(line)
             loop = _set_up(plan, folder, device, messages, started)
             del plan  # and with it the checkpoint that the run starts from
             state = _run(loop)
-        _report(state, folder)
+        _report(state, folder, twins)
     return Run(folder.path, folder.last, folder.best, state.best_metrics, state.metrics)
 
 
@@ -97,6 +100,7 @@ def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: Messa
         held_out=dataset.held_out,
         run_settings=asdict(settings),
         training={"origin": origin},
+        seen=plan.seen,
     )
     monitor, clock_zero = Monitor(state, data, folder), started - state.seconds
     return Loop(settings.train, plan.length, state, data, step, plan.validation, monitor, folder, template, clock_zero)
@@ -149,11 +153,25 @@ def _origin(dataset: Dataset, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _report(state: RunState, folder: RunFolder) -> None:
+def _describe_twins(plan: Plan) -> list[str]:
+    """A line to stand beside the scores, if this run or its first weights learned twins of the scored images."""
+    split = plan.settings.data.split
+    twins = plan.dataset.twins[split]
+    if split != "train":
+        twins = twins | plan.seen.recognise(plan.dataset.pictures[split])[0]
+    if not twins.any():
+        return []
+    return [
+        f"The scores are flattered: {twins.sum():,} of the {len(twins):,} {split} images have a twin that was trained on."
+    ]
+
+
+def _report(state: RunState, folder: RunFolder, caveats: list[str]) -> None:
     lines = [
         f"\n{folder.best.name} on {format_scores(state.best_metrics)}\n",
         f"Best: {folder.best}  step {state.best_step}  {format_headline(state.best_metrics)}",
         f"Last: {folder.last}  step {state.step}  {format_headline(state.metrics)}",
+        *caveats,
         *(f"Detections: {path}" for path in [folder.picture(state.best_step)] if path.exists()),
         f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
     ]

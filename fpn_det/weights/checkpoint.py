@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
+from fpn_det.data.appearance import THUMBNAIL_SIDE
+from fpn_det.data.history import History, Pictures, Seen
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, user_path, writing
 from fpn_det.models.build import build_model
@@ -51,6 +53,7 @@ class Checkpoint:
     run_settings: dict[str, Any] | None = None
     training: dict[str, Any] | None = None  # all else that continuing the run takes
     thresholds: tuple[float, ...] | None = None  # for each class, the lowest score to keep; they suit these weights
+    seen: Seen | None = None
 
     def __post_init__(self) -> None:
         if self.thresholds is not None and len(self.thresholds) != len(self.classes):
@@ -63,6 +66,10 @@ class Checkpoint:
     def settings(self) -> Settings | None:
         """The settings of the run that wrote the file."""
         return parse(Settings, self.run_settings, self.path) if self.run_settings else None
+
+    @property
+    def history(self) -> History:
+        return History(self.classes, self.held_out, self.seen, is_run=bool(self.run_settings))
 
     def build(self) -> PyramidDetector:
         """The plain model with these weights, on the CPU and in evaluation mode."""
@@ -94,6 +101,7 @@ class Checkpoint:
             "settings": self.run_settings,
             "training": self.training,
             "thresholds": None if self.thresholds is None else list(self.thresholds),
+            "seen": self.seen and {side: _store_pictures(pictures) for side, pictures in vars(self.seen).items()},
         }
         try:
             torch.save(content, file)
@@ -158,7 +166,26 @@ def checkpoint_from(content: Any, path: Path) -> Checkpoint:
         content.get("settings"),
         content.get("training"),
         parse(tuple[Fraction, ...], content["thresholds"], path) if content.get("thresholds") else None,
+        _read_seen(content["seen"], path) if content.get("seen") else None,
     )
+
+
+def _store_pictures(pictures: Pictures) -> dict[str, Any]:
+    thumbnails = torch.tensor(pictures.thumbnails)
+    return {"digests": list(pictures.digests), "sources": list(pictures.sources), "thumbnails": thumbnails}
+
+
+def _read_seen(stored: Any, path: Path) -> Seen:
+    sides = parse(dict[str, dict[str, Any]], stored, path)
+
+    def read(side: dict[str, Any]) -> Pictures:
+        digests, sources = (parse(tuple[str, ...], side.get(key), path) for key in ("digests", "sources"))
+        thumbnails, shape = side.get("thumbnails"), (len(digests), THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+        if not isinstance(thumbnails, Tensor) or thumbnails.shape != shape or len(sources) != len(digests):
+            raise UserError(f"{path} has a broken list of images under `seen`. Use the file as training wrote it.")
+        return Pictures(digests, sources, thumbnails.to(torch.uint8).numpy())
+
+    return Seen(read(sides.get("trained", {})), read(sides.get("held_out", {})))
 
 
 def _load(path: Path) -> Any:

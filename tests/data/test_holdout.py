@@ -25,24 +25,23 @@ def val_of(dataset):
 
 
 @pytest.mark.parametrize("format", WRITERS)
-def test_a_made_split_is_seeded_announced_and_has_every_class_that_it_can(tmp_path, format):
+def test_a_made_split_ignores_the_seed_is_announced_and_has_every_class_that_it_can(tmp_path, format):
     root = WRITERS[format](tmp_path, {"train": POOL}, NAMES)
-    choices = set()
-    for seed in range(5):
-        dataset = load(root, seed=seed)
-        train, val = contents(dataset).values()
-        assert (train | val, len(train), len(val)) == (POOL, 16, 4)
-        assert {objects[0][0] for objects in val.values()} == {"cat", "dog"}
-        assert {objects[0][0] for objects in train.values()} == set(NAMES)
+    dataset = load(root)
+    train, val = contents(dataset).values()
+    assert (train | val, len(train) + len(val)) == (POOL, len(POOL))
+    assert {objects[0][0] for objects in val.values()} == {"cat", "dog"}
+    assert {objects[0][0] for objects in train.values()} == set(NAMES)
+    assert f"{len(val)} images" in problems(dataset, "validation_split_made")[0].what
+    assert ["'fox'" in problem.what for problem in problems(dataset, "class_not_validated")] == [True]
+    for seed in range(1, 4):
         assert val_of(load(root, ["val"], seed)) == sorted(val)
-        assert "4 images" in problems(dataset, "validation_split_made")[0].what
-        choices.add(tuple(val))
-    assert len(choices) > 1
 
 
 def test_the_test_split_is_not_used_to_validate(tmp_path):
     splits = contents(load(write_coco(tmp_path, {"train": POOL, "test": VAL}, NAMES), val_fraction=0.5))
-    assert (splits["test"], len(splits["val"]), splits["train"] | splits["val"]) == (VAL, 10, POOL)
+    assert (splits["test"], splits["train"] | splits["val"]) == (VAL, POOL)
+    assert set(splits["val"]) > set(val_of(load(tmp_path)))
 
 
 def test_copies_and_augmented_versions_stay_on_one_side(tmp_path):
@@ -52,9 +51,9 @@ def test_copies_and_augmented_versions_stay_on_one_side(tmp_path):
         original = write_image(folder / f"{n}.rf.x.jpg", picture(str(n), 640, 480))
         write(folder / f"{n}copy.jpg", original.read_bytes())
         write_image(folder / f"{n}small.jpg", picture(str(n), 320, 240), ".png")
-    for seed in range(4):
-        val = val_of(load(tmp_path, seed=seed))
-        assert (len(val), len({stem[0] for stem in val})) == (4, 1)
+    for fraction in 0.1, 0.3, 0.6:
+        val = val_of(load(tmp_path, val_fraction=fraction))
+        assert 0 < len(val) == 4 * len({stem[0] for stem in val}) < len(stems)
 
 
 def test_a_checkpoint_gets_its_own_images_after_the_data_has_grown(tmp_path):
@@ -75,7 +74,7 @@ def test_images_that_are_all_the_same_are_still_divided_and_named(tmp_path):
     for path in write_coco(tmp_path, {"train": POOL}, NAMES).rglob("*.jpg"):
         write_image(path, picture("same"))
     dataset = load(tmp_path)
-    assert len(val_of(dataset)) == len(problems(dataset, "duplicate_across_splits")) == 4
+    assert len(val_of(dataset)) == len(problems(dataset, "duplicate_across_splits")) > 0
 
 
 def test_one_image_is_too_few(tmp_path):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 import torch
 from onnxscript import optimizer
+from tests.weights.test_format_1 import STORED, write_boxes
 
 from fpn_det import api
 from fpn_det.export import graph
@@ -18,7 +19,6 @@ from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema.model import MaskSettings
 from fpn_det.weights.checkpoint import read_checkpoint
-from tests.weights.test_format_1 import STORED, write_boxes
 
 NAMES = ("café <b> ${x}", "=1+1")
 THRESHOLDS = (0.2, 0.3)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from tests.weights.test_format_1 import STORED, write_boxes
 
 import fpn_det
 from fpn_det.data.generated import write_shapes
@@ -19,7 +20,6 @@ from fpn_det.inference import evaluation
 from fpn_det.training.folder import RunFolder
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.inference.labelled import label_with
-from tests.weights.test_format_1 import STORED, write_boxes
 
 
 @pytest.fixture(scope="module")

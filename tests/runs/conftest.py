@@ -27,7 +27,11 @@ def shapes(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def arguments(shapes):
-    return lambda output, *overrides: ["laptop", *TINY, f"data.root={shapes}", f"output={output}", *overrides]
+    def arguments(output, *overrides):
+        data = [] if any(text.startswith("data.root=") for text in overrides) else [f"data.root={shapes}"]
+        return ["laptop", *TINY, *data, f"output={output}", *overrides]
+
+    return arguments
 
 
 @pytest.fixture(scope="package")

@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import cv2
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -24,6 +26,7 @@ from fpn_det.inference.evaluation import evaluate_split
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.progress import progress_bar
 from fpn_det.training.step import TrainStep
+from tests.data.exports import write_images, write_xmls
 from tests.runs.harness import assert_same_run, before_call, contents, load, rows, tensors
 
 
@@ -248,16 +251,65 @@ def test_a_made_validation_split_is_saved_with_the_run(train, tmp_path):
 
 
 def test_first_weights_are_never_scored_on_images_that_they_learned(train, tmp_path):
-    data = f"data.root={write_shapes(tmp_path / 'data', {'train': 10})}"
+    data = f"data.root={write_shapes(tmp_path / 'data', {'train': 20})}"
     first, fresh = (train(tmp_path / f"{seed}", data, f"seed={seed}", "train.max_steps=1").last for seed in (0, 1))
-    assert load(fresh)["held_out"] != load(first)["held_out"]
+    assert load(fresh)["held_out"] == load(first)["held_out"]
+    more = ["data.val_fraction=0.6", f"init={first}"]
     for steps in 1, 2:  # it starts, and then continues
-        second = train(tmp_path / "second", data, "seed=1", f"init={first}", f"train.max_steps={steps}").last
+        second = train(tmp_path / "second", data, *more, f"train.max_steps={steps}").last
         assert load(second)["held_out"] == load(first)["held_out"]
 
-    torch.save(load(first) | {"held_out": ["of other data"]}, tmp_path / "foreign.pt")
-    third = train(tmp_path / "third", data, "seed=1", f"init={tmp_path / 'foreign.pt'}", "train.max_steps=1").last
+    torch.save(load(first) | {"held_out": ["of other data"], "seen": None}, tmp_path / "foreign.pt")
+    third = train(tmp_path / "third", data, f"init={tmp_path / 'foreign.pt'}", "train.max_steps=1").last
     assert load(third)["held_out"] == load(fresh)["held_out"]
+
+
+def test_a_class_that_joins_is_validated_and_numbered_last_and_check_agrees(train, tmp_path):
+    def add(name, count):
+        images = {f"{name}{n}": [(name, 8, 8, 40, 40)] for n in range(count)}
+        write_xmls(tmp_path / "data", images)
+        write_images(tmp_path / "data", images)
+
+    def listed(run):
+        return (run.output / "val_images.txt").read_text().splitlines()
+
+    data = f"data.root={tmp_path / 'data'}"
+    add("raccoon", 15)
+    first = train(tmp_path / "first", data, "data.val_fraction=0.5", "train.max_steps=1")
+    add("kangaroo", 30)
+    for steps in 1, 2:  # it starts, and then continues
+        second = train(tmp_path / "second", data, f"init={first.last}", f"train.max_steps={steps}")
+        assert load(second.last)["classes"] == {"names": ["raccoon", "kangaroo"], "ids": [1, 2]}
+    assert [path for path in listed(second) if "raccoon" in Path(path).name] == listed(first)
+    assert len(listed(second)) > len(listed(first))
+    report = fpn_det.api.check("laptop", [data, f"init={first.last}", f"output={tmp_path / 'check'}"]).as_json()
+    assert (report["classes"], report["val_images"]) == (["raccoon", "kangaroo"], listed(second))
+    assert fpn_det.evaluate(second.best, [f"output={tmp_path / 'eval'}"])["images"] == len(listed(second))
+
+
+def test_a_run_continues_on_the_split_that_it_stored(train, tmp_path):
+    data = f"data.root={write_shapes(tmp_path / 'data', {'train': 10})}"
+    usual = train(tmp_path / "usual", data, "train.max_steps=1").last
+    with mock.patch("fpn_det.data.splits.hold_out", lambda draft, *_: np.arange(len(draft.entries)) >= 6):
+        last = train(tmp_path / "run", data, "train.max_steps=1").last
+    stored = load(last)
+    del stored["seen"]  # as release 0.1.0 wrote it
+    torch.save(stored, last)
+    continued = load(train(tmp_path / "run", data, "train.max_steps=2").last)
+    assert continued["step"] == 2
+    assert continued["held_out"] == stored["held_out"] != load(usual)["held_out"]
+
+
+def test_twins_are_counted_beside_the_score(train, tmp_path):
+    root = write_shapes(tmp_path / "data", {"train": 4, "val": 3})
+    document = json.loads((root / "annotations/instances_val.json").read_text())
+    mirrored = cv2.imread(str(root / "train/0002.jpg"))[:, ::-1]
+    size = document["images"][0]["width"], document["images"][0]["height"]
+    cv2.imwrite(str(root / "val/0001.jpg"), cv2.resize(mirrored, size, interpolation=cv2.INTER_AREA))
+    run = train(tmp_path / "run", f"data.root={root}", "train.max_steps=1")
+    before, _, after = (run.output / "log.txt").read_text().partition("Best:")
+    assert "0001.jpg: this val image looks the same as the train image" in before
+    assert "1 of the 3 val images have a twin" in after
 
 
 @pytest.mark.long

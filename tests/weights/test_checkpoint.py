@@ -51,6 +51,8 @@ def test_a_checkpoint_reads_back(written):
         (lambda content: content["architecture"]["roi"].update(hidden=9), "do not fit.*roi_head.head"),
         (lambda content: content["architecture"].update(_target_="os.getcwd"), "cannot use.*_target_"),
         (lambda content: content.update(format=3), "format 3.*Upgrade"),
+        (lambda content: content.update(format=1), "format 1.*before the first release"),
+        (lambda content: content.update(seen={"trained": {"digests": ["a"], "sources": [""]}}), "broken list"),
         (lambda content: content.pop("format"), "not an fpn_det checkpoint"),
         (lambda content: content.update(thresholds=[0.5] * 9), "9 thresholds for"),
         (lambda content: content.update(thresholds=[float("nan")] * len(CLASSES)), "cannot use"),

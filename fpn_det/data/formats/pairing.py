@@ -150,6 +150,8 @@ def assign_splits(pairs: Pairs, declared: dict[str, list[Pair]], findings: Findi
     splits |= declared
     if not splits.keys() & {"train", "trainval"} and any(pair.label for pair in rest.get(None, [])):
         splits["train"] = rest[None]
+    elif not declared and splits.keys() == {"train"} and any(pair.label for pair in rest.get(None, [])):
+        splits["train"] += rest[None]  # `train` beside `bus` and `car` is one folder among others
     expected = pairs.in_folders(f for f in pairs.images.folders if pairs.images.tree.split_of(f) in ("train", "val"))
     unused = without(unique([*pairs.by_label.values(), *expected]), chain.from_iterable(splits.values()))
     for folder, files in by_folder(pair.source for pair in unused).items():
