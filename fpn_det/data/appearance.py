@@ -10,7 +10,8 @@ THUMBNAIL_SIDE = 16
 # Two thumbnails show one picture if no cell differs by more than this many grey levels, nor by more than this share
 # of their contrast: flat pictures are told apart by small details.
 TOLERANCE, SHARE_OF_CONTRAST = 6, 1 / 8
-SAME_SCENE = 0.8  # the similarity of edges that unrelated pictures do not reach by chance
+SIMILAR = 0.5  # the cosine between two pictures' edges, below which they are never related
+SAME_SCENE = 9  # standard deviations above chance: many, since a large set has many pairs
 EDGE = 8  # grey levels between two cells. Larger steps count no more, so that one object cannot outweigh the scene.
 NEIGHBOURS = 4
 PAIRS_AT_ONCE = 2**14
@@ -83,20 +84,33 @@ def find_scenes(thumbnails: Thumbnails) -> Links:
     _, nearest = KDTree(coarse).query(coarse, 2 * NEIGHBOURS, eps=1, distance_upper_bound=0.5)
     rows, ranks = np.nonzero(nearest < len(detailed))
     pairs = detailed[np.stack([rows, nearest[rows, ranks]])]
-    return pairs[:, similarity(thumbnails, pairs) >= SAME_SCENE]
+    return pairs[:, resemblance(thumbnails, pairs) >= SAME_SCENE]
 
 
-def similarity(thumbnails: Thumbnails, pairs: Links) -> NDArray[np.float32]:
-    """The cosine between the edges of each pair: 1 for the same picture, and about 0 for unrelated ones."""
-    edges = _edges(thumbnails).astype(np.float32)
-    edges /= np.linalg.norm(edges, axis=1, keepdims=True).clip(1)
+def resemblance(thumbnails: Thumbnails, pairs: Links) -> NDArray[np.float64]:
+    """How far the edges of each pair agree, in standard deviations above what unrelated pictures do by chance."""
     chunks = np.array_split(pairs, pairs.shape[1] // PAIRS_AT_ONCE + 1, axis=1)
-    return np.hstack([np.einsum("ij,ij->i", edges[first], edges[second]) for first, second in chunks])
+    return np.hstack([_resemblance(thumbnails[first], thumbnails[second]) for first, second in chunks])
+
+
+def _resemblance(first: Thumbnails, second: Thumbnails) -> NDArray[np.float64]:
+    edges = np.stack([_edges(first), _edges(second)]).astype(np.float32)
+    edges /= np.linalg.norm(edges, axis=2, keepdims=True).clip(1)
+    cosines = (edges[0] * edges[1]).sum(1)
+    similar = cosines >= SIMILAR
+    # Smooth pictures agree by chance more often. Bartlett's formula gives the variance from their power spectra.
+    maps = edges[:, similar].reshape(2, -1, 2, THUMBNAIL_SIDE - 1, THUMBNAIL_SIDE)
+    power = abs(np.fft.fft2(maps, norm="ortho")) ** 2
+    deviations = np.sqrt((power[0] * power[1]).sum((1, 2, 3)))
+    scores = np.zeros(len(cosines))
+    scores[similar] = np.arctanh(cosines[similar].clip(max=0.999)) / deviations
+    return scores
 
 
 def _edges(thumbnails: Thumbnails) -> NDArray[np.int16]:
     count = THUMBNAIL_SIDE * (THUMBNAIL_SIDE - 1)
-    steps = [np.diff(thumbnails.astype(np.int16), axis=axis).reshape(-1, count) for axis in (1, 2)]
+    cells = thumbnails.astype(np.int16)
+    steps = [np.diff(rows, axis=1).reshape(-1, count) for rows in (cells, cells.transpose(0, 2, 1))]
     return np.hstack(steps).clip(-EDGE, EDGE)
 
 

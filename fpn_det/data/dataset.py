@@ -137,7 +137,7 @@ def open_dataset(
     twins, pictures = {}, {}
     if need_images:
         groups = {
-            name: name_groups(draft, settings.group_by, findings.within(name) if training else Findings())
+            name: name_groups(draft, settings.group_by, findings.within(name) if classes is None else Findings())
             for name, draft in drafts.items()
         }
         twins = report_duplicates(drafts, groups, findings)

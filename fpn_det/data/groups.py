@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.appearance import THUMBNAIL_SIDE, Links, Thumbnails, find_copies, find_scenes, similarity
+from fpn_det.data.appearance import THUMBNAIL_SIDE, Links, Thumbnails, find_copies, find_scenes, resemblance
 from fpn_det.data.draft import Draft, Entry
 from fpn_det.data.folders import ROLES
 from fpn_det.data.problems import Findings
 
-NEXT_FRAME = 0.55  # the similarity at which pictures with consecutive names are taken for frames
+NEXT_FRAME = 4.5  # the resemblance at which pictures with consecutive names are taken for frames
 STRETCH = 20  # frames that stay together where a single clip has to be divided
 
 _LAST_NUMBER = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
@@ -128,7 +128,7 @@ def _runs(frames: Sequence[Numbered | None], thumbnails: Thumbnails) -> Links:
     firsts = {frame: index for index, frame in reversed(list(enumerate(frames))) if frame}
     neighbours = [(firsts[a], firsts[b]) for a, b in pairwise(sorted(firsts)) if a.series == b.series]
     pairs = np.array(neighbours, np.int64).reshape(-1, 2).T
-    pairs = pairs[:, similarity(thumbnails, pairs) >= NEXT_FRAME]
+    pairs = pairs[:, resemblance(thumbnails, pairs) >= NEXT_FRAME]
     return pairs[:, np.isin(pairs[0], pairs[1]) | np.isin(pairs[1], pairs[0])]
 
 

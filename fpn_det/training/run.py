@@ -161,9 +161,8 @@ def _describe_twins(plan: Plan) -> list[str]:
         twins = twins | plan.seen.recognise(plan.dataset.pictures[split])[0]
     if not twins.any():
         return []
-    return [
-        f"The scores are flattered: {twins.sum():,} of the {len(twins):,} {split} images have a twin that was trained on."
-    ]
+    share = f"{twins.sum():,} of the {len(twins):,} {split} images"
+    return [f"The scores are flattered: {share} have a twin that was trained on."]
 
 
 def _report(state: RunState, folder: RunFolder, caveats: list[str]) -> None:

@@ -138,7 +138,7 @@ def test_a_fixed_camera_is_divided_but_not_its_versions(tmp_path, names):
 
 def test_a_large_class_from_one_camera_is_validated(tmp_path):
     add_scenes(tmp_path, "cat", 60)
-    for n in range(60):
+    for n in range(163):
         add(tmp_path, f"dog{n}", fixed_camera(n), "dog")
     found = sides(load(tmp_path), tmp_path)
     assert 0.1 < share({name: side for name, side in found.items() if "dog" in name}) < 0.35
