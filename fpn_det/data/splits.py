@@ -92,6 +92,10 @@ def _choose(pool: Draft, settings: DataSettings, history: History | None, findin
     if not history:
         return hold_out(pool, settings.val_fraction, groups, unknown, unknown)
     trained, held_out = history.recognise(Pictures.of(pool))
+    if history.held_out and not (history.seen or held_out.any()):
+        what = "none of the files that the first weights' run held out is here, and it stored no more about them"
+        action = "If these are its pictures, saved again, it has learned most of the validation split."
+        findings.add("warning", "validation_split_seen", pool.source, what, action)
     if not history.seen:  # then only a class that the run lacked shows that an image is new
         names = (settings.rename.get(category.name, category.name) for category in pool.categories)
         new = np.array([name not in history.classes.names for name in names], np.bool_)
