@@ -118,7 +118,7 @@ def test_labels_from_predict_are_not_overwritten(evaluate, tiny_checkpoint, root
     labels = fpn_det.predict(tiny_checkpoint, root / "train", ["output=drafts"]).output / "predictions.json"
     before = labels.read_bytes()
     with pytest.raises(UserError, match="may hold your labels"):
-        evaluate(f"data.root={labels}", "output=drafts")
+        fpn_det.evaluate(tiny_checkpoint, [f"data.root={labels}", "eval.report=false", "output=drafts"])
     assert labels.read_bytes() == before
 
 

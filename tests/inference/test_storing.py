@@ -19,7 +19,7 @@ from fpn_det.inference import evaluation
 from fpn_det.training.folder import RunFolder
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.inference.labelled import label_with
-from tests.weights.test_format_1 import STORED, write_boxes
+from tests.weights.test_format_2 import STORED, write_boxes
 
 
 @pytest.fixture(scope="module")
