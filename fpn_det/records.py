@@ -116,6 +116,15 @@ class Federated:
 
 
 @dataclass(frozen=True)
+class Bands:
+    """What the image files of a split hold, before they become 8-bit RGB."""
+
+    counts: NDArray[np.int64]  # [I]
+    levels: NDArray[np.float64]  # [I, B, 2] each band's lowest and highest value; NaN in an image of 8 bits
+    whites: NDArray[np.float64]  # [I] the value of white for a model without a range; 0 where there is none
+
+
+@dataclass(frozen=True)
 class Split:
     """A sequence of records, held in columns: forked loader workers share arrays but would copy Python objects."""
 
@@ -130,6 +139,7 @@ class Split:
     # The label of each category that the files have, by its id as text. -1: it is not among the classes.
     category_labels: dict[str, int] = field(default_factory=dict)
     federated: Federated | None = None
+    bands: Bands | None = None  # if the images were opened
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from fpn_det.check.fit import COVERED_IOU, Fit, measure_fit
 from fpn_det.check.samples import Picture, draw_samples
 from fpn_det.check.suggestions import Suggestion, suggest
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
-from fpn_det.data.history import History
+from fpn_det.data.depth import describe_range, with_range
 from fpn_det.data.problems import Problem, describe_problems
 from fpn_det.data.sizes import Resized, cure_for_tiny, resize_objects
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.weights.checkpoint import read_checkpoint
+from fpn_det.schema.model import InputSettings
+from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Report:
             "classes": list(self.dataset.classes.names),
             "splits": splits,
             "val_images": [str(record.path) for record in self.dataset.splits["val"]] if self.dataset.held_out else [],
+            "pixel_range": self.settings.input.pixel_range,
             "fit": self.fit and self.fit.figures(),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
             "command": self.command,
@@ -76,6 +78,7 @@ class Report:
     def as_text(self) -> str:
         parts = [
             self.dataset.headline(),
+            describe_range(self.settings.input),
             describe_problems((each for each in self.problems if each.severity != "error"), WARNINGS_SHOWN),
         ]
         if self.fit:
@@ -97,10 +100,14 @@ class Report:
 
 
 def examine(settings: Settings, arguments: list[str]) -> Report:
-    history = _history(settings)
+    start = _read_start(settings)
+    history = start.history if start else None
     dataset = open_dataset(settings.data, settings.seed, history=history, masks=settings.model.has_masks, training=True)
-    report = Report(dataset, settings, arguments, list(dataset.problems))
     train = dataset.splits.get("train")
+    if train is not None:
+        settings = replace(settings, input=_reading(settings, train, start))
+        dataset = dataset.read_as(settings.input)
+    report = Report(dataset, settings, arguments, list(dataset.problems))
     if train is None or not train.teachable.any():
         return report
     report.fit = fit = measure_fit(train, dataset.splits.get(settings.data.split, train), settings)
@@ -109,6 +116,8 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
         objects = fit.objects if split is train else resize_objects(split, settings.input, first_level)
         report.problems += _tiny_objects(split, objects, settings)
     report.suggestions = suggest(train, fit, settings)
+    if any(problem.kind == "missing_band" for problem in report.problems):
+        return report
     try:
         report.pictures = draw_samples(fit, settings)
     except UserError as error:
@@ -119,13 +128,20 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     return report
 
 
-def _history(settings: Settings) -> History | None:
-    """That of the run which training would follow. Other libraries' weights have none, and are not fetched."""
+def _reading(settings: Settings, train: Split, start: Checkpoint | None) -> InputSettings:
+    """With the bands and the range that training would take."""
+    earlier = start.input_settings if start else None
+    own = replace(settings.input, bands=settings.input.bands or (earlier.bands if earlier else None))
+    return with_range(own, train, earlier if settings.resume else None, earlier)
+
+
+def _read_start(settings: Settings) -> Checkpoint | None:
+    """The run which training would follow. Other libraries' weights know no data, and are not fetched."""
     path = settings.resume or settings.init
     if not path:
         return None
     try:
-        return read_checkpoint(path).history
+        return read_checkpoint(path)
     except UserError as error:
         if Path(path).suffix == ".pt":
             log.warning(f"The split and the classes are shown as for a new model. {error}")

@@ -30,7 +30,7 @@ def draw_samples(fit: Fit, settings: Settings) -> list[Picture]:
     chosen = [*reasons, *np.random.default_rng(settings.seed).permutation(len(train))[:COUNT].tolist()]
     sizes = settings.input
     augment = Augmenter(settings.train.augment, settings.model.has_masks)
-    batcher = Batcher(train, augment, sizes.short_sides, sizes.max_side, settings.seed)
+    batcher = Batcher(train, augment, sizes.short_sides, sizes.max_side, settings.seed, reading=sizes)
     pictures = []
     for image in list(dict.fromkeys(chosen))[:COUNT]:
         images, targets, _ = batcher.alone(image)

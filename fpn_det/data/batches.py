@@ -1,7 +1,7 @@
 """Records become batches: read, augment, resize and pad."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -18,6 +18,7 @@ from fpn_det.errors import UserError
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.ops.rle import Patch, decode
 from fpn_det.records import Record, Split
+from fpn_det.schema.model import InputSettings
 from fpn_det.structures import Batch, Images, Masks, Targets
 
 AUGMENTATION, SIDE, SAMPLING, SHIFT = range(4)  # what a stream of random numbers is for
@@ -36,6 +37,7 @@ class Batcher:
     multiple: int = COARSEST_STRIDE  # of the padded sides
     decoded: DecodedImages | None = None
     spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
+    reading: InputSettings = field(default_factory=InputSettings)  # for its bands and its range
 
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
         """One batch for each forward pass, which names its images by their positions in `draws`."""
@@ -65,15 +67,18 @@ class Batcher:
     def _side(self, draw: Draw) -> int:
         return int(self._chance(draw, SIDE).choice(self.short_sides))
 
+    def _decode(self, record: Record) -> NDArray[np.uint8]:
+        return read_image(record.path, record.ignore_exif, True, self.reading)
+
     def _read(self, draw: Draw) -> Sample:
         if isinstance(self.split, Tiles):
             return self._read_tile(self.split, draw)
         record = self.split[draw.image]
-        return Sample(read_image(record.path, record.ignore_exif), *record.teachable(), _masks(record))
+        return Sample(self._decode(record), *record.teachable(), _masks(record))
 
     def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
         record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
-        image = self.decoded.read(record) if self.decoded else read_image(record.path, record.ignore_exif)
+        image = self.decoded.read(record) if self.decoded else self._decode(record)
         [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.teachable()
         _, rows, pieces = tile.pieces(boxes)
         sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows], _masks(record, rows))

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.draft import Draft, Entry
-from fpn_det.data.images import DARK
 from fpn_det.data.inspection import inspect_images
 from fpn_det.data.problems import Findings
 from fpn_det.records import Split
@@ -41,10 +40,11 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
             refuse(index, "missing_image", entry.file, f"not found in {', '.join(entry.tried[:3])}", cure)
             continue
         if facts.fault:
-            refuse(index, "unreadable_image", entry.path, facts.fault, "Replace the files")
+            refuse(index, "unreadable_image", entry.path, facts.fault, facts.cure or "Replace the files")
             continue
-        if facts.dim:
-            findings.add("warning", "dark_image", entry.path, DARK, "Used as it is. Scale it to the full range.")
+        if facts.pages > 1:
+            action = "The labels are taken to be of the first. To use the others, save each page as a file."
+            findings.add("warning", "several_pages", entry.path, f"it has {facts.pages:,} pages", action)
         if draft.relative:
             scales[index], entry.drawn_on = (facts.width, facts.height), (1, 1)
         elif entry.height and entry.width and (entry.height, entry.width) != (facts.height, facts.width):

@@ -17,6 +17,7 @@ from fpn_det.data.classes import (
     rename_categories,
     unify_spellings,
 )
+from fpn_det.data.depth import check_bands, gather_bands
 from fpn_det.data.draft import Draft
 from fpn_det.data.duplicates import report_duplicates
 from fpn_det.data.federated import federate
@@ -31,6 +32,7 @@ from fpn_det.data.splits import make_val, read_splits
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
 from fpn_det.schema.data import SPLITS, DataSettings
+from fpn_det.schema.model import InputSettings
 
 ERRORS_SHOWN = 200  # of each kind
 
@@ -63,6 +65,11 @@ class Dataset:
             return history.seen.recognise(pictures)[0]
         pool = self.pool or pictures[np.zeros(len(pictures), np.bool_)]
         return pictures.among(pool[history.recognise(pool)[0]].digests)
+
+    def read_as(self, settings: InputSettings) -> "Dataset":
+        """With the problems that these bands and this range bring."""
+        found = [problem for split in self.splits.values() for problem in check_bands(split, settings)]
+        return replace(self, problems=[*self.problems, *found])
 
     def raise_if_unusable(self) -> None:
         if errors := [problem for problem in self.problems if problem.severity == "error"]:
@@ -209,4 +216,5 @@ def _build(name: str, draft: Draft, classes: Classes, category_labels: dict[str,
         draft.objects[np.argsort(draft.owners, kind="stable")],
         category_labels,
         federate(draft.entries, category_labels),
+        gather_bands([entry.facts for entry in draft.entries]),
     )

@@ -9,11 +9,12 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from fpn_det.data.images import read_image
+from fpn_det.data.images import UNSET, read_image
 from fpn_det.data.inspection import short_digest
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder
 from fpn_det.records import Record, Split
+from fpn_det.schema.model import InputSettings
 
 log = logging.getLogger(__name__)
 
@@ -24,29 +25,34 @@ DISK_RESERVE = 5 * 2**30  # bytes that stay free, for the checkpoints
 class DecodedImages:
     """Workers and processes share the files. Any of them may go at any time, which costs only a decoding."""
 
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: Split, settings: InputSettings = UNSET) -> None:
         # Named after the data, so that what a killed run left is used and removed by the next.
         self.folder = cache_folder() / "decoded" / short_digest(split.paths.tobytes())
+        self.settings = settings
         self.warned = False
 
     def read(self, record: Record) -> NDArray[np.uint8]:
         if record.height * record.width >= FEWEST_PIXELS:
             with suppress(OSError, ValueError, EOFError, NotImplementedError, UserError):
                 return np.load(self._store(record), mmap_mode="r")
-        return read_image(record.path, record.ignore_exif)
+        return self._decode(record)
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _decode(self, record: Record) -> NDArray[np.uint8]:
+        return read_image(record.path, record.ignore_exif, True, self.settings)
+
     def _store(self, record: Record) -> Path:
         status = record.path.stat()
         identity = record.path, record.ignore_exif, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        path = self.folder / f"{short_digest(ascii(identity).encode())}.npy"
+        reading = self.settings.bands, self.settings.pixel_range
+        path = self.folder / f"{short_digest(ascii((identity, reading)).encode())}.npy"
         if not path.exists() and self._has_room(3 * record.height * record.width):
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
                     with atomic_write(path) as file:
-                        np.save(file, read_image(record.path, record.ignore_exif))
+                        np.save(file, self._decode(record))
         return path
 
     def _has_room(self, size: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.data.images import HEIC_SUFFIXES, IMAGE_SUFFIXES
 from fpn_det.errors import UserError
 
 MAX_ENTRIES = 10_000_000
@@ -102,6 +102,7 @@ class Tree:
         self._no_splits: set[Path] = set()
         self._seen = 0
         self._walk(self.top, (top.resolve(), *top.resolve().parents), 0)
+        self._add_heic()
         # A name like `test_export` on the folder around everything does not make it all a test split.
         files = self.files("image", ".json", ".xml", ".txt", ".yaml", ".yml")
         self._wrapper = Path(common_folder(files)) if files else top
@@ -139,7 +140,14 @@ class Tree:
 
     def _add(self, entry: os.DirEntry[str]) -> None:
         suffix = "." + entry.name.rpartition(".")[2].lower()
-        self._files["image" if suffix in IMAGE_SUFFIXES else suffix].append(entry.path)
+        kind = "heic" if suffix in HEIC_SUFFIXES else "image" if suffix in IMAGE_SUFFIXES else suffix
+        self._files[kind].append(entry.path)
+
+    def _add_heic(self) -> None:
+        """A phone's original is passed over where it was converted for labelling, so that it does not count twice."""
+        if originals := self._files.pop("heic", None):
+            beside = {file.rpartition(".")[0] for file in self._files["image"]}
+            self._files["image"] += [file for file in originals if file.rpartition(".")[0] not in beside]
 
     def files(self, *kinds: str) -> list[str]:
         """Files with these suffixes, or of the kind "image"."""

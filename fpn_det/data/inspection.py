@@ -13,8 +13,9 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from fpn_det.data.appearance import summarise
+from fpn_det.data.decoding.raster import Unsuited
 from fpn_det.data.folders import common_folder
-from fpn_det.data.images import decode, is_dark
+from fpn_det.data.images import decode, read_raster, to_grey
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder
 from fpn_det.progress import track
@@ -31,9 +32,13 @@ class Facts(msgspec.Struct, array_like=True, gc=False):
     width: int = 0
     digest: str = ""  # of the file's bytes
     thumbnail: bytes = b""  # grey
-    dim: bool = False  # 16 bits deep, with only the lowest 12 used
     stamp: tuple[int, int, int] | None = None
     key: float | None = None  # from 0 to 1, by what the image shows
+    pages: int = 1
+    bands: int = 3
+    levels: tuple[tuple[float, float], ...] = ()  # of a deep image: each band's lowest and highest value
+    white: float = 0  # of a deep image, for a model without a range; 0 where there is none
+    cure: str = ""  # of the fault, where that is not to replace the file
 
 
 def inspect_images(paths: Sequence[str], description: str, ignore_exif: bool = False) -> list[Facts]:
@@ -105,11 +110,22 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
     try:
         stamp = _stamp(path)
         data = Path(os.fsdecode(path)).read_bytes()
-        grey = decode(data, cv2.IMREAD_GRAYSCALE, ignore_exif)
-        dim = is_dark(data, grey)
+        raster = read_raster(data, ignore_exif)
+        levels = raster.levels() if raster and raster.is_deep else None
+        grey = to_grey(raster, levels) if raster else decode(data, cv2.IMREAD_GRAYSCALE, ignore_exif, checked=False)
     except OSError as error:
         return Facts(error.strerror or str(error))
+    except Unsuited as error:
+        return Facts(error.what, cure=error.cure)
     except (ValueError, MemoryError) as error:
         return Facts(str(error) or "the image does not fit in memory")
     thumbnail, key = summarise(grey)
-    return Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail, dim, stamp, key)
+    facts = Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail, stamp, key)
+    if raster:
+        facts.pages = raster.pages
+        facts.bands = raster.values.shape[2]
+    if raster and levels is not None:
+        facts.levels = tuple((low, high) for low, high in levels.tolist())
+        with suppress(Unsuited):
+            facts.white = raster.nominal_range(levels)[1]
+    return facts

@@ -49,7 +49,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.on_gpu = device.type == "cuda"
         self.workers = settings.data.workers
         split = in_tiles(split, sizes)
-        self.decoded = DecodedImages(split.whole) if isinstance(split, Tiles) else None
+        self.decoded = DecodedImages(split.whole, sizes) if isinstance(split, Tiles) else None
         drawn = np.unique(split.owners[split.teachable]) if train.skip_empty_images else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn)
         multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
@@ -63,6 +63,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             train.size_per_image,
             multiple,
             self.decoded,
+            reading=sizes,
         )
         shares = np.array_split(np.arange(train.batch_size), world_size())
         share, most, fewest = shares[rank()], len(shares[0]), len(shares[-1])

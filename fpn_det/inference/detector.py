@@ -77,7 +77,7 @@ class Detector:
         waiting: deque[tuple[Grid, tuple[int, int], bytes | None]] = deque()
 
         def views() -> Iterator[View]:
-            for pixels in read_ahead(images, self.network.reads_ahead):
+            for pixels in read_ahead(images, self.network.reads_ahead, self.input_settings):
                 if isinstance(pixels, UserError):
                     raise pixels
                 height, width, _ = pixels.shape
@@ -93,7 +93,7 @@ class Detector:
             boxes, scores, labels, proposals, maps, trace = answer.only(answer.scores >= lowest[answer.labels])
             names = [self.classes.names[label] for label in labels.tolist()]
             rule, trace = self.model_settings.mask.paste, trace if self.is_plain else None
-            yield Found(boxes, scores, labels, names, size, proposals, maps, rule, trace, preview)
+            yield Found(boxes, scores, labels, names, size, proposals, maps, rule, trace, preview, self.input_settings)
 
     def _per_class(self, threshold: Threshold) -> NDArray[np.float32]:
         lowest = np.asarray(threshold, np.float32)

@@ -12,6 +12,7 @@ from fpn_det.inference.sources import Source, read_pixels
 from fpn_det.ops.paste import Maps, paste
 from fpn_det.ops.rle import Patch
 from fpn_det.reports.pictures import Picture, draw_boxes, from_jpeg, to_jpeg
+from fpn_det.schema.model import InputSettings
 
 if TYPE_CHECKING:
     from fpn_det.analysis.tracing import Trace
@@ -31,6 +32,7 @@ class Found:
     paste_rule: str = field(repr=False)
     trace: "Trace | None" = field(repr=False)  # what each stage held, where the network was asked for it
     preview: bytes | None = field(repr=False)  # for a notebook to show: a small JPEG of the image
+    reading: InputSettings = field(default_factory=InputSettings, repr=False)  # the bands and range, for `draw`
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -52,7 +54,7 @@ class Found:
 
     def draw(self, image: Source, side: int | None = None) -> Picture:
         """The image that these were found in, with the boxes and masks on it. `side` scales its long side."""
-        return self._draw(read_pixels(image), 1, side)
+        return self._draw(read_pixels(image, self.reading), 1, side)
 
     def _repr_jpeg_(self) -> bytes | None:
         if not self.preview:

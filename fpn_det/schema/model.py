@@ -36,6 +36,16 @@ class InputSettings(Section):
     """How a resized side becomes whole pixels at inference. Imported weights bring their library's rule."""
     antialias: bool = False
     """Smooth an image while shrinking it at inference, as detectron2 does."""
+    bands: Annotated[list[Count], MinLen(1)] | None = None
+    """The bands of a file that become R, G and B, counted from 1, or one band for grey. Unset: the first three."""
+    pixel_range: Annotated[list[float], Len(2, 2)] | None = None
+    """The values of black and white in images of more than 8 bits. Unset: training takes them from its images."""
+
+    def __post_init__(self) -> None:
+        if self.bands and len(self.bands) not in (1, 3):
+            raise ValueError("bands needs three numbers, for R, G and B, or one for grey")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("pixel_range needs the value of black first, and then a higher one for white")
 
     @property
     def inference_side(self) -> int:

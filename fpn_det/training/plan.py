@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.depth import describe_range, with_range
 from fpn_det.data.history import History, Seen
 from fpn_det.data.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
@@ -60,7 +61,13 @@ def make_plan(
     asked = keep_recipe(asked, saved) if saved else asked
     asked, init = on_first(lambda: follow_init(asked, chosen, saved))
     dataset = _follow_history(dataset, asked, saved, init)
+    earlier = (checkpoint.input_settings if checkpoint else None for checkpoint in (saved, init))
+    asked = replace(asked, input=on_first(lambda: with_range(asked.input, dataset.splits["train"], *earlier)))
+    dataset = dataset.read_as(asked.input)
+    dataset.raise_if_unusable()
     log.info(dataset.summary())
+    if asked.input.pixel_range:
+        log.info(describe_range(asked.input))
     if warning := tiny_objects(dataset.splits["train"], asked.input, asked.model.neck.first_level):
         log.warning(warning)
 

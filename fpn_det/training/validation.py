@@ -73,12 +73,13 @@ class Validation:
 
     def _draw(self, predictions: Predictions, path: Path) -> None:
         with atomic_write(path) as file:
-            file.write(to_jpeg(draw_samples(self.split, predictions)))
+            file.write(to_jpeg(draw_samples(self.split, predictions, self.settings.input)))
 
     @torch.no_grad()
     def _losses(self, model: nn.Module, images: Sequence[int]) -> list[float]:
         sizes = self.settings.input
-        batcher = Batcher(self.tiles, Augmenter([]), [sizes.inference_side], sizes.max_side, self.settings.seed)
+        seed = self.settings.seed
+        batcher = Batcher(self.tiles, Augmenter([]), [sizes.inference_side], sizes.max_side, seed, reading=sizes)
         precision = pick_precision(self.settings.train.precision, self.device)
         with torch.autocast(self.device.type, precision, self.device.type == "cuda" and precision != torch.float32):
             losses = [sum(model(to_device(batcher.alone(image), self.device)).values()) for image in images]

@@ -38,7 +38,7 @@ PYRAMID_KEYS = (*(f"model.neck.{field.name}" for field in fields(NeckSettings)),
 BACKBONE = Part(
     "backbone",
     ("backbone.",),
-    _keys({"model.backbone": "name stride_in_1x1", "input": "rounding antialias"}),
+    _keys({"model.backbone": "name stride_in_1x1", "input": "rounding antialias bands"}),
 )
 RPN = Part(
     "pyramid and RPN",
