@@ -23,7 +23,8 @@ from fpn_det.schema.model import InputSettings, ModelSettings
 
 FORMAT = 1
 FORMAT_KEY = "fpn_det_format"
-PLANS = 500  # that OpenVINO keeps, each for one layer and shape. Its own 5,000 take gigabytes when every image differs
+# OpenVINO would keep plans for 5,000 shapes, and that for resizing one image takes megabytes. It makes them quickly.
+KEPT_PLANS = 0
 
 Session = Callable[[NDArray[np.uint8]], Sequence[NDArray[Any]]]
 
@@ -188,7 +189,7 @@ def _open_openvino(exported: Exported, fast: bool) -> Session:
         use_winograd(model, exported.input_settings.inference_side)
     # Its default is 16 bits where the processor has them, and those cannot tell pixel 1000 from pixel 1002.
     compiled = core.compile_model(
-        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "CPU_RUNTIME_CACHE_CAPACITY": PLANS}
+        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "CPU_RUNTIME_CACHE_CAPACITY": KEPT_PLANS}
     )
     idle: deque[Any] = deque()
 
