@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fpn_det.analysis.nearby import overlapping_nearby
 from fpn_det.metrics.matches import MATCH_IOU, Matches
-from fpn_det.metrics.pairs import Rows, overlapping, run_starts
+from fpn_det.metrics.pairs import Rows, run_starts
 from fpn_det.metrics.truth import is_required
 
 LOOSE_IOU = 0.1  # below it, a box has nothing to do with an object
 NEAR_IOU = 0.25  # from here, a further box of the object's class is a duplicate; below, it may be on a neighbour
 CONFIDENT = 0.8  # a false alarm of this score, or of a typical correct one's, may be a missing label
+DOUBTFUL = 0.5  # but never one below this, however low the correct ones score
 NONE = -1
 
 
@@ -100,15 +102,17 @@ class Mistakes:
         return Counter(zip(*(labels[wrong].tolist() for labels in self.labels), strict=True))
 
 
-def find_mistakes(matches: Matches, thresholds: Sequence[float]) -> Mistakes:
+def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) -> Mistakes:
+    """`thresholds` has one for each class, or a row of those for each fold of a cross-validation."""
     split, found, truth = matches.split, matches.found, matches.split.objects
-    kept = found.scores >= np.array(thresholds)[found.labels]
+    by_fold = np.atleast_2d(thresholds)
+    kept = found.scores >= by_fold[found.images % len(by_fold), found.labels]
     hits, alarms = np.flatnonzero(kept & matches.hit[0]), np.flatnonzero(kept & ~matches.hit[0] & ~matches.excused[0])
     alarms = alarms[(-found.scores[alarms]).argsort(kind="stable")]
     unfound = is_required(truth)
     unfound[matches.claimed[hits]] = False
 
-    pairs = overlapping(found.boxes[alarms], found.images[alarms], truth.boxes, split.owners, LOOSE_IOU)
+    pairs = overlapping_nearby(found.boxes[alarms], found.images[alarms], truth.boxes, split.owners, LOOSE_IOU)
     pairs = pairs.take(~truth.crowd[pairs.truth])
     alone = np.ones(len(alarms), bool)
     alone[pairs.found[pairs.iou >= NEAR_IOU]] = False
@@ -126,7 +130,7 @@ def find_mistakes(matches: Matches, thresholds: Sequence[float]) -> Mistakes:
         surest = claims.take(np.unique(claims.truth, return_index=True)[1])
         outcomes[surest.found], objects[surest.found], unfound[surest.truth] = outcome, surest.truth, False
 
-    sure = found.scores[alarms] >= np.minimum(_typical_scores(matches, hits), CONFIDENT)[found.labels[alarms]]
+    sure = found.scores[alarms] >= _typical_scores(matches, hits).clip(DOUBTFUL, CONFIDENT)[found.labels[alarms]]
     missed = np.flatnonzero(unfound)
     return Mistakes(
         matches,

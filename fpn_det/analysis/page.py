@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpn_det.analysis.examples import SUSPECTS, pick_examples
-from fpn_det.analysis.mistakes import CONFIDENT, ERRORS, LOOSE_IOU, NEAR_IOU, Mistakes, Tally
+from fpn_det.analysis.mistakes import CONFIDENT, DOUBTFUL, ERRORS, LOOSE_IOU, NEAR_IOU, Mistakes, Tally
 from fpn_det.analysis.report import Report
 from fpn_det.analysis.stages import TITLES
 from fpn_det.metrics.bootstrap import FEWEST_IMAGES
@@ -82,6 +82,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
             "weak": WEAK_AP50,
             "lagging": LAGGING_MASKS,
             "confident": CONFIDENT,
+            "doubtful": DOUBTFUL,
         },
     )
 

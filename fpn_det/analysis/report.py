@@ -10,7 +10,7 @@ import numpy as np
 
 from fpn_det.analysis.mistakes import ERRORS, Mistakes, Tally, find_mistakes
 from fpn_det.analysis.stages import LostObjects, find_lost_objects
-from fpn_det.analysis.thresholds import Threshold, choose_thresholds, describe_goal
+from fpn_det.analysis.thresholds import Threshold, choose_thresholds, cross_validate, describe_goal
 from fpn_det.metrics.bootstrap import (
     Floats,
     Interval,
@@ -69,6 +69,8 @@ class Report:
     thresholds: list[Threshold]
     mistakes: Mistakes
     lost: LostObjects
+    cross_validated: bool  # each image's mistakes are at thresholds that were chosen on other images
+    expected: Tally | None  # the same in sum, where the mistakes are at thresholds that were chosen on these images
 
     @property
     def split(self) -> Split:
@@ -89,6 +91,8 @@ class Report:
             "interval": _intervals_json(self.intervals, names) | {"resamples": self.resamples},
             "comparison": other and {"other": other.other, "gain": _intervals_json(other.gains, names)},
             "goal": self.goal,
+            "cross_validated": self.cross_validated,
+            "expected": self.expected and _tally_json(self.expected),
             "overall": _tally_json(mistakes.total) | {"excused": mistakes.excused},
             "per_class": {
                 name: {"threshold": threshold.score, "note": threshold.note} | _tally_json(tally)
@@ -119,10 +123,10 @@ class Report:
             span = f": {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f}" if gain else ""
             theirs = f"{printable(other.other)} ({self.key} {figure(other.metrics[self.key])})"
             lines.append(f"Against {theirs}{span}. {other.verdict}")
-        lines += [
-            f"At the thresholds {self.goal}: precision {figure(total.precision)}, recall {figure(total.recall)}",
-            "Errors: " + ", ".join(f"{getattr(total, e.key):,} {e.key.replace('_', ' ')}" for e in ERRORS),
-        ]
+        lines.append(f"At the thresholds {self.goal}: {_precision_and_recall(total)}")
+        if self.expected:
+            lines.append(f"To expect on new images, by cross-validation: {_precision_and_recall(self.expected)}")
+        lines.append("Errors: " + ", ".join(f"{getattr(total, e.key):,} {e.key.replace('_', ' ')}" for e in ERRORS))
         if by_class:
             names = map(printable, self.split.classes.names)
             rows = list(zip(names, self.thresholds, self.mistakes.by_class, strict=True))
@@ -139,8 +143,12 @@ def analyse(
     settings: Settings,
     stored: Sequence[float] | None = None,
     other: Evaluation | None = None,
+    is_validation: bool = True,
 ) -> Report:
-    """`stored` are the model's own thresholds, and `other` is the evaluation of `eval.compare`."""
+    """`stored` are the model's own thresholds, and `other` is the evaluation of `eval.compare`.
+
+    Only a validation split is reported at thresholds that were chosen on it. Any other is cross-validated.
+    """
     key, weights = headline(ours.metrics), draw_weights(split, settings.seed)
     images, images_by_class = labelled_images(split)
 
@@ -166,10 +174,34 @@ def analyse(
 
     thresholds = choose_thresholds(matches, settings.eval, stored)
     scores = [threshold.score for threshold in thresholds]
-    mistakes = find_mistakes(matches, scores)
-    lost = find_lost_objects(mistakes, scores, ours.progress, settings)
-    spread, goal = intervals(values, resampled, 0), describe_goal(settings.eval, stored)
-    return Report(source, ours.metrics, spread, weights.shape[1], comparison, goal, thresholds, mistakes, lost)
+    goal = describe_goal(settings.eval, stored)
+    chosen_here = settings.eval.chooses or not stored
+    cross_validated = chosen_here and not is_validation
+    expected = None
+    if cross_validated:
+        mistakes = find_mistakes(matches, cross_validate(matches, settings.eval, stored))
+        goal += ", cross-validated"
+    else:
+        mistakes = find_mistakes(matches, scores)
+        if chosen_here and len(split) > 1:
+            expected = find_mistakes(matches, cross_validate(matches, settings.eval, stored)).total
+    return Report(
+        source=source,
+        metrics=ours.metrics,
+        intervals=intervals(values, resampled, 0),
+        resamples=weights.shape[1],
+        comparison=comparison,
+        goal=goal,
+        thresholds=thresholds,
+        mistakes=mistakes,
+        lost=find_lost_objects(mistakes, scores, ours.progress, settings),
+        cross_validated=cross_validated,
+        expected=expected,
+    )
+
+
+def _precision_and_recall(tally: Tally) -> str:
+    return f"precision {figure(tally.precision)}, recall {figure(tally.recall)}"
 
 
 def _tally_json(tally: Tally) -> dict[str, Any]:

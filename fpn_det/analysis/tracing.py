@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fpn_det.analysis.nearby import overlapping_nearby
 from fpn_det.analysis.stages import PROGRESS, Stage
 from fpn_det.metrics.boxes import Boxes, overlaps
 from fpn_det.metrics.matches import MATCH_IOU
-from fpn_det.metrics.pairs import Pairs, Rows, overlapping
+from fpn_det.metrics.pairs import Pairs, Rows
 from fpn_det.models.dense import Guesses
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.retinanet import RetinaNet
@@ -24,6 +25,8 @@ from fpn_det.structures import Detections, Images, Proposals
 
 ROOM = 4  # a box is lost to the cap on proposals if one this many times as large would keep it
 LATE_CANDIDATES = 10_000  # of each level; a box that ranks still further behind the cap was lost by the classifier
+REPLAYED = 5000  # boxes behind an NMS's cap on which it is run again, as its time grows with their square
+SUPPRESSED = -1
 
 
 class Contest(NamedTuple):
@@ -34,14 +37,45 @@ class Contest(NamedTuple):
     scores: Tensor
     groups: Tensor
     cap: int
+    kept: Tensor  # the indices of those that it passed on, best first
 
-    def survivors(self, cap: int) -> Tensor:
-        """Best first, under another cap."""
-        if not len(self.scores):
-            return self.groups
-        everything = torch.ones_like(self.scores, dtype=torch.bool)
-        kept, valid = self.nms.forward(self.boxes[None], self.scores[None], self.groups[None], everything[None], cap)
-        return kept[valid]
+    def fitting(self, boxes: Boxes, labels: Rows | None = None) -> tuple[Pairs, Rows]:
+        """The pairs of an entrant and an object that it fits, and the place that it would take without the cap.
+
+        With `labels`, an entrant fits only objects of its group. Behind the REPLAYED boxes, a place is an upper bound,
+        and counts only for an object that no earlier entrant fits.
+        """
+        entrants = _to_numpy(self.boxes)
+        groups = self.groups.cpu().numpy()
+        if labels is None:
+            pairs = overlapping_nearby(entrants, np.zeros_like(groups), boxes, np.zeros(len(boxes), int), MATCH_IOU)
+        else:
+            pairs = overlapping_nearby(entrants, groups, boxes, labels, MATCH_IOU)
+        kept = self.kept.cpu().numpy()
+        places = np.full(len(entrants), SUPPRESSED)
+        places[kept] = np.arange(len(kept))
+        if len(kept) < self.cap:
+            return pairs, places[pairs.found]
+
+        order = (-self.scores.float().cpu().numpy()).argsort(kind="stable")
+        late, unseen = np.split(order[np.flatnonzero(order == kept[-1])[0] + 1 :], [REPLAYED])
+        rivals = overlapping_nearby(entrants[late], groups[late], entrants[kept], groups[kept], self.nms.iou)
+        survivors = self._survivors(np.delete(late, rivals.found[rivals.iou > self.nms.iou]))
+        places[np.concatenate([survivors, unseen])] = len(kept) + np.arange(len(survivors) + len(unseen))
+        is_unseen = np.isin(pairs.found, unseen)
+        moot = is_unseen & np.isin(pairs.truth, pairs.truth[~is_unseen])
+        return pairs, np.where(moot, SUPPRESSED, places[pairs.found])
+
+    def _survivors(self, rows: Rows) -> Rows:
+        """Of an NMS among these entrants alone, best first."""
+        if not len(rows):
+            return rows
+        chosen = torch.as_tensor(rows, device=self.scores.device)[None]
+        everything = torch.ones_like(chosen, dtype=torch.bool)
+        kept, valid = self.nms.forward(
+            self.boxes[chosen], self.scores[chosen], self.groups[chosen], everything, len(rows)
+        )
+        return rows[kept[valid].cpu().numpy()]
 
 
 class RegionStage(NamedTuple):
@@ -56,8 +90,8 @@ class RegionStage(NamedTuple):
 
     def blame(self, progress: np.ndarray, boxes: Boxes, labels: Rows) -> None:
         contest = self.proposals
-        proposals = _to_numpy(contest.boxes[contest.survivors(ROOM * contest.cap)])
-        fitting = overlapping(proposals, np.zeros(len(proposals), int), boxes, np.zeros_like(labels), MATCH_IOU)
+        fitting, places = contest.fitting(boxes)
+        fitting = fitting._replace(found=places).take((places != SUPPRESSED) & (places < ROOM * contest.cap))
         progress["stage"] = Stage.NO_PROPOSAL
         _mark_capped(progress, fitting, Stage.PROPOSAL_CAP)
         progress["stage"][fitting.truth[fitting.found < contest.cap]] = Stage.CLASSIFIER
@@ -78,13 +112,11 @@ class AnchorStage(NamedTuple):
 
     def blame(self, progress: np.ndarray, boxes: Boxes, labels: Rows) -> None:
         every = _to_numpy(self.boxes)
-        x, y = (every[:, :2] + every[:, 2:]).T / 2
-        for row, box in enumerate(boxes):
-            near = every[(x >= box[0]) & (x <= box[2]) & (y >= box[1]) & (y <= box[3])]  # no other can fit
-            fits = (overlaps(box[None], near) >= MATCH_IOU).any()
-            progress["stage"][row] = Stage.CLASSIFIER if fits else Stage.NO_ANCHOR
+        fits = overlapping_nearby(every, np.zeros(len(every), int), boxes, np.zeros_like(labels), MATCH_IOU)
+        progress["stage"] = Stage.NO_ANCHOR
+        progress["stage"][fits.truth] = Stage.CLASSIFIER
         anchors, classes, places = self.late.cpu().numpy().T
-        fitting = overlapping(every[anchors], classes, boxes, labels, MATCH_IOU)
+        fitting = overlapping_nearby(every[anchors], classes, boxes, labels, MATCH_IOU)
         _mark_capped(progress, fitting._replace(found=places[fitting.found]), Stage.CANDIDATE_CAP)
 
 
@@ -104,19 +136,24 @@ def traced(model: PyramidDetector, images: Images) -> tuple[Proposals, Detection
                 lambda _, given, guesses: earlier.extend(_anchor_stages(model, given[0], guesses, images))
             )
         else:
-            hook = model.get_submodule("rpn.nms").register_forward_pre_hook(
-                lambda nms, given: earlier.extend(map(RegionStage, _contests(nms, *given)))
+            hook = model.get_submodule("rpn.nms").register_forward_hook(
+                lambda nms, given, result: earlier.extend(map(RegionStage, _contests(nms, given, result)))
             )
         hooks.enter_context(hook)
         hooks.enter_context(
-            model.select.nms.register_forward_pre_hook(lambda nms, given: last.extend(_contests(nms, *given)))
+            model.select.nms.register_forward_hook(
+                lambda nms, given, result: last.extend(_contests(nms, given, result))
+            )
         )
         proposals, detections = model.propose_and_detect(images)
     return proposals, detections, list(map(Trace, images.sizes.tolist(), earlier, last))
 
 
-def _contests(nms: NMS, boxes: Tensor, scores: Tensor, groups: Tensor, valid: Tensor, cap: int) -> list[Contest]:
-    return [Contest(nms, b[v], s[v], g[v], cap) for b, s, g, v in zip(boxes, scores, groups, valid, strict=True)]
+def _contests(nms: NMS, given: tuple[Any, ...], result: tuple[Tensor, Tensor]) -> Iterator[Contest]:
+    *columns, cap = given
+    for boxes, scores, groups, valid, kept, real in zip(*columns, *result, strict=True):
+        among_valid = valid.cumsum(0) - 1
+        yield Contest(nms, boxes[valid], scores[valid], groups[valid], cap, among_valid[kept[real]])
 
 
 def _anchor_stages(model: RetinaNet, pyramid: list[Tensor], guesses: Guesses, images: Images) -> Iterator[AnchorStage]:
@@ -144,15 +181,10 @@ def follow(record: Record, trace: Trace, settings: ModelSettings) -> np.ndarray:
 
     contest = trace.detections
     scores = contest.scores.cpu().numpy()
-    fitting = overlapping(_to_numpy(contest.boxes), contest.groups.cpu().numpy(), boxes, labels, MATCH_IOU)
+    fitting, places = contest.fitting(boxes, labels)
     progress["stage"] = Stage.NMS  # also where one box survives for two objects
     np.maximum.at(progress["score"], fitting.truth, scores[fitting.found])
-    if len(scores) > contest.cap:
-        places = np.full(len(scores), -1)
-        survivors = contest.survivors(len(scores)).cpu().numpy()
-        places[survivors] = np.arange(len(survivors))
-        late = fitting._replace(found=places[fitting.found])
-        _mark_capped(progress, late.take(late.found >= contest.cap), Stage.DETECTION_CAP)
+    _mark_capped(progress, fitting._replace(found=places).take(places >= contest.cap), Stage.DETECTION_CAP)
 
     if len(rest := np.setdiff1d(np.arange(len(progress)), fitting.truth)):
         lost = progress[rest]

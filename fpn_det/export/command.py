@@ -1,9 +1,13 @@
 """The `export` command: trace, check against the checkpoint, quantise on request, and only then write."""
 
+import hashlib
+import json
 import logging
+import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fpn_det.errors import UserError
 from fpn_det.export.agreement import (
@@ -22,10 +26,10 @@ from fpn_det.files import atomic_write
 from fpn_det.inference.exported import Exported, ExportedNetwork, import_extra, read_exported
 from fpn_det.inference.network import Answer
 from fpn_det.inference.opening import settled_checkpoint
+from fpn_det.outputs import numbered
 from fpn_det.progress import show
 from fpn_det.schema import Settings
-from fpn_det.schema.data import DataSettings
-from fpn_det.schema.evaluation import EvalSettings
+from fpn_det.schema.data import SPLITS, SplitSettings
 from fpn_det.schema.export import Runtime
 from fpn_det.weights.checkpoint import Checkpoint
 
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+SOURCE_KEY = "source"  # in the metadata
 
 
 def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
@@ -71,6 +76,7 @@ def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
         content = with_constant(model, "thresholds", thresholds)
         exported = replace(exported, content=content, thresholds=thresholds, filtered=True)
 
+    exported = _mark_source(exported, saved.path)
     with atomic_write(output) as file:
         file.write(exported.dump())
     log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
@@ -81,9 +87,10 @@ def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
 def describe(checkpoint: Checkpoint, settings: Settings, path: Path, content: bytes) -> Exported:
     """An exported file travels, so it keeps what `eval` needs to read data as the run did, and no path."""
     model = replace(settings.model, backbone=replace(settings.model.backbone, weights=None))
-    keys = "classes", "rename", "one_class", "val_fraction", "rescale_boxes", "generated"
-    data = DataSettings(**{key: getattr(settings.data, key) for key in keys})
-    scoring = EvalSettings(settings.eval.protocol, max_detections=settings.eval.max_detections)
+    # What is left out is listed, so that a new key is kept without a change here.
+    no_paths: dict[str, Any] = {split: SplitSettings() for split in SPLITS}
+    data = replace(settings.data, root=None, format=None, workers=None, **no_paths)
+    scoring = replace(settings.eval, proposals=False, compare=None, store_thresholds=False, store_as=None)
     kept = Settings(seed=settings.seed, data=data, eval=scoring)
     return Exported(
         path, content, model, settings.input, checkpoint.classes, checkpoint.thresholds, checkpoint.held_out, kept
@@ -115,10 +122,12 @@ def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[fl
 
 def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
     source = checkpoint.path
-    name = f"{source.absolute().parent.name}-{source.stem}{'-int8' * settings.export.int8}.onnx"
-    output = Path(settings.output or Path("runs", "export", name))
+    name = f"{source.absolute().parent.name}-{source.stem}{'-int8' * settings.export.int8}"
+    # Two checkpoints may have one name, and lie in folders of one name.
+    defaults = numbered(Path("runs", "export", name), ".onnx")
+    output = Path(settings.output or next(path for path in defaults if not path.exists() or _is_from(path, source)))
     if output.suffix.lower() != ".onnx":
-        raise UserError(f"output={output} must be the name of a file that ends in .onnx, such as {name}.")
+        raise UserError(f"output={output} must be the name of a file that ends in .onnx, such as {name}.onnx.")
     if output.exists():
         try:
             earlier = read_exported(output)
@@ -127,6 +136,24 @@ def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
         if earlier.thresholds not in (None, checkpoint.thresholds) and not earlier.filtered:
             raise UserError(f"{output} holds thresholds that {source} lacks. Remove it, or choose another `output`.")
     return output
+
+
+def _source_mark(source: Path) -> str:
+    """Tells checkpoints apart without giving their paths away."""
+    return json.dumps(hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16])
+
+
+def _mark_source(exported: Exported, source: Path) -> Exported:
+    model = import_extra("onnx").load_from_string(exported.content)
+    model.metadata_props.add(key=SOURCE_KEY, value=_source_mark(source))
+    return replace(exported, content=model.SerializeToString())
+
+
+def _is_from(export: Path, source: Path) -> bool:
+    with suppress(UserError):
+        model = import_extra("onnx").load_from_string(read_exported(export).content)
+        return any((entry.key, entry.value) == (SOURCE_KEY, _source_mark(source)) for entry in model.metadata_props)
+    return False
 
 
 def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> tuple[Runtime, ...]:

@@ -5,7 +5,9 @@ What needs torch is imported late, because that takes longer than scoring a whol
 
 import json
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +15,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fpn_det.analysis.report import Evaluation, analyse
 from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.folders import canonical
 from fpn_det.data.locating import locate_images
 from fpn_det.errors import UserError
-from fpn_det.files import atomic_write, writing
 from fpn_det.inference.loading import importing
 from fpn_det.inference.results import encode_results, holds_masks, read_results
 from fpn_det.metrics.scoring import Metrics, score
+from fpn_det.outputs import Job, OutputFolder, claim_output
 from fpn_det.progress import is_first_process, show
 from fpn_det.records import Split
 from fpn_det.reports.scores import format_scores
@@ -63,47 +66,47 @@ def run_evaluation(source: Path, model: Model | None, settings: Settings, argume
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Publisher:
     source: Path
     settings: Settings
     arguments: Sequence[str]
     split: Split
-    output: Path
+    folder: OutputFolder
 
     def publish(self, evaluation: Evaluation) -> None:
         show(format_scores(evaluation.metrics))
-        earlier = [self.output / name for name in ("report.html", "report.json", "metrics.json")]
-        if all(path.exists() for path in earlier) and not any(path.samefile(self.source) for path in earlier):
-            with writing(self.output):  # that evaluation's report would not describe these figures
-                for path in earlier[:2]:
-                    path.unlink()
-        self.write("metrics.json", json.dumps(evaluation.metrics, indent=2).encode())
-        self.write("predictions.json", encode_results(evaluation.predictions, self.split))
+        self.folder.write("metrics.json", json.dumps(evaluation.metrics, indent=2).encode())
+        if "predictions.json" in self.folder.job.names:
+            self.folder.write("predictions.json", encode_results(evaluation.predictions, self.split))
+        else:
+            log.info("%s is being scored, and so is left as it is.", self.folder.path / "predictions.json")
+        self.folder.remove_stale()
 
     def report(self, ours: Evaluation, other: Evaluation | None, store: "Store | None" = None) -> None:
-        wanted, stored = self.settings.eval, store.saved.thresholds if store else None
+        wanted = self.settings.eval
+        stored = store.saved.thresholds if store else None
+        output = self.folder.path
         if wanted.report or wanted.chooses or other:
-            report = analyse(self.source, self.split, ours, self.settings, stored, other)
+            is_validation = _is_validation(self.split.name, store.saved if store else None)
+            report = analyse(self.source, self.split, ours, self.settings, stored, other, is_validation)
             show(report.as_text(by_class=wanted.chooses))
             if wanted.report:
                 from fpn_det.analysis.page import render_page
 
-                unstored = not wanted.stores and (wanted.chooses or not stored)
-                page = render_page(report, self.arguments, self.output, store.override if store and unstored else None)
-                self.write("report.json", json.dumps(report.as_json(), indent=1).encode())
-                self.write("report.html", page.encode(errors="backslashreplace"))  # a file's name need not be Unicode
+                offered = is_validation and not wanted.stores and (wanted.chooses or not stored)
+                page = render_page(report, self.arguments, output, store.override if store and offered else None)
+                self.folder.write("report.json", json.dumps(report.as_json(), indent=1).encode())
+                # A file's name need not be Unicode.
+                self.folder.write("report.html", page.encode(errors="backslashreplace"))
             if store and wanted.stores:
                 store.write(tuple(threshold.score for threshold in report.thresholds))
-        log.info("The results are in %s", f"{self.output}: open report.html" if wanted.report else self.output)
+        log.info("The results are in %s", f"{output}: open report.html" if wanted.report else output)
 
-    def write(self, name: str, content: bytes) -> None:
-        path = self.output / name
-        # A file that is being scored may have this name, and it is the user's.
-        if path.exists() and any(path.samefile(read) for read in (self.source, self.settings.eval.compare) if read):
-            log.info("%s is being scored, and so is left as it is.", path)
-            return
-        with atomic_write(path) as file:
-            file.write(content)
+
+def _is_validation(split: str, saved: "Checkpoint | Exported | None") -> bool:
+    """Whether the split is one to make choices on: val, or the one that chose the model's best weights."""
+    own = saved.settings.data.split if saved and saved.settings else "val"
+    return canonical(split) in ("val", canonical(own))
 
 
 def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]) -> Metrics:
@@ -117,13 +120,14 @@ def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]
     split = _usable_split(dataset, settings)
     ours, other = _score_file(source, split, settings), _rival_results(split, settings)
     if is_first_process():
-        job = _Job(source, settings, arguments, split, _make_output(source, dataset, settings))
-        job.publish(ours)
-        if rival:
-            other = _run_rival(rival, dataset, settings)
-        elif settings.eval.report and dataset.format == "coco":
-            job = replace(job, split=locate_images(split, settings.data))
-        job.report(ours, other)
+        with _claim_output(source, dataset, settings) as folder:
+            publisher = _Publisher(source, settings, arguments, split, folder)
+            publisher.publish(ours)
+            if rival:
+                other = _run_rival(rival, dataset, settings)
+            elif settings.eval.report and dataset.format == "coco":
+                publisher = replace(publisher, split=locate_images(split, settings.data))
+            publisher.report(ours, other)
     return ours.metrics
 
 
@@ -134,24 +138,39 @@ def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: S
     from fpn_det.reports.pictures import to_jpeg
 
     (saved, read_at), rival = model, _read_rival(settings)
-    with process_group(pick_device(settings.device)):
-        read = partial(open_dataset, classes=saved.classes, held_out=saved.held_out, masks=settings.model.has_masks)
-        dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
-        split = _usable_split(dataset, settings)
-        # All that can refuse the command comes before the hours of work.
-        other, detector = _rival_results(split, settings), _open(saved, split, settings)
-        store = Store(saved, read_at, detector, settings.eval)
-        if settings.eval.stores:
-            on_first(store.check)
-        job = _Job(source, settings, arguments, split, on_first(lambda: _make_output(source, dataset, settings)))
+    name = settings.data.split
+    if settings.eval.stores and canonical(name) == "test" and not _is_validation(name, saved):
+        raise UserError(
+            f"Thresholds that are chosen on {name} would flatter every later figure on it. "
+            f"Store them with data.split=val, and then evaluate with data.split={name}."
+        )
+    publisher: _Publisher  # in the first process only
 
-        ours = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
-        on_first(lambda: job.publish(ours))
-        if rival:
-            other = _run_rival(rival, dataset, settings)
-    if is_first_process():
-        job.write("detections.jpg", to_jpeg(draw_samples(split, ours.predictions)))
-        job.report(ours, other, store)
+    def claim() -> None:
+        nonlocal publisher
+        folder = held.enter_context(_claim_output(source, dataset, settings))
+        publisher = _Publisher(source, settings, arguments, split, folder)
+
+    with ExitStack() as held:
+        with process_group(pick_device(settings.device)):
+            masks = settings.model.has_masks
+            read = partial(open_dataset, classes=saved.classes, held_out=saved.held_out, masks=masks)
+            dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
+            split = _usable_split(dataset, settings)
+            # All that can refuse the command comes before the hours of work.
+            other, detector = _rival_results(split, settings), _open(saved, split, settings)
+            store = Store(saved, read_at, detector, settings.eval)
+            if settings.eval.stores:
+                on_first(store.check)
+            on_first(claim)
+
+            ours = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
+            on_first(lambda: publisher.publish(ours))
+            if rival:
+                other = _run_rival(rival, dataset, settings)
+        if is_first_process():
+            publisher.folder.write("detections.jpg", to_jpeg(draw_samples(split, ours.predictions)))
+            publisher.report(ours, other, store)
     return ours.metrics
 
 
@@ -160,7 +179,7 @@ def _is_results(path: Path) -> bool:
 
 
 def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
-    predictions = read_results(path, split)
+    predictions = read_results(path, split, settings.data)
     return Evaluation(score(split, predictions, settings.eval), predictions)
 
 
@@ -208,19 +227,24 @@ def _usable_split(dataset: Dataset, settings: Settings) -> Split:
     return dataset.splits[settings.data.split]
 
 
-def _make_output(source: Path, dataset: Dataset, settings: Settings) -> Path:
+def _claim_output(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:
     """By default a folder of its own: a run's folder, or the one with the user's results, is not ours to fill."""
-    model = source.stem + "-onnx" * (source.suffix.lower() == ".onnx")
-    name = "-".join([source.absolute().parent.name, model, "on", dataset.name, settings.data.split])
-    output = Path(settings.output) if settings.output else Path("runs", "eval", name)
-    with writing(output):
-        output.mkdir(parents=True, exist_ok=True)
-        if (old := output / "predictions.json").exists() and not _holds_list(old):
-            raise UserError(f"{old} is not from an earlier `eval`, and may hold your labels. Choose another `output`.")
-    return output
+    data = settings.data
+    split = canonical(data.split)
+    labels = getattr(getattr(data, split, None), "annotations", None) or data.root or data.train.annotations
+    subject = f"{os.path.realpath(source)} on {split} of {os.path.realpath(labels) if labels else dataset.name}"
+    inputs = [Path(path) for path in (source, settings.eval.compare) if path]
 
+    names = ["metrics.json"]
+    # The user's own results may lie in the chosen folder, under the name that ours would take.
+    scored_there = settings.output and Path(settings.output, "predictions.json").resolve() in map(Path.resolve, inputs)
+    if not scored_there:
+        names.append("predictions.json")
+    if settings.eval.report:
+        names += ["report.json", "report.html"]
+    if not _is_results(source):
+        names.append("detections.jpg")
 
-def _holds_list(path: Path) -> bool:
-    """Results are a list. What `predict` writes under the same name is a data set, which its user corrects."""
-    with path.open("rb") as file:
-        return b"[" in file.read(256).partition(b"{")[0]
+    model = f"{source.stem}-onnx" if source.suffix.lower() == ".onnx" else source.stem
+    default = Path("runs", "eval", "-".join([source.absolute().parent.name, model, "on", dataset.name, data.split]))
+    return claim_output(Job("eval", subject, names, inputs), settings.output, default)

@@ -3,22 +3,39 @@
 # ruff: noqa: PTH100, PTH112, PTH113
 # os.path never raises, whatever is typed, and its abspath removes `..` but keeps links.
 
+import logging
+import mimetypes
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from PIL import Image
 
 from fpn_det.data.finder import bare_name
 from fpn_det.data.folders import Tree
 from fpn_det.data.formats.yolo import NAMES_FILE
+from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.errors import UserError
-from fpn_det.inference.output import read_journal
 from fpn_det.inference.sources import Pixels, read_ahead
 from fpn_det.inference.video import VIDEO_SUFFIXES, VideoReader
+from fpn_det.outputs import read_journal
 
-# Pictures that cannot be decoded. They are tried all the same, so that they are named and not passed over in silence.
-FOREIGN_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
+log = logging.getLogger(__name__)
+
+# Pictures that may not be decoded. They are tried all the same, so that they are named and not passed over in silence.
+FOREIGN_SUFFIXES = {".heic", ".heif", ".jxl", ".dcm", ".psd", ".tga", ".exr", ".hdr", ".j2k", ".svs", ".ndpi", ".czi"}
+FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
+# The first bytes of files whose suffix says nothing. A transport stream has a G at the start of each packet.
+PICTURE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}", re.DOTALL)
+VIDEO_START = re.compile(rb"....ftyp(?!M4A|M4B)|\x1a\x45\xdf\xa3|RIFF....AVI |(G.{187}){3}", re.DOTALL)
+GLIMPSE = 1024
+ANIMATED_SUFFIXES = (".gif", ".webp", ".png", ".apng", ".avif")
+OTHERS_SHOWN = 5
 LONGEST_STEM = 200  # bytes, which leaves room for our suffixes within a file system's 255
 
 Skip = Callable[[Path, str], None]  # told each file that cannot be used, and a message that names it
@@ -29,10 +46,7 @@ class Media:
     path: Path  # absolute
     name: str  # its path within the folder that all the sources share
     stem: str  # for the files made from it: no other has the same, on any file system
-
-    @property
-    def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+    is_video: bool
 
 
 @dataclass(frozen=True)
@@ -79,13 +93,54 @@ def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
         skip(source, message)
     top, paths = os.path.commonpath(folders), list(map(Path, dict.fromkeys(files)))
     names = [as_text(path.relative_to(top).as_posix()) for path in paths]
-    return list(map(Media, paths, names, _unique_stems(names)))
+    are_videos = (_kind(str(path)) == "video" for path in paths)
+    return list(map(Media, paths, names, _unique_stems(names), are_videos))
 
 
 def _files_in(folder: Path) -> list[str]:
     tree = Tree(folder)
-    ours = {str(Path(inner, name)) for inner in tree.folders for name in read_journal(Path(inner))}
-    return [file for file in tree.files("image", *FOREIGN_SUFFIXES, *sorted(VIDEO_SUFFIXES)) if file not in ours]
+    ours = {str(Path(inner, name)) for inner in tree.folders for name in read_journal(Path(inner), "predict")}
+    files = [
+        entry.path
+        for inner in tree.folders
+        for entry in sorted(os.scandir(inner), key=lambda entry: entry.name)
+        if not (entry.name.startswith(".") or entry.is_dir() or entry.path in ours)
+    ]
+    kinds = {file: _kind(file) for file in files}
+    if others := [file for file in files if not kinds[file]]:
+        examples = {os.path.splitext(file)[1].lower(): os.path.relpath(file, folder) for file in others}  # noqa: PTH122
+        some = ", ".join(list(examples.values())[:OTHERS_SHOWN])
+        log.info(as_text(f"Passed over in {folder}, as neither pictures nor videos: {len(others):,}, such as {some}"))
+    return [file for file in files if kinds[file]]
+
+
+def _kind(file: str) -> Literal["image", "video"] | None:
+    """By a known suffix, else by the file's first bytes, else by the system's table of suffixes."""
+    suffix = os.path.splitext(file)[1].lower()  # noqa: PTH122
+    if suffix in VIDEO_SUFFIXES:
+        return "video"
+    if suffix in IMAGE_SUFFIXES or suffix in FOREIGN_SUFFIXES:
+        return "image"
+    start = b""
+    if os.path.isfile(file):
+        with suppress(OSError), Path(file).open("rb") as stream:
+            start = stream.read(GLIMPSE)
+    if PICTURE_START.match(start):
+        return "image"
+    if VIDEO_START.match(start):
+        return "video"
+    family = (mimetypes.guess_type(f"file{suffix}")[0] or "").partition("/")[0]
+    if family == "video" and suffix != ".ts":  # which is also TypeScript's
+        return "video"
+    return "image" if family == "image" else None
+
+
+def _count_frames(path: Path) -> int:
+    """Of an animated picture. One that Pillow will not open has been decoded all the same, and counts as a still."""
+    if path.suffix.lower() in ANIMATED_SUFFIXES:
+        with suppress(OSError, ValueError, EOFError, Image.DecompressionBombError), Image.open(path) as image:
+            return getattr(image, "n_frames", 1)
+    return 1
 
 
 def _unique_stems(names: Sequence[str]) -> Iterator[str]:
@@ -109,6 +164,9 @@ def read_shots(media: Sequence[Media], frame_step: int, far_ahead: bool, skip: S
             skip(image.path, str(pixels))
         else:
             yield Shot(image, pixels)
+            if (frames := _count_frames(image.path)) > 1:
+                cure = "Convert it to a video, or save each frame as a picture."
+                skip(image.path, f"{image.path}: only the first of its {frames:,} frames has a result. {cure}")
     for video in (each for each in media if each.is_video):
         reader = VideoReader(video.path)
         share = min(frame_step / reader.length, 1) if reader.length else 0

@@ -1,12 +1,12 @@
 """The `predict` command: stream images and videos through a detector, and write what it finds."""
 
+import hashlib
 import logging
 import os
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,9 @@ from fpn_det.inference.exported import Exported
 from fpn_det.inference.found import Found
 from fpn_det.inference.media import Shot, as_text, find_media, read_shots
 from fpn_det.inference.opening import settled_detector
-from fpn_det.inference.output import OutputFolder
 from fpn_det.inference.sources import Pixels
 from fpn_det.inference.writers import choose_writers
+from fpn_det.outputs import Job, OutputFolder, numbered
 from fpn_det.progress import progress_bar, show
 from fpn_det.schema import Settings
 from fpn_det.schema.prediction import PredictSettings
@@ -67,43 +67,56 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
             settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
     detector = settled_detector(saved, settings)
     output = Path(settings.output) if settings.output else _new_folder(sources)
-    return predict_files(detector, sources, settings.predict, output)
+    return predict_files(detector, sources, settings.predict, output, saved.path)
 
 
-def predict_files(detector: Detector, sources: Sequence[Path], settings: PredictSettings, output: Path) -> Outcome:
+def predict_files(
+    detector: Detector, sources: Sequence[Path], settings: PredictSettings, output: Path, model: Path | None = None
+) -> Outcome:
     """Whatever ends the stream, Ctrl-C included, the files are completed with the results so far."""
-    outcome, folder = Outcome(output), OutputFolder(output)
+    outcome = Outcome(output)
     if settings.format == "voc" and detector.model_settings.has_masks:
         log.warning("VOC files hold only the boxes. For the masks too, choose predict.format=coco or yolo.")
     media = find_media(sources, outcome.skip)
-    writers = choose_writers(folder, detector.classes, media, settings)
-    folder.require_free(name for writer in writers for name in writer.names)
+    writers = choose_writers(detector.classes, media, settings)
+    job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
     shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip)
     results = _detect(detector, shots, _choose_threshold(detector, settings))
 
     failure = None
-    with Interruption(lambda: log.warning("Stopping.")) as signals, folder, closing(results), ExitStack() as files:
-        adders = [files.enter_context(writer.opening) for writer in writers]
-        bar = files.enter_context(progress_bar())
-        task = bar.add_task("Predicting", total=len(media))
-        while True:
-            try:
-                with signals.at_once():  # but never between two writes for one image
-                    shot, found = next(results)
-            except StopIteration:
-                break
-            except BaseException as error:
-                failure = error
-                break
-            for add in adders:
-                add(shot, found)
-            outcome.images += 1
-            outcome.detections.update(found.names)
-            bar.advance(task, shot.share)
+    with Interruption(lambda: log.warning("Stopping.")) as signals, OutputFolder(output, job) as folder:
+        with closing(results), ExitStack() as files:
+            adders = [files.enter_context(writer.open(folder)) for writer in writers]
+            bar = files.enter_context(progress_bar())
+            task = bar.add_task("Predicting", total=len(media))
+            while True:
+                try:
+                    with signals.at_once():  # but never between two writes for one image
+                        shot, found = next(results)
+                except StopIteration:
+                    break
+                except BaseException as error:
+                    failure = error
+                    break
+                for add in adders:
+                    add(shot, found)
+                outcome.images += 1
+                outcome.detections.update(found.names)
+                bar.advance(task, shot.share)
+        folder.remove_stale()
     show(outcome.summary())
     if failure:
         raise failure
     return outcome
+
+
+def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSettings) -> str:
+    """Labels in another format are another job, so that nobody's drafts are removed as stale."""
+    first, *others = sorted(set(map(os.path.realpath, sources)))
+    if others:  # a shell's pattern may name thousands
+        first += f" and {len(others):,} more ({hashlib.sha256(ascii(others).encode()).hexdigest()[:8]})"
+    form = "coco" if settings.format == "csv" else settings.format
+    return f"{os.path.realpath(model) if model else 'a detector'} on {first} as {form}"
 
 
 def _detect(
@@ -134,5 +147,4 @@ def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshol
 def _new_folder(sources: Sequence[Path]) -> Path:
     """Two folders of images may have one name, so the default never holds earlier results."""
     name = Path(os.path.abspath(sources[0] if sources else "")).stem or "images"  # noqa: PTH100
-    folders = (Path("runs", "predict", name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(folder for folder in folders if not os.path.lexists(folder))
+    return next(folder for folder in numbered(Path("runs", "predict", name)) if not os.path.lexists(folder))

@@ -1,12 +1,12 @@
-"""COCO results files: a list of detections under the data set's own image and category ids."""
+"""COCO results: a list of detections under the data set's own ids, or a data set whose annotations have scores."""
 
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,10 +16,12 @@ from fpn_det.data.formats.coco import GLIMPSE, own_id
 from fpn_det.data.parsing import Unreadable, peek, read_json, to_number
 from fpn_det.data.segmentation import Rle, enclosing_box, to_rle
 from fpn_det.errors import UserError
+from fpn_det.inference.by_name import Category, Image, match_categories, match_images
 from fpn_det.metrics.boxes import Boxes, overlaps, to_xywh
 from fpn_det.metrics.pairs import select
 from fpn_det.ops.rle import NO_MASK, encode
 from fpn_det.records import Id, Predictions, Rles, Split
+from fpn_det.schema.data import DataSettings
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,17 @@ class MaskRow(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
+_Row = TypeVar("_Row", Row, MaskRow)
+
+
+class ScoredDataset(msgspec.Struct, Generic[_Row]):
+    """As `predict` writes it. Its ids are its own, and mean nothing to the labels."""
+
+    images: list[Image]
+    categories: list[Category]
+    annotations: list[_Row]
+
+
 def holds_masks(path: Path) -> bool:
     """Told from the file's two ends, so that the data set's masks are read only if there are some to score."""
     return re.search(rb'"segmentation"\s*:\s*[{[][\s[]*["\d-]', peek(str(path), GLIMPSE)) is not None
@@ -64,17 +77,38 @@ def encode_results(predictions: Predictions, split: Split) -> bytes:
     return msgspec.json.encode(list(map(MaskRow, images, categories, predictions.scores.tolist(), boxes, masks)))
 
 
-def read_results(path: Path, split: Split) -> Predictions:
+def read_results(path: Path, split: Split, data: DataSettings | None = None) -> Predictions:
+    """`data` says how the split's classes were renamed and chosen, for a file that gives classes by name."""
     with_masks = holds_masks(path)
+    shape: Any = list[MaskRow] | ScoredDataset[MaskRow] if with_masks else list[Row] | ScoredDataset[Row]
     try:
-        rows: list[Any] = read_json(path, list[MaskRow] if with_masks else list[Row])
+        content = read_json(path, shape)
     except Unreadable as error:
         example = '[{"image_id": 1, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}, ...]'
-        raise UserError(f"{path}: {error.reason}. Give a COCO results file: {example}") from None
+        raise UserError(
+            f"{path}: {error.reason}. Give a COCO results file, {example}, "
+            "or a COCO data set whose annotations have scores."
+        ) from None
 
-    known_images = {str(own): index for index, own in enumerate(_image_ids(split))}
-    images = _look_up([row.image_id for row in rows], known_images, path, "image_id", split)
-    labels = _look_up([row.category_id for row in rows], split.category_labels, path, "category_id", split)
+    rows: list[Any]
+    if isinstance(content, ScoredDataset):
+        rows = content.annotations
+        known_images = match_images(content.images, split, path)
+        known_labels = match_categories(content.categories, split, data or DataSettings(), path)
+        owner = "the file"
+        cure = "List it among the file's images or categories."
+    else:
+        rows = content
+        known_images = {str(own): index for index, own in enumerate(_image_ids(split))}
+        known_labels = split.category_labels
+        owner = f"the {split.name} split"
+        cure = "Write the results with the data set's own ids, or name their data with data.root and data.split."
+    images = _look_up([row.image_id for row in rows], known_images, f"{path}: {owner} has no image_id", cure)
+    labels = _look_up([row.category_id for row in rows], known_labels, f"{path}: {owner} has no category_id", cure)
+    if not (in_split := images >= 0).all():
+        rows = list(compress(rows, in_split))
+        images = images[in_split]
+        labels = labels[in_split]
 
     masks = _read_masks(rows, split.sizes[images], path) if with_masks else None
     boxes = _numbers(list(chain.from_iterable(row.bbox for row in rows))).reshape(-1, 4)
@@ -120,7 +154,7 @@ def _image_ids(split: Split) -> list[Id]:
     ]
 
 
-def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: str, split: Split) -> NDArray[np.int64]:
+def _look_up(keys: Sequence[Key], known: Mapping[str, int], fault: str, cure: str) -> NDArray[np.int64]:
     """1, 1.0 and "1" are one id. So are 5 and "000005", as other tools write a VOC name, where that is unambiguous."""
     spellings = defaultdict(list)
     for own, index in known.items():
@@ -135,9 +169,8 @@ def _look_up(keys: Sequence[Key], known: Mapping[str, int], path: Path, field: s
             unknown.append(repr(key))
     if unknown:
         raise UserError(
-            f"{path}: the {split.name} split has no {field} {_some(unknown)} (first at index "
-            f"{next(i for i, key in enumerate(keys) if key not in table)}); it has {_some(list(known))}. "
-            "Write the results with the data set's own ids, or name their data with data.root and data.split."
+            f"{fault} {_some(unknown)} (first at index "
+            f"{next(i for i, key in enumerate(keys) if key not in table)}); it has {_some(list(known))}. {cure}"
         )
     return np.fromiter(map(table.__getitem__, keys), np.int64, len(keys))
 

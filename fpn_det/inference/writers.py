@@ -3,8 +3,9 @@
 import csv
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import count, zip_longest
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -18,11 +19,11 @@ from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.inference.found import Found
 from fpn_det.inference.media import Media, Shot, as_text
-from fpn_det.inference.output import OutputFolder
 from fpn_det.inference.video import VideoWriter
 from fpn_det.metrics.boxes import to_xywh
 from fpn_det.ops.outlines import as_one, outlines
 from fpn_det.ops.rle import Patch, encode
+from fpn_det.outputs import OutputFolder
 from fpn_det.records import Classes
 from fpn_det.reports.pictures import colour, to_jpeg
 from fpn_det.schema.prediction import PredictSettings
@@ -34,22 +35,20 @@ Add = Callable[[Shot, Found], None]
 
 
 class Writer(NamedTuple):
-    opening: AbstractContextManager[Add]  # nothing is written until this is entered
+    open: Callable[[OutputFolder], AbstractContextManager[Add]]
     names: list[str]  # the files and folders that must be free. No folder of labels is ever written into twice
 
 
-def choose_writers(
-    folder: OutputFolder, classes: Classes, media: Sequence[Media], settings: PredictSettings
-) -> list[Writer]:
-    coco = Writer(_coco(folder, classes, settings), ["predictions.json"])
+def choose_writers(classes: Classes, media: Sequence[Media], settings: PredictSettings) -> list[Writer]:
+    coco = Writer(partial(_coco, classes=classes, settings=settings), ["predictions.json"])
     writers = {
         "coco": [coco],
-        "csv": [coco, Writer(_csv(folder), ["predictions.csv"])],
-        "voc": [Writer(_voc(folder, classes), ["Annotations", "JPEGImages", "ImageSets", "labelmap.txt"])],
-        "yolo": [Writer(_yolo(folder, classes), ["labels", "images", "data.yaml"])],
+        "csv": [coco, Writer(_csv, ["predictions.csv"])],
+        "voc": [Writer(partial(_voc, classes=classes), ["Annotations", "JPEGImages", "ImageSets", "labelmap.txt"])],
+        "yolo": [Writer(partial(_yolo, classes=classes), ["labels", "images", "data.yaml", "classes.txt"])],
     }[settings.format]
     if settings.pictures:
-        writers.append(Writer(_pictures(folder), list(map(_picture_name, media))))
+        writers.append(Writer(_pictures, list(map(_picture_name, media))))
     return writers
 
 
@@ -150,23 +149,34 @@ def _element(tag: str, children: dict[str, object]) -> ElementTree.Element:
 
 @contextmanager
 def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
-    """Rows of boxes, or from a model with masks rows of polygons. Labelling tools take no column for a score."""
+    """Rows of boxes, or from a model with masks rows of polygons, in `train` folders as CVAT and Ultralytics want.
+
+    Label Studio looks only directly in `images` and `labels`, and takes only boxes, with their scores.
+    """
 
     def add(shot: Shot, found: Found) -> None:
+        starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
+        boxes = _yolo_rows(found, np.stack([(starts + ends) / 2, ends - starts], 1))
+        rows = boxes if found.maps is None else _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes))
+        _place_image(folder, "images/train", shot)
+        folder.write(f"labels/train/{shot.stem}.txt", "".join(f"{row}\n" for row in rows).encode())
         _place_image(folder, "images", shot)
-        if found.maps is None:
-            starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
-            shapes = list(np.stack([(starts + ends) / 2, ends - starts], 1))
-        else:
-            shapes = list(map(_one_polygon, found.patches(), found.boxes))
-        shares = (" ".join(f"{x:.8f}" for x in (shape / found.size[::-1]).ravel().tolist()) for shape in shapes)
-        rows = [f"{label} {numbers}\n" for label, numbers in zip(found.labels.tolist(), shares, strict=True)]
-        folder.write(f"labels/{shot.stem}.txt", "".join(rows).encode())
+        if scored := [f"{row} {score:.4f}\n" for row, score in zip(boxes, found.scores.tolist(), strict=True)]:
+            folder.write(f"labels/{shot.stem}.txt", "".join(scored).encode())
 
-    description = {"train": "images", "nc": len(classes), "names": list(classes.names)}
+    # Ultralytics wants a `val`. CVAT takes every other key for a split, `nc` too.
+    description = {"train": "images/train", "val": "images/train", "names": dict(enumerate(classes.names))}
     folder.write("data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False, encoding="utf-8"))
-    folder.write("labels/classes.txt", "".join(f"{name}\n" for name in classes.names).encode())
+    names = "".join(f"{name}\n" for name in classes.names).encode()
+    folder.write("classes.txt", names)
+    folder.write("labels/train/classes.txt", names)  # for labelImg
     yield add
+
+
+def _yolo_rows(found: Found, shapes: Iterable[NDArray[Any]]) -> list[str]:
+    """Each shape is [N, 2] in pixels."""
+    shares = (" ".join(f"{x:.8f}" for x in (shape / found.size[::-1]).ravel().tolist()) for shape in shapes)
+    return [f"{label} {numbers}" for label, numbers in zip(found.labels.tolist(), shares, strict=True)]
 
 
 def _one_polygon(patch: Patch, box: NDArray[np.float32]) -> NDArray[Any]:

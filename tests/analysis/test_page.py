@@ -37,9 +37,9 @@ def scene(tmp_path, monkeypatch):
     return results
 
 
-def evaluate(*keys, source="results.json", root="set"):
-    metrics = fpn_det.evaluate(source, [f"data.root={root}", "output=out", *keys])
-    return metrics, json.loads(Path("out/report.json").read_text())
+def evaluate(*keys, source="results.json", root="set", output="out"):
+    metrics = fpn_det.evaluate(source, [f"data.root={root}", f"output={output}", *keys])
+    return metrics, json.loads(Path(output, "report.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,7 @@ def test_rare_classes_share_a_row_of_the_matrix(show, monkeypatch):
 
 
 def test_without_images_the_page_says_what_it_lacks():
-    with_images = evaluate()[1]
+    with_images = evaluate(output="first")[1]
     assert evaluate(root="set/annotations/instances_val.json")[1]["per_class"] == with_images["per_class"]
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert "<image" not in page
@@ -147,7 +147,7 @@ def test_images_without_objects_and_scores_of_any_size_still_get_a_page(scene):
     assert evaluate()[1]["overall"]["correct"] > 0
     annotations = Path("set/annotations/instances_val.json")
     annotations.write_text(json.dumps(json.loads(annotations.read_text()) | {"annotations": []}))
-    _, report = evaluate("eval.compare=results.json", "eval.target_precision=0.5")
+    _, report = evaluate("eval.compare=results.json", "eval.target_recall=0.5")
     assert (report["interval"]["overall"], report["overall"]["recall"]) == (None, None)
     assert report["overall"]["background"] == report["overall"]["detections"] > 0
 
@@ -161,7 +161,7 @@ def test_a_comparison_is_paired(scene, show, capsys):
     Path("worse.json").write_text(json.dumps([row for row in scene if row["score"] != 0.55]))
     ours, report = evaluate("eval.compare=worse.json")
     assert "This one is better" in show().inner_text("#comparison")
-    theirs, reverse = evaluate("eval.compare=results.json", source="worse.json")
+    theirs, reverse = evaluate("eval.compare=results.json", source="worse.json", output="reverse")
     gain, loss = (r["comparison"]["gain"]["overall"] for r in (report, reverse))
     assert gain["value"] == pytest.approx(ours["AP"] - theirs["AP"])
     assert 0 < gain["low"] == pytest.approx(-loss["high"])

@@ -1,9 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from fpn_det.analysis.mistakes import find_mistakes
+from fpn_det.analysis.report import Evaluation, analyse
 from fpn_det.analysis.thresholds import choose_thresholds
 from fpn_det.metrics.matches import match
+from fpn_det.metrics.scoring import score
+from fpn_det.schema import Settings
 from fpn_det.schema.evaluation import EvalSettings
 from tests.metrics.cases import make_predictions, make_split, random_case, thing
 
@@ -56,12 +61,47 @@ def test_stored_thresholds_stand_until_others_are_asked_for():
 def test_no_other_threshold_does_better(protocol):
     for seed in range(25):
         matches = match(*random_case(seed, crowd=0.1, misnamed=0.2), protocol, 100)
-        every = [find_mistakes(matches, [score] * 2).by_class[0] for score in np.arange(1, 9) / 8]
+        every = [find_mistakes(matches, [cut] * 2).by_class[0] for cut in np.arange(1, 9) / 8]
         if not (every := [tally for tally in every if tally.correct]):
             continue
         assert chosen(matches)[1][0].f1 == pytest.approx(max(tally.f1 for tally in every))
         for given, other in ("recall", "precision"), ("precision", "recall"):
             (threshold, _), (ours, _) = chosen(matches, **{f"target_{given}": 0.6})
             enough = [getattr(tally, other) for tally in every if getattr(tally, given) >= 0.6]
-            assert (getattr(ours, given) >= 0.6) == (threshold.note is None) == bool(enough)
+            assert ((getattr(ours, given) or 0) >= 0.6) == (threshold.note is None) == bool(enough)
             assert not enough or getattr(ours, other) == max(enough)
+
+
+@pytest.mark.parametrize(
+    "rows", [[(0.9, False), (0.1, True)], [(0.9, False)], [(1.0, False), (1.0, True)], [(70, False), (60, True)]]
+)
+def test_a_class_that_cannot_reach_the_precision_is_kept_quiet_and_named(rows):
+    (ours, _), (tally, _) = chosen(ranking(*rows), target_precision=0.9)
+    assert tally.detections == 0
+    assert "none of its detections is kept" in ours.note
+
+
+@pytest.mark.parametrize("target", [0.5, 0.9, 1])
+def test_the_target_precision_holds_for_every_class(target):
+    for seed in range(25):
+        matches = match(*random_case(seed, crowd=0.1, misnamed=0.2), "coco", 100)
+        assert all(t.precision is None or t.precision >= target for t in chosen(matches, target_precision=target)[1])
+
+
+def test_a_low_score_is_no_sign_of_a_missing_label_however_low_the_right_ones_are():
+    matches = ranking((0.6, False), (0.12, False), (0.1, True), (0.09, True))
+    mistakes = find_mistakes(matches, [0.05, 0.05])
+    assert matches.found.scores[mistakes.detections[mistakes.suspects]].tolist() == [0.6]
+
+
+def test_only_a_validation_split_is_reported_at_thresholds_that_were_chosen_on_it():
+    """Without the last image, the threshold is too high for it."""
+    box = (0, 0, 50, 50)
+    split = make_split(*[[thing(box)]] * 4, names="a")
+    found = make_predictions(*((image, box, score) for image, score in enumerate([0.9, 0.9, 0.9, 0.2])))
+    evaluation = Evaluation(score(split, found, EvalSettings()), found)
+    val, test = (analyse(Path("a.json"), split, evaluation, Settings(), is_validation=flag) for flag in (True, False))
+    assert (val.mistakes.total.recall, val.expected.recall) == (1, 0.75)
+    assert (test.mistakes.total.recall, test.goal) == (0.75, "for the best F1, cross-validated")
+    stored = analyse(Path("a.json"), split, evaluation, Settings(), stored=[0.1], is_validation=False)
+    assert (stored.mistakes.total.recall, stored.cross_validated) == (1, False)

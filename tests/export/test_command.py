@@ -16,6 +16,7 @@ from fpn_det.export import command
 from fpn_det.inference import exported as runtime
 from fpn_det.inference.exported import read_exported
 from tests.export.conftest import NAMES, THRESHOLDS
+from tests.weights.test_format_1 import write_boxes
 
 
 def export(checkpoint, *overrides):
@@ -96,6 +97,32 @@ def test_only_an_earlier_export_is_replaced(checkpoint, unchecked, capsys):
     assert export(checkpoint) == 2
     assert "not an earlier export" in capsys.readouterr().err
     assert Path("new.onnx").read_text() == "somebody's own"
+
+
+def test_checkpoints_of_one_name_do_not_share_a_default_file(checkpoint, unchecked):
+    copies = [replace(checkpoint, path=Path(version, "run/best.pt")) for version in ("v1", "v2")]
+    for copy in copies:
+        copy.write()
+    names = [fpn_det.api.export(copy.path).name for copy in (*copies, copies[1])]
+    assert names == ["run-best.onnx", "run-best-2.onnx", "run-best-2.onnx"]
+
+
+def test_an_export_reads_and_scores_data_as_its_checkpoint_does(checkpoint, unchecked):
+    root = write_boxes(Path("crowds"))
+    labels = root / "annotations/instances_val.json"
+    document = json.loads(labels.read_text())
+    document["annotations"][0]["iscrowd"] = 1
+    labels.write_text(json.dumps(document))
+    data = checkpoint.run_settings["data"] | {"crowds_as_objects": True, "skip_bad_images": True}
+    copy = replace(checkpoint, path=Path("crowds.pt"), run_settings=checkpoint.run_settings | {"data": data})
+    copy.write()
+    assert export(copy) == 0
+    assert read_exported(Path("new.onnx")).settings.data.skip_bad_images
+    theirs, ours = (
+        fpn_det.evaluate(path, ["data.root=crowds", "eval.report=false"]) for path in (copy.path, "new.onnx")
+    )
+    assert [row["objects"] for row in ours["per_class"].values()] == [1, 1]
+    assert ours["AP"] == pytest.approx(theirs["AP"], abs=1e-3)
 
 
 def test_thresholds_from_other_settings_are_named(checkpoint, unchecked, caplog, capsys):

@@ -117,9 +117,14 @@ def test_data_under_other_names_is_told_the_models(evaluate, root):
 def test_labels_from_predict_are_not_overwritten(evaluate, tiny_checkpoint, root):
     labels = fpn_det.predict(tiny_checkpoint, root / "train", ["output=drafts"]).output / "predictions.json"
     before = labels.read_bytes()
-    with pytest.raises(UserError, match="may hold your labels"):
+    with pytest.raises(UserError, match="may be your own work"):
         evaluate(f"data.root={labels}", "output=drafts")
     assert labels.read_bytes() == before
+
+
+def test_the_file_that_predict_writes_scores_as_the_model_does(evaluate, tiny_checkpoint, root):
+    written = fpn_det.predict(tiny_checkpoint, root, ["predict.threshold=0.05", "predict.pictures=false"]).output
+    assert figures(evaluate(source=written / "predictions.json")) == pytest.approx(figures(evaluate()), abs=1e-3)
 
 
 def test_an_image_that_is_cut_into_tiles_unasked_leaves_the_stages_out(detector, val, monkeypatch):

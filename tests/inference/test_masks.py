@@ -102,7 +102,7 @@ def test_a_detection_with_an_empty_mask_is_still_written():
         predict_files(detector, [Path("a.png")], PredictSettings(format=form), Path(form))
     [row] = json.loads(Path("coco/predictions.json").read_text())["annotations"]
     assert (row["segmentation"], row["area"]) == ([], 400)
-    assert np.loadtxt("yolo/labels/a.txt").tolist() == [0, 0.25, 0.25, 0.5, 0.25, 0.5, 0.75, 0.25, 0.75]
+    assert np.loadtxt("yolo/labels/train/a.txt").tolist() == [0, 0.25, 0.25, 0.5, 0.25, 0.5, 0.75, 0.25, 0.75]
 
 
 def test_pictures_tint_the_mask_and_not_its_hole():

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import struct
 import sys
 import tracemalloc
 from collections import deque
@@ -11,6 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -19,9 +21,9 @@ from fpn_det.cli import main
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
-from fpn_det.inference.output import OutputFolder
 from fpn_det.inference.prediction import predict_files
 from fpn_det.inference.video import VideoReader
+from fpn_det.outputs import Job, OutputFolder
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.prediction import PredictSettings
 from fpn_det.weights.checkpoint import read_checkpoint
@@ -38,9 +40,9 @@ def save(path, boxes=BOXES, **kinds):
     return Path(path)
 
 
-def film(path, frames):
-    """Without loss, so that the colours are exact. The object moves a pixel a frame."""
-    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"FFV1"), 10, (64, 48))
+def film(path, frames, codec="FFV1"):
+    """By default without loss, so that the colours are exact. The object moves a pixel a frame."""
+    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*codec), 10, (64, 48))
     for frame in range(frames):
         writer.write(paint(48, 64, [[frame % 50, 10, frame % 50 + 10, 30]])[..., ::-1].copy())
     writer.release()
@@ -176,7 +178,7 @@ def test_earlier_results_are_replaced_and_are_not_taken_for_sources():
         ("coco", "pictures/a.detections.jpg"),
         ("csv", "predictions.csv"),
         ("voc", "Annotations/a.xml"),
-        ("yolo", "labels/a.txt"),
+        ("yolo", "labels/train/a.txt"),
     ],
 )
 def test_a_file_that_the_user_has_changed_is_never_overwritten(form, name):
@@ -188,8 +190,42 @@ def test_a_file_that_the_user_has_changed_is_never_overwritten(form, name):
     assert snapshot(OUT) == before
 
 
+def test_no_stale_result_stays_and_other_sources_are_another_job():
+    save("in/a.png"), save("in/b.png")
+    predict("in", format="csv")
+    Path("in/b.png").rename("b.png")
+    predict("in")
+    assert sorted(path.name for path in OUT.rglob("[!.]*.*")) == ["a.detections.jpg", "predictions.json"]
+    with pytest.raises(UserError, match="another job"):
+        predict("b.png")
+
+
+def test_yolo_labels_lie_where_each_tool_looks_for_them():
+    predict(save("a.png", BOXES[:1]), format="yolo")
+    description = {"train": "images/train", "val": "images/train", "names": {0: "a", 1: "b"}}
+    assert yaml.safe_load((OUT / "data.yaml").read_text()) == description
+    assert (OUT / "classes.txt").read_text() == "a\nb\n"
+    assert (OUT / "images/train/a.png").samefile(OUT / "images/a.png")
+    row = [0, 4.5 / 64, 6 / 48, 9 / 64, 12 / 48]
+    assert np.loadtxt(OUT / "labels/train/a.txt").tolist() == row
+    assert np.loadtxt(OUT / "labels/a.txt").tolist() == [*row, 0.9]
+
+
+def test_every_picture_or_video_in_a_folder_is_read_in_full_or_named(caplog):
+    caplog.set_level("INFO", "fpn_det")
+    save("in/no suffix"), save("in/a.download"), film("clip.mkv", 3).rename("in/clip.bin")
+    Path("in/drawing.svg").write_text("<svg/>")
+    Path("in/notes.txt").write_text("GIF")
+    frames = [Image.fromarray(paint(48, 64, [box])) for box in BOXES]
+    frames[0].save("in/moving.gif", save_all=True, append_images=frames[1:])
+    outcome = predict("in", pictures=False)
+    assert outcome.images == 2 + 3 + 1
+    assert sorted(path.name for path in outcome.skipped) == ["drawing.svg", "moving.gif"]
+    assert "notes.txt" in caplog.text
+
+
 def test_a_folder_takes_one_command_at_a_time():
-    with OutputFolder(OUT), pytest.raises(UserError, match="Another process"):
+    with OutputFolder(OUT, Job("predict", "other", [])), pytest.raises(UserError, match="Another process"):
         predict(save("a.png"))
 
 
@@ -223,6 +259,7 @@ def test_each_video_gives_a_video_and_its_frames_read_back():
     assert frames == [*(("a %d.avi", n, n / 10) for n in (0, 2, 4, 6)), ("b.mkv", 0, 0), ("b.mkv", 2, 0.2)]
     videos = [VideoReader(path) for path in sorted(OUT.glob("pictures/*.mp4"))]
     assert [(video.length, video.fps) for video in videos] == [(4, 5), (2, 5)]
+    assert all(b"vp09" in video.path.read_bytes() for video in videos)  # which browsers play
     last = read_back()[4]
     assert last.objects.boxes.tolist() == [[6, 10, 16, 30]]
     assert read_image(last.path)[20, 11, 2].item() == pytest.approx(90, abs=15)
@@ -234,6 +271,36 @@ def test_a_video_that_breaks_off_is_named_and_keeps_its_first_frames():
     outcome = predict(video, pictures=False)
     assert 10 < outcome.images < 90
     assert f"after {outcome.images} of its 100 frames" in outcome.skipped[video.absolute()]
+
+
+@pytest.mark.parametrize("first", [0, 40])
+def test_frames_that_an_edit_list_hides_are_not_missed(first):
+    video = film("clip.mp4", 60, "mp4v")
+    content = bytearray(video.read_bytes())
+    edit = content.index(b"elst") + 12
+    (duration,) = struct.unpack_from(">I", content, edit)
+    (ticks_a_second,) = struct.unpack_from(">I", content, content.index(b"mdhd") + 16)
+    struct.pack_into(">Ii", content, edit, duration // 3, first * ticks_a_second // 10)
+    video.write_bytes(content)
+    outcome = predict(video, detector=blob_detector(list(map(str, range(256)))), pictures=False)  # colours are lossy
+    assert (outcome.images, outcome.skipped) == (20, {})
+
+
+def test_a_whole_video_whose_sound_lasts_longer_does_not_break_off():
+    video = film("clip.mkv", 20)
+    stated, longer = (b"\x44\x89\x88" + struct.pack(">d", milliseconds) for milliseconds in (2000, 6000))
+    video.write_bytes(video.read_bytes().replace(stated, longer))
+    assert VideoReader(video).length == 60
+    outcome = predict(video, pictures=False)
+    assert (outcome.images, outcome.skipped) == (20, {})
+
+
+def test_a_video_that_lacks_only_its_last_frames_is_named():
+    video = film("clip.mkv", 100)
+    video.write_bytes(video.read_bytes()[: video.stat().st_size * 95 // 100])
+    outcome = predict(video, pictures=False)
+    assert 90 < outcome.images < 100
+    assert outcome.skipped
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
@@ -248,7 +315,7 @@ def test_memory_does_not_grow_with_the_length_of_a_video():
         video, detector = film(f"{frames}.avi", frames), blob_detector()
         detector.network.seen = deque(maxlen=1)
         tracemalloc.start()
-        predict(video, detector=detector, format="csv", pictures=False)
+        predict(video, detector=detector, output=Path(f"out{frames}"), format="csv", pictures=False)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 400_000  # room for the files' buffers; 200 more frames would take 1.8 MB

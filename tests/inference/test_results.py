@@ -199,9 +199,91 @@ def test_any_row_is_read_or_refused_with_a_message(changes):
 
 def test_the_scored_file_is_never_overwritten():
     evaluate([truth()], [found(note="mine")])
-    mine = Path("results.json").replace("out/predictions.json")
-    fpn_det.evaluate(mine, ["data.root=val.json", "output=out"])
-    assert written() == [found(note="mine")]
+    Path("mine").mkdir()
+    mine = Path("results.json").replace("mine/predictions.json")
+    assert fpn_det.evaluate(mine, ["data.root=val.json", "output=mine"])["AP"] == 1
+    assert json.loads(mine.read_text()) == [found(note="mine")]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("name", ["predictions.json", "metrics.json", "report.html", "report.json"])
+@pytest.mark.parametrize("was_ours", [False, True])
+def test_a_file_of_the_users_is_never_overwritten(name, was_ours):
+    Path("out").mkdir()
+    if was_ours:
+        evaluate([truth()], [found()])
+    Path("out", name).write_text("[]")
+    before = contents("out")
+    with pytest.raises(UserError, match=f"{name} is in the way"):
+        evaluate([truth()], [found()])
+    assert contents("out") == before
+
+
+def test_two_files_of_one_name_never_share_a_folder():
+    evaluate([truth()], [])
+    for version, results in ("v1", [found()]), ("v2", []):
+        Path(version, "out").mkdir(parents=True)
+        Path(version, "out/results.json").write_text(json.dumps(results))
+    for version in "v1", "v2", "v1", "v2":
+        fpn_det.evaluate(f"{version}/out/results.json", ["data.root=val.json", "eval.report=false"])
+    folders = sorted(Path("runs/eval").iterdir())
+    assert [json.loads((folder / "metrics.json").read_text())["AP"] for folder in folders] == [1, 0]
+    with pytest.raises(UserError, match="another job"):
+        fpn_det.evaluate("v2/out/results.json", ["data.root=val.json", f"output={folders[0]}"])
+
+
+def test_the_earlier_results_that_are_compared_with_stay_with_their_figures():
+    evaluate([truth()], [found()])
+    before = contents("out")
+    with pytest.raises(UserError, match="is being read"):
+        evaluate([truth()], [], "eval.compare=out/predictions.json")
+    assert contents("out") == before
+
+
+def scored_dataset(names, rows, categories=None, **fields):
+    images = [{"id": id, "file_name": name, **fields} for id, name in enumerate(names)]
+    listed = [{"id": id, "name": name} for id, name in (categories or {1: "a"}).items()]
+    return {"images": images, "categories": listed, "annotations": rows}
+
+
+def test_a_data_set_with_scores_is_matched_by_names_and_not_by_ids():
+    labels = [truth(image_id=0), truth(id=2, image_id=1, category_id=2, bbox=ELSEWHERE)]
+    rows = [found(image_id=0, bbox=ELSEWHERE), found(image_id=1, category_id=2), found(image_id=2, score=1)]
+    rows.append(found(image_id=1, category_id=3, score=1))
+    results = scored_dataset(["day\\1.jpg", "day/0.jpg", "other.jpg"], rows, {1: "b ", 2: "a", 3: "c"})
+    assert evaluate(labels, results, images=[0, 1], categories={1: "a", 2: "b"})["AP"] == 1
+    assert [(row["image_id"], row["category_id"]) for row in written()] == [(1, 2), (0, 1)]
+
+
+@pytest.mark.parametrize("key", ["data.rename={b: a}", "data.one_class=true"])
+def test_the_classes_of_a_data_set_with_scores_are_merged_as_the_labels_are(key):
+    results = scored_dataset(["0.jpg"], [found(image_id=0)], {1: "b"})
+    assert evaluate([truth()], results, key, categories={1: "a", 2: "b"})["AP"] == 1
+
+
+def test_images_of_one_name_are_told_apart_by_their_splits():
+    results = scored_dataset(["train/0.jpg", "valid/0.jpg"], [found(image_id=0, bbox=ELSEWHERE, score=1), found()])
+    assert evaluate([truth()], results)["AP"] == 1
+
+
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [
+        (scored_dataset(["a/0.jpg", "b/0.jpg"], []), "cannot be told from another"),
+        (scored_dataset(["x.jpg"], []), "none of its images, such as x.jpg"),
+        (scored_dataset(["train/0.jpg"], []), "none of its images"),
+        (scored_dataset(["0.jpg"], [], {1: "z"}), "none of its classes"),
+        (scored_dataset(["0.jpg"], [], height=48, width=64), "64x48 there, and 640x480"),
+        (scored_dataset(["0.jpg"], [found(image_id=7)]), "no image_id 7"),
+        (scored_dataset(["0.jpg"], [truth(image_id=0)]), "`score`"),
+    ],
+)
+def test_a_data_set_that_cannot_be_matched_is_refused(results, message):
+    with pytest.raises(UserError, match=f"results.json.*{message}"):
+        evaluate([truth()], results)
 
 
 def test_proposal_recall_needs_a_checkpoint():

@@ -107,6 +107,18 @@ def test_thresholds_for_other_settings_go_only_into_a_copy_that_has_them(model, 
     assert model.read_bytes() == before
 
 
+def test_thresholds_are_not_taken_from_the_test_split(model, root):
+    test = f"data.test.annotations={root}/annotations/instances_val.json", f"data.test.images={root}/val"
+    on_val = evaluate(model, root)
+    assert "eval.store_thresholds=true" in Path("out/report.html").read_text(encoding="utf-8")
+    shutil.rmtree("out")
+    on_test = evaluate(model, root, *test, "data.split=test")
+    assert on_test["overall"]["F1"] == on_val["expected"]["F1"] < on_val["overall"]["F1"]
+    assert "eval.store_" not in Path("out/report.html").read_text(encoding="utf-8")
+    with pytest.raises(UserError, match=r"data\.split=val"):
+        evaluate(model, root, *test, "data.split=test", "eval.store_thresholds=true")
+
+
 def test_a_run_that_lives_is_left_alone(model, root):
     before = model.read_bytes()
     with RunFolder(model.parent).locked():

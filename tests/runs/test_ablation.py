@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+import fpn_det
+from fpn_det.ablation.command import MEASURING
 from fpn_det.ablation.table import PAPER, markdown
 from fpn_det.cli import main
 from fpn_det.config.settings import Overrides, compose
@@ -9,7 +11,8 @@ from fpn_det.weights.checkpoint import read_checkpoint
 
 
 def test_one_command_trains_the_rows_and_its_table_has_their_figures(arguments, tmp_path):
-    command = ["ablate", *arguments(tmp_path, "train.max_steps=2", "seed=3,4")]
+    # With the 30 proposals of the other tests, most rows would find nothing, and so could not differ.
+    command = ["ablate", *arguments(tmp_path, "train.max_steps=2", "seed=3,4", *MEASURING)]
     assert main(command) == 0
     results = json.loads((tmp_path / "ablations.json").read_text())
     assert {row: len(runs) for row, runs in results.items()} == dict.fromkeys(PAPER, 1) | {"fpn": 2, "c4": 2}
@@ -17,7 +20,9 @@ def test_one_command_trains_the_rows_and_its_table_has_their_figures(arguments, 
         saved = read_checkpoint(tmp_path / f"{row}-seed3" / "last.pt")
         assert saved.model_settings.neck.kind == row
         assert results[row][0]["AR1000"] == saved.training["state"]["metrics"]["proposals"]["AR1000"]
-    assert len({runs[0]["AR1000"] for runs in results.values()}) > 1
+    assert len({runs[0]["AR1000"] for runs in results.values()}) == 6
+    again = fpn_det.evaluate(tmp_path / "c4-seed4" / "last.pt", [f"output={tmp_path / 'eval'}", "eval.report=false"])
+    assert results["c4"][1]["AR100"] == again["proposals"]["AR100"] != again["AR100"]
     assert (tmp_path / "ablations.png").read_bytes().startswith(b"\x89PNG")
 
 
