@@ -116,7 +116,7 @@ COMMANDS = {
         [
             "runs/laptop-cells/best.pt photos clip.mp4",
             "cells.onnx photos predict.format=yolo predict.threshold=0.7 output=drafts",
-            "runs/laptop-cells/best.pt slide.tif input.tile=640",
+            "runs/laptop-cells/best.pt clip.mp4 predict.frame_step=5",
         ],
     ),
     "export": Command(

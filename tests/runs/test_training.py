@@ -72,7 +72,7 @@ def test_the_saved_files_score_what_training_printed(train, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert run.metrics["AP50"] > 0
     for path, label in (run.best, "Best"), (run.last, "Last"):
-        metrics = fpn_det.evaluate(path, [f"output={tmp_path / 'scores'}"])
+        metrics = fpn_det.evaluate(path, [f"output={tmp_path / 'scores' / path.stem}"])
         step = load(path)["step"]
         assert f"{label}: {path}  step {step}  AP {metrics['AP']:.3f}  AP50 {metrics['AP50']:.3f}" in printed
         assert [row["AP"] for row in rows(tmp_path) if "AP" in row and row["step"] == step] == [metrics["AP"]]

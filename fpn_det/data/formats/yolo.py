@@ -147,6 +147,9 @@ def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str
             orphans = (pair for pair in pairs.by_label.values() if not pair.image)
             splits[split] += inside + [pair for pair in orphans if str(Path(pair.source).parent) in folders]
         used.add((split, path))
+    # Ultralytics wants a `val`, so data without one gives its training images again.
+    if "val" in splits and splits["val"] == splits.get("train"):
+        del splits["val"]
     return {
         split: unique(members)
         for split, members in splits.items()
