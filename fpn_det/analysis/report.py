@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from fpn_det.metrics.bootstrap import (
     weighted_ap,
 )
 from fpn_det.metrics.boxes import to_xywh
-from fpn_det.metrics.matches import Matches, match
+from fpn_det.metrics.matches import Flags, Matches, match
 from fpn_det.metrics.scoring import Metrics, headline
 from fpn_det.progress import printable
 from fpn_det.records import Predictions, Split
@@ -36,6 +36,24 @@ class Evaluation:
     metrics: Metrics
     predictions: Predictions
     progress: np.ndarray | None = None  # a PROGRESS row for each of the split's objects, where the network was traced
+    trained_on: Flags | None = None  # which of the split's images the model has learned, themselves or as copies
+
+
+def with_unseen_score(evaluation: Evaluation, split: Split, trained_on: Flags) -> Evaluation:
+    """Where a model has learned some of the images, the score on the others is the one to believe."""
+    metrics = evaluation.metrics
+    if trained_on.any() and not trained_on.all():
+        matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
+        score = float(_scores_on(matches, ~trained_on)[0])
+        unseen = {"images": int((~trained_on).sum()), headline(metrics): score if np.isfinite(score) else None}
+        metrics = metrics | {"unseen": unseen}
+    return replace(evaluation, metrics=metrics, trained_on=trained_on)
+
+
+def _scores_on(matches: Matches, images: Flags) -> Floats:
+    """The protocol's figure on some of the images: overall, and by class."""
+    ap = weighted_ap(matches, images.astype(np.uint8)[:, None])
+    return np.r_[mean_over_classes(ap), ap[:, 0]]
 
 
 class Intervals(NamedTuple):
@@ -47,9 +65,15 @@ class Comparison(NamedTuple):
     other: str
     metrics: Metrics
     gains: Intervals  # ours less the other's
+    left_out: int = 0  # images that either model trained on
 
     @property
     def verdict(self) -> str:
+        if not self.left_out:
+            return self._verdict()
+        return f"The difference leaves out {self.left_out:,} images that one of the two trained on. {self._verdict()}"
+
+    def _verdict(self) -> str:
         gain = self.gains.overall
         if gain is None:
             return "There are too few labelled images to tell the two apart."
@@ -89,7 +113,8 @@ class Report:
         return {
             "figure": self.key,
             "interval": _intervals_json(self.intervals, names) | {"resamples": self.resamples},
-            "comparison": other and {"other": other.other, "gain": _intervals_json(other.gains, names)},
+            "comparison": other
+            and {"other": other.other, "left_out": other.left_out, "gain": _intervals_json(other.gains, names)},
             "goal": self.goal,
             "cross_validated": self.cross_validated,
             "expected": self.expected and _tally_json(self.expected),
@@ -150,17 +175,17 @@ def analyse(
     Only a validation split is reported at thresholds that were chosen on it. Any other is cross-validated.
     """
     key, weights = headline(ours.metrics), draw_weights(split, settings.seed)
-    images, images_by_class = labelled_images(split)
 
-    def resample(evaluation: Evaluation) -> tuple[Matches, Floats, Floats]:
+    def resample(evaluation: Evaluation, among: Flags | None = None) -> tuple[Matches, Floats, Floats]:
         """The scorer's figure overall and by class, and the same in each resample."""
         metrics = evaluation.metrics
         matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
-        ap = weighted_ap(matches, weights)
+        ap = weighted_ap(matches, weights if among is None else weights * among[:, None])
         scored = np.array([row[key] for row in (metrics, *metrics["per_class"].values())], float)
-        return matches, scored, np.vstack([mean_over_classes(ap), ap])
+        return matches, scored if among is None else _scores_on(matches, among), np.vstack([mean_over_classes(ap), ap])
 
-    def intervals(values: Floats, resampled: Floats, lowest: float) -> Intervals:
+    def intervals(values: Floats, resampled: Floats, lowest: float, among: Flags | None = None) -> Intervals:
+        images, images_by_class = labelled_images(split, among)
         rows = zip(values.tolist(), resampled, [images, *images_by_class.tolist()], strict=True)
         overall, *by_class = (interval(*row, lowest) for row in rows)
         return Intervals(overall, by_class)
@@ -168,9 +193,14 @@ def analyse(
     matches, values, resampled = resample(ours)
     comparison = None
     if other:  # in the same resamples, so that easy and hard images cancel
-        _, their_values, their_resampled = resample(other)
-        gains = intervals(values - their_values, resampled - their_resampled, -1)
-        comparison = Comparison(str(settings.eval.compare), other.metrics, gains)
+        seen = np.zeros(len(split), np.bool_)
+        for evaluation in ours, other:
+            seen |= False if evaluation.trained_on is None else evaluation.trained_on
+        fair = ~seen if seen.any() else None
+        _, own_values, own_resampled = (matches, values, resampled) if fair is None else resample(ours, fair)
+        _, their_values, their_resampled = resample(other, fair)
+        gains = intervals(own_values - their_values, own_resampled - their_resampled, -1, fair)
+        comparison = Comparison(str(settings.eval.compare), other.metrics, gains, int(seen.sum()))
 
     thresholds = choose_thresholds(matches, settings.eval, stored)
     scores = [threshold.score for threshold in thresholds]

@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.appearance import Thumbnails, find_copies
+from fpn_det.data.appearance import THUMBNAIL_SIDE, Thumbnails, find_copies
 from fpn_det.data.draft import Draft
 from fpn_det.data.groups import thumbnails_of, version_names
 from fpn_det.data.inspection import short_digest
+from fpn_det.files import atomic_write
 from fpn_det.records import Classes
 
 Mask = NDArray[np.bool_]
+
+THUMBNAILS = "thumbnails.npz"  # in a run's folder, beside its checkpoints
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +31,13 @@ class Pictures:
     def of(draft: Draft) -> "Pictures":
         sources = (name and short_digest(ascii(name).encode()) for name in version_names(draft.entries))
         return Pictures(tuple(draft.digests), tuple(sources), thumbnails_of(draft.entries))
+
+    @staticmethod
+    def known_by(digests: tuple[str, ...], sources: tuple[str, ...], thumbnails: dict[str, Thumbnails]) -> "Pictures":
+        """A picture whose thumbnail is not at hand gets a blank one, which nothing resembles."""
+        blank = np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
+        found = np.array([thumbnails.get(digest, blank) for digest in digests], np.uint8)
+        return Pictures(digests, sources, found.reshape(-1, *blank.shape))
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -66,6 +78,21 @@ class Seen:
             return self
         trained = self.trained + earlier.trained[~earlier.trained.among(self.trained.digests)]
         return Seen(trained, self.held_out)
+
+
+def write_thumbnails(seen: Seen, folder: Path) -> None:
+    pictures = seen.trained + seen.held_out
+    with atomic_write(folder / THUMBNAILS) as file:
+        np.savez(file, digests=np.array(pictures.digests, np.str_), thumbnails=pictures.thumbnails)
+
+
+def read_thumbnails(folder: Path) -> dict[str, Thumbnails]:
+    """By the digests of their files. Away from its run's folder, a checkpoint has none."""
+    try:
+        with np.load(folder / THUMBNAILS) as stored:
+            return dict(zip(stored["digests"].tolist(), stored["thumbnails"], strict=True))
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        return {}
 
 
 def _first_rows(keys: Sequence[str], known: Sequence[str]) -> NDArray[np.int64]:

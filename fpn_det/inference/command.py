@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from fpn_det.analysis.report import Evaluation, analyse
+from fpn_det.analysis.report import Evaluation, analyse, with_unseen_score
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.folders import canonical
 from fpn_det.data.locating import locate_images
@@ -154,7 +154,9 @@ def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: S
     with ExitStack() as held:
         with process_group(pick_device(settings.device)):
             masks = settings.model.has_masks
-            read = partial(open_dataset, classes=saved.classes, held_out=saved.held_out, masks=masks)
+            read = partial(
+                open_dataset, classes=saved.classes, held_out=saved.held_out, history=saved.history, masks=masks
+            )
             dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
             split = _usable_split(dataset, settings)
             # All that can refuse the command comes before the hours of work.
@@ -165,6 +167,7 @@ def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: S
             on_first(claim)
 
             ours = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
+            ours = with_unseen_score(ours, split, dataset.trained_on(saved.history, name))
             on_first(lambda: publisher.publish(ours))
             if rival:
                 other = _run_rival(rival, dataset, settings)
@@ -185,11 +188,8 @@ def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
 
 def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
     from fpn_det.data.tiles import detection_cap
-    from fpn_det.fast.memory import keep_freed_memory
     from fpn_det.inference.opening import settled_detector
 
-    if settings.fast:
-        keep_freed_memory()
     return settled_detector(saved, settings, detection_cap(split, settings.input, settings.eval.max_detections))
 
 
@@ -213,12 +213,9 @@ def _run_rival(rival: "Checkpoint | Exported", dataset: Dataset, settings: Setti
         log.warning(
             f"{rival.path} lacks {len(unknown):,} of the classes, such as {unknown[0]!r}, and scores 0 on them."
         )
-    if rival.held_out and (seen := set(dataset.held_out) - set(rival.held_out)):
-        log.warning(
-            f"{rival.path} did not hold out {len(seen):,} of these images. If it trained on them, it scores too well."
-        )
     own = replace(settings, model=rival.model_settings, input=rival.input_settings)
-    return evaluate_split(_open(rival, split, own), split, replace(settings.eval, proposals=False))
+    evaluation = evaluate_split(_open(rival, split, own), split, replace(settings.eval, proposals=False))
+    return replace(evaluation, trained_on=dataset.trained_on(rival.history, settings.data.split))
 
 
 def _usable_split(dataset: Dataset, settings: Settings) -> Split:

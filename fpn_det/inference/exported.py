@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from fpn_det.data.history import History
 from fpn_det.errors import UserError
 from fpn_det.inference.forks import is_forked
 from fpn_det.inference.network import Answer, View
@@ -43,6 +44,10 @@ class Exported:
     settings: Settings | None = None  # how the data was read and scored, without any path
     filtered: bool = False  # the graph itself applies the thresholds
     runtimes: tuple[Runtime, ...] = ("openvino", "onnxruntime")  # those that passed the check, the default first
+
+    @property
+    def history(self) -> History:
+        return History(self.classes, self.held_out)
 
     def raise_if_filtered(self) -> None:
         if self.filtered:

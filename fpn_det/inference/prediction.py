@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.inference.detector import Detector, Threshold
 from fpn_det.inference.exported import Exported
 from fpn_det.inference.found import Found
@@ -54,8 +53,6 @@ class Outcome:
 
 
 def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
-    if settings.fast:
-        keep_freed_memory()
     asked, detect = settings.predict.threshold, settings.model.detect
     changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
     if asked is None and saved.thresholds and changed:

@@ -86,9 +86,9 @@ def mean_over_classes(ap: Floats) -> Floats:
     return np.divide(np.nansum(ap, 0), known, out=np.full(len(known), np.nan), where=known > 0)
 
 
-def labelled_images(split: Split) -> tuple[int, Rows]:
+def labelled_images(split: Split, among: Flags | None = None) -> tuple[int, Rows]:
     """How many images have an object to find: of any class, and of each."""
-    wanted = is_required(split.objects)
+    wanted = is_required(split.objects) & (True if among is None else among[split.owners])
     groups = np.unique(split.objects.labels[wanted] * len(split) + split.owners[wanted])
     return len(np.unique(groups % len(split))), np.bincount(groups // len(split), minlength=len(split.classes))
 

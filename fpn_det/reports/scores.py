@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from fpn_det.metrics.scoring import Metrics
+from fpn_det.metrics.scoring import Metrics, headline
 from fpn_det.progress import printable
 
 PROTOCOLS = {"coco": "COCO protocol", "voc07": "VOC07 protocol (11 points)", "voc12": "VOC12 protocol (all points)"}
@@ -28,6 +28,12 @@ def format_scores(metrics: Metrics) -> str:
             parts.append(f"Objects that have no mask, and are left out of the masks' figures: {unmasked:,}")
     else:
         parts = [title, _tables(metrics)]
+    if unseen := metrics.get("unseen"):
+        learned, key = metrics["images"] - unseen["images"], headline(metrics)
+        parts.append(
+            f"The model trained on {learned:,} of these images, or on their twins. "
+            f"On the other {unseen['images']:,}, {key} is {figure(unseen[key])}."
+        )
     if reason := metrics.get("segm_skipped"):
         parts.append(f"Masks are not scored: {printable(reason)}.")
     if absent := [printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:

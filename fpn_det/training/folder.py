@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from fpn_det.data.history import THUMBNAILS
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, writing
 from fpn_det.schema import Settings
@@ -17,7 +18,7 @@ from fpn_det.weights.checkpoint import Checkpoint, DamagedCheckpoint, read_check
 log = logging.getLogger(__name__)
 
 CONFIG_HEADER = b"# The settings of this run, as fpn_det resolved them.\n"
-REWRITTEN = ("config.yaml", "metrics.jsonl", "run.json", "val_images.txt", "tensorboard", "pictures")
+REWRITTEN = ("config.yaml", "metrics.jsonl", "run.json", "val_images.txt", THUMBNAILS, "tensorboard", "pictures")
 
 
 class RunFolder:

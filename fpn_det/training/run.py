@@ -15,6 +15,7 @@ import cv2
 import torch
 
 from fpn_det.data.dataset import Dataset
+from fpn_det.data.history import write_thumbnails
 from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
@@ -82,6 +83,7 @@ def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: Messa
         messages.path = folder.log
     origin, held_out = _origin(dataset, device), dataset.splits[settings.data.split] if dataset.held_out else ()
     on_first(lambda: folder.describe(settings, origin, [record.path for record in held_out]))
+    on_first(lambda: write_thumbnails(plan.seen, folder.path))
     if saved:
         state = on_first(lambda: move_in(saved, state, folder))
         log.info(f"Continuing from step {state.step} of {saved.path}.")

@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
-from fpn_det.data.appearance import THUMBNAIL_SIDE
-from fpn_det.data.history import History, Pictures, Seen
+from fpn_det.data.history import History, Pictures, Seen, read_thumbnails
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, user_path, writing
 from fpn_det.models.build import build_model
@@ -171,19 +170,18 @@ def checkpoint_from(content: Any, path: Path) -> Checkpoint:
 
 
 def _store_pictures(pictures: Pictures) -> dict[str, Any]:
-    thumbnails = torch.tensor(pictures.thumbnails)
-    return {"digests": list(pictures.digests), "sources": list(pictures.sources), "thumbnails": thumbnails}
+    """Without the thumbnails: a checkpoint is handed on, and must not show its images."""
+    return {"digests": list(pictures.digests), "sources": list(pictures.sources)}
 
 
 def _read_seen(stored: Any, path: Path) -> Seen:
-    sides = parse(dict[str, dict[str, Any]], stored, path)
+    sides, kept = parse(dict[str, dict[str, tuple[str, ...]]], stored, path), read_thumbnails(path.parent)
 
-    def read(side: dict[str, Any]) -> Pictures:
-        digests, sources = (parse(tuple[str, ...], side.get(key), path) for key in ("digests", "sources"))
-        thumbnails, shape = side.get("thumbnails"), (len(digests), THUMBNAIL_SIDE, THUMBNAIL_SIDE)
-        if not isinstance(thumbnails, Tensor) or thumbnails.shape != shape or len(sources) != len(digests):
+    def read(side: dict[str, tuple[str, ...]]) -> Pictures:
+        digests, sources = side.get("digests"), side.get("sources")
+        if digests is None or sources is None or len(sources) != len(digests):
             raise UserError(f"{path} has a broken list of images under `seen`. Use the file as training wrote it.")
-        return Pictures(digests, sources, thumbnails.to(torch.uint8).numpy())
+        return Pictures.known_by(digests, sources, kept)
 
     return Seen(read(sides.get("trained", {})), read(sides.get("held_out", {})))
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from tests.weights.test_format_1 import write_boxes
 
 import fpn_det
 from fpn_det.cli import main
@@ -16,7 +17,6 @@ from fpn_det.export import command
 from fpn_det.inference import exported as runtime
 from fpn_det.inference.exported import read_exported
 from tests.export.conftest import NAMES, THRESHOLDS
-from tests.weights.test_format_1 import write_boxes
 
 
 def export(checkpoint, *overrides):

@@ -310,6 +310,20 @@ def test_twins_are_counted_beside_the_score(train, tmp_path):
     before, _, after = (run.output / "log.txt").read_text().partition("Best:")
     assert "0001.jpg: this val image looks the same as the train image" in before
     assert "1 of the 3 val images have a twin" in after
+    assert fpn_det.evaluate(run.last, [f"output={tmp_path / 'eval'}"])["unseen"]["images"] == 2
+    assert set(load(run.last)["seen"]["trained"]) == {"digests", "sources"}  # nothing that shows an image
+
+
+def test_no_verdict_is_given_on_images_that_either_model_trained_on(train, tmp_path, capsys):
+    root = write_shapes(tmp_path / "data", {"train": 30})
+    few, many = (
+        train(tmp_path / str(share), f"data.root={root}", "train.max_steps=1", f"data.val_fraction={share}")
+        for share in (0.05, 0.7)
+    )
+    fpn_det.evaluate(many.last, [f"eval.compare={few.last}", f"output={tmp_path / 'eval'}"])
+    comparison = json.loads((tmp_path / "eval/report.json").read_text())["comparison"]
+    assert comparison["left_out"] == len(set(listed(many)) - set(listed(few))) > 10
+    assert "too few labelled images to tell the two apart" in capsys.readouterr().out
 
 
 @pytest.mark.long
