@@ -73,6 +73,9 @@ class Comparison(NamedTuple):
             return self._verdict()
         return f"The difference leaves out {self.left_out:,} images that one of the two trained on. {self._verdict()}"
 
+    def as_json(self, names: Sequence[str]) -> dict[str, Any]:
+        return {"other": self.other, "left_out": self.left_out, "gain": _intervals_json(self.gains, names)}
+
     def _verdict(self) -> str:
         gain = self.gains.overall
         if gain is None:
@@ -113,8 +116,7 @@ class Report:
         return {
             "figure": self.key,
             "interval": _intervals_json(self.intervals, names) | {"resamples": self.resamples},
-            "comparison": other
-            and {"other": other.other, "left_out": other.left_out, "gain": _intervals_json(other.gains, names)},
+            "comparison": other and other.as_json(names),
             "goal": self.goal,
             "cross_validated": self.cross_validated,
             "expected": self.expected and _tally_json(self.expected),

@@ -30,6 +30,10 @@ from tests.data.exports import write_images, write_xmls
 from tests.runs.harness import assert_same_run, before_call, contents, load, rows, tensors
 
 
+def listed(run):
+    return (run.output / "val_images.txt").read_text().splitlines()
+
+
 def test_a_run_writes_its_files_and_curves(unbroken):
     assert [row["step"] for row in rows(unbroken)] == [1, 3, 4, 4, 6, 8, 8, 9, 10, 10]
     assert "100%  step 10" in (unbroken / "log.txt").read_text()
@@ -269,9 +273,6 @@ def test_a_class_that_joins_is_validated_and_numbered_last_and_check_agrees(trai
         images = {f"{name}{n}": [(name, 8, 8, 40, 40)] for n in range(count)}
         write_xmls(tmp_path / "data", images)
         write_images(tmp_path / "data", images)
-
-    def listed(run):
-        return (run.output / "val_images.txt").read_text().splitlines()
 
     data = f"data.root={tmp_path / 'data'}"
     add("raccoon", 15)
