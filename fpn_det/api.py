@@ -101,7 +101,7 @@ def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "R
     from fpn_det.check.command import run_check
 
     arguments = [str(config)] * bool(config) + [text for text in overrides if key_of(text) != "output"]
-    return run_check(settings, arguments, Path(settings.output or RUNS / f"check-{name}"))
+    return run_check(settings, arguments, RUNS / f"check-{name}")
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,8 @@ class Detector:
                 f"threshold={threshold} is not a score. Give a number from 0 to 1, or one for each of the "
                 f"{len(self.classes)} classes."
             )
+        # A class that is kept quiet has a threshold a hair above 1, which float32 would round down.
+        lowest = np.where(np.asarray(threshold) > 1, np.float32(np.inf), lowest)
         return np.broadcast_to(lowest, len(self.classes))
 
     def _lay_grid(self, height: int, width: int) -> Grid:
@@ -118,7 +120,7 @@ class Detector:
         elif not sizes.tile and shrinking > SUSPECT_SHRINKING:
             self._say_once(
                 f"Some images are shrunk over {SUSPECT_SHRINKING} times to fit the model, which loses small objects. "
-                "If those matter, set input.tile to about the size of the training images."
+                "If those matter, train the model on such images with input.tile."
             )
         return lay_grid(height, width, tile, sizes.tile_overlap)
 

@@ -30,6 +30,10 @@ from tests.data.exports import write_images, write_xmls
 from tests.runs.harness import assert_same_run, before_call, contents, load, rows, tensors
 
 
+def listed(run):
+    return (run.output / "val_images.txt").read_text().splitlines()
+
+
 def test_a_run_writes_its_files_and_curves(unbroken):
     assert [row["step"] for row in rows(unbroken)] == [1, 3, 4, 4, 6, 8, 8, 9, 10, 10]
     assert "100%  step 10" in (unbroken / "log.txt").read_text()
@@ -72,7 +76,7 @@ def test_the_saved_files_score_what_training_printed(train, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert run.metrics["AP50"] > 0
     for path, label in (run.best, "Best"), (run.last, "Last"):
-        metrics = fpn_det.evaluate(path, [f"output={tmp_path / 'scores'}"])
+        metrics = fpn_det.evaluate(path, [f"output={tmp_path / 'scores' / path.stem}"])
         step = load(path)["step"]
         assert f"{label}: {path}  step {step}  AP {metrics['AP']:.3f}  AP50 {metrics['AP50']:.3f}" in printed
         assert [row["AP"] for row in rows(tmp_path) if "AP" in row and row["step"] == step] == [metrics["AP"]]
@@ -270,9 +274,6 @@ def test_a_class_that_joins_is_validated_and_numbered_last_and_check_agrees(trai
         write_xmls(tmp_path / "data", images)
         write_images(tmp_path / "data", images)
 
-    def listed(run):
-        return (run.output / "val_images.txt").read_text().splitlines()
-
     data = f"data.root={tmp_path / 'data'}"
     add("raccoon", 15)
     first = train(tmp_path / "first", data, "data.val_fraction=0.5", "train.max_steps=1")
@@ -310,6 +311,20 @@ def test_twins_are_counted_beside_the_score(train, tmp_path):
     before, _, after = (run.output / "log.txt").read_text().partition("Best:")
     assert "0001.jpg: this val image looks the same as the train image" in before
     assert "1 of the 3 val images have a twin" in after
+    assert fpn_det.evaluate(run.last, [f"output={tmp_path / 'eval'}"])["unseen"]["images"] == 2
+    assert set(load(run.last)["seen"]["trained"]) == {"digests", "sources"}  # nothing that shows an image
+
+
+def test_no_verdict_is_given_on_images_that_either_model_trained_on(train, tmp_path, capsys):
+    root = write_shapes(tmp_path / "data", {"train": 30})
+    few, many = (
+        train(tmp_path / str(share), f"data.root={root}", "train.max_steps=1", f"data.val_fraction={share}")
+        for share in (0.05, 0.7)
+    )
+    fpn_det.evaluate(many.last, [f"eval.compare={few.last}", f"output={tmp_path / 'eval'}"])
+    comparison = json.loads((tmp_path / "eval/report.json").read_text())["comparison"]
+    assert comparison["left_out"] == len(set(listed(many)) - set(listed(few))) > 10
+    assert "too few labelled images to tell the two apart" in capsys.readouterr().out
 
 
 @pytest.mark.long

@@ -154,6 +154,9 @@ def assign_splits(pairs: Pairs, declared: dict[str, list[Pair]], findings: Findi
         splits["train"] += rest[None]  # `train` beside `bus` and `car` is one folder among others
     expected = pairs.in_folders(f for f in pairs.images.folders if pairs.images.tree.split_of(f) in ("train", "val"))
     unused = without(unique([*pairs.by_label.values(), *expected]), chain.from_iterable(splits.values()))
+    # `predict` writes its drafts a second time, one folder up, for Label Studio.
+    drafts = {(Path(pair.label).parents[1], base_name(pair.label)) for pair in splits.get("train", ()) if pair.label}
+    unused = [pair for pair in unused if (Path(pair.source).parent, base_name(pair.source)) not in drafts]
     for folder, files in by_folder(pair.source for pair in unused).items():
         what = f"{len(files):,} files have no labels or are in no split, such as {base_name(files[0])}"
         findings.add("warning", "unused_files", folder, what, "Left out.")
