@@ -17,6 +17,7 @@ from fpn_det.ops.outlines import outlines
 from fpn_det.ops.rle import decode
 from fpn_det.records import Record, Rles
 from fpn_det.reports.pictures import Picture, to_jpeg
+from fpn_det.schema.model import InputSettings
 
 COUNT, FROM_ONE_IMAGE = 8, 2
 ASPECT = np.array([4, 3])
@@ -62,7 +63,7 @@ def pick_examples(report: Report) -> dict[str, list[Example]]:
     for example in (example for group in examples.values() for example in group):
         by_file[example.record.path].append(example)
     for group in by_file.values():
-        if (pixels := _read(group[0].record)) is not None:
+        if (pixels := _read(group[0].record, report.reading)) is not None:
             for example in group:
                 _cut_out(pixels, example)
     return examples
@@ -112,11 +113,11 @@ def _view(boxes: Boxes, record: Record) -> Boxes:
     return np.hstack([start, start + size])
 
 
-def _read(record: Record) -> Picture | None:
+def _read(record: Record, settings: InputSettings) -> Picture | None:
     """The images behind a results file are unchecked: they may be absent, turned, or others of the same name."""
     for ignore_exif in record.ignore_exif, not record.ignore_exif:
         try:
-            pixels = read_image(record.path, ignore_exif)
+            pixels = read_image(record.path, ignore_exif, settings=settings)
         except UserError:
             return None
         if pixels.shape[:2] == (record.height, record.width):

@@ -27,6 +27,7 @@ from fpn_det.progress import printable
 from fpn_det.records import Predictions, Split
 from fpn_det.reports.scores import figure, table
 from fpn_det.schema import Settings
+from fpn_det.schema.model import InputSettings
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Report:
     lost: LostObjects
     cross_validated: bool  # each image's mistakes are at thresholds that were chosen on other images
     expected: Tally | None  # the same in sum, where the mistakes are at thresholds that were chosen on these images
+    reading: InputSettings  # the bands and the range, for the pictures
 
     @property
     def split(self) -> Split:
@@ -229,6 +231,7 @@ def analyse(
         lost=find_lost_objects(mistakes, scores, ours.progress, settings),
         cross_validated=cross_validated,
         expected=expected,
+        reading=settings.input,
     )
 
 

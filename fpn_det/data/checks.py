@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fpn_det.data.decoding.jpeg import CUT_SHORT
 from fpn_det.data.draft import Draft, Entry
 from fpn_det.data.inspection import inspect_images
 from fpn_det.data.problems import Findings
@@ -42,6 +43,9 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
         if facts.fault:
             refuse(index, "unreadable_image", entry.path, facts.fault, facts.cure or "Replace the files")
             continue
+        if facts.cut:
+            refuse(index, "truncated_image", entry.path, CUT_SHORT, "Replace the files")
+            usable[index] = not settings.skip_bad_images  # a run of 0.1.0 may have begun with it
         if facts.pages > 1:
             action = "The labels are taken to be of the first. To use the others, save each page as a file."
             findings.add("warning", "several_pages", entry.path, f"it has {facts.pages:,} pages", action)

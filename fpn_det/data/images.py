@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.decoding import jpeg
-from fpn_det.data.decoding.heif import avif_orientation, read_heic
+from fpn_det.data.decoding.heif import avif_orientation, count_heic, read_heic
 from fpn_det.data.decoding.ranges import describe_lost_contrast, fit_range, span_of
 from fpn_det.data.decoding.raster import DAMAGED, TOO_LARGE, Raster, Unsuited, choose_bands, turn
 from fpn_det.errors import UserError
@@ -24,6 +25,7 @@ IMAGE_SUFFIXES = {".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".gif", ".p
 IMAGE_SUFFIXES |= JPEG_SUFFIXES | HEIC_SUFFIXES
 
 # A file's first bytes say what it is, and its name often does not.
+HEADER = 64  # bytes
 TIFF = re.compile(rb"II[*+]\0|MM\0[*+]")
 AVIF = re.compile(rb"....ftyp(.{4}){0,8}avi[fs]", re.DOTALL)
 HEIC = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1)", re.DOTALL)
@@ -44,10 +46,14 @@ def read_image(
     """
     try:
         data = Path(path).read_bytes()
-        raster = read_raster(data, ignore_exif)
+        # Without a range, OpenCV makes 8 bits of the formats that it reads well.
+        needs_values = settings.pixel_range or TIFF.match(data) or HEIC.match(data)
+        raster = read_raster(data, ignore_exif) if needs_values or not checked else None
         if raster and not checked:
             _warn_of_lost_contrast(raster, path, settings)
-        if not raster or not (settings.pixel_range or TIFF.match(data) or HEIC.match(data)):
+            if raster.pages > 1:
+                log.warning(f"{path}: only the first of its {raster.pages:,} pages is read. Save each as a file.")
+        if not (raster and needs_values):
             raster = Raster(decode(data, cv2.IMREAD_COLOR_RGB, ignore_exif, checked))
         return raster.to_rgb(settings.bands, settings.pixel_range)
     except OSError as error:
@@ -56,6 +62,20 @@ def read_image(
         raise UserError(f"{path}: {error}") from None
     except ValueError as error:
         raise UserError(f"{path}: {error}. Replace or remove the file.") from None
+
+
+def count_pages(path: Path) -> int:
+    """The pictures in a TIFF or HEIC file that has been read. Any other has one."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        start = file.read(HEADER)
+        file.seek(0)
+        if TIFF.match(start):
+            from fpn_det.data.decoding import tiff
+
+            return tiff.count_pages(file)
+        if HEIC.match(start) and not AVIF.match(start):
+            return count_heic(file)
+    return 1
 
 
 def _warn_of_lost_contrast(raster: Raster, path: str | Path, settings: InputSettings) -> None:
@@ -99,7 +119,7 @@ def decode(data: bytes, mode: int, ignore_exif: bool = False, checked: bool = Tr
         # Only the check of a data set decodes to grey. It is done once, and can take its time.
         thorough = mode == cv2.IMREAD_GRAYSCALE
         if not checked and (image is None or jpeg.may_be_cut(data, image, thorough)) and jpeg.is_cut(data):
-            raise ValueError(jpeg.CUT_SHORT)
+            raise jpeg.CutShort(image)
         if image is None and not (checked and jpeg.is_cut(data)):
             image = _imdecode(data + jpeg.END, mode, ignore_exif)
     if image is None:

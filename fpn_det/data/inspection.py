@@ -10,9 +10,12 @@ from pathlib import Path
 
 import cv2
 import msgspec
+import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from fpn_det.data.appearance import summarise
+from fpn_det.data.decoding.jpeg import CutShort
 from fpn_det.data.decoding.raster import Unsuited
 from fpn_det.data.folders import common_folder
 from fpn_det.data.images import decode, read_raster, to_grey
@@ -34,6 +37,7 @@ class Facts(msgspec.Struct, array_like=True, gc=False):
     thumbnail: bytes = b""  # grey
     stamp: tuple[int, int, int] | None = None
     key: float | None = None  # from 0 to 1, by what the image shows
+    cut: bool = False  # a JPEG that decodes, with grey or blur where its data is missing
     pages: int = 1
     bands: int = 3
     levels: tuple[tuple[float, float], ...] = ()  # of a deep image: each band's lowest and highest value
@@ -105,6 +109,15 @@ def _inspect_all(paths: list[bytes], ignore_exif: bool) -> Iterator[tuple[bytes,
             yield from zip(chunk, threads.map(lambda path: _inspect(path, ignore_exif), chunk), strict=True)
 
 
+def _decode_grey(data: bytes, ignore_exif: bool) -> tuple[NDArray[np.uint8], bool]:
+    try:
+        return decode(data, cv2.IMREAD_GRAYSCALE, ignore_exif, checked=False), False
+    except CutShort as error:
+        if error.pixels is None:
+            raise
+        return error.pixels, True
+
+
 def _inspect(path: bytes, ignore_exif: bool) -> Facts:
     """A fault gets no stamp, so that it is looked at again next time."""
     try:
@@ -112,7 +125,7 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
         data = Path(os.fsdecode(path)).read_bytes()
         raster = read_raster(data, ignore_exif)
         levels = raster.levels() if raster and raster.is_deep else None
-        grey = to_grey(raster, levels) if raster else decode(data, cv2.IMREAD_GRAYSCALE, ignore_exif, checked=False)
+        grey, cut = (to_grey(raster, levels), False) if raster else _decode_grey(data, ignore_exif)
     except OSError as error:
         return Facts(error.strerror or str(error))
     except Unsuited as error:
@@ -120,7 +133,7 @@ def _inspect(path: bytes, ignore_exif: bool) -> Facts:
     except (ValueError, MemoryError) as error:
         return Facts(str(error) or "the image does not fit in memory")
     thumbnail, key = summarise(grey)
-    facts = Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail, stamp, key)
+    facts = Facts("", grey.shape[0], grey.shape[1], short_digest(data), thumbnail, stamp, key, cut)
     if raster:
         facts.pages = raster.pages
         facts.bands = raster.values.shape[2]

@@ -194,6 +194,8 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
 def _say_what_is_left_to_the_caller(exported: Exported, settings: Settings) -> None:
     left = {
         "the stored thresholds": exported.thresholds and not exported.filtered,
+        "input.bands": exported.input_settings.bands,
+        "input.pixel_range": exported.input_settings.pixel_range,
         "input.tile": exported.input_settings.tile,
         "input.test_flip": exported.input_settings.test_flip,
     }

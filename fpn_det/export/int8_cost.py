@@ -33,6 +33,7 @@ def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]
     wanted = ["train", data.split]
     classes, held_out, masks = checkpoint.classes, checkpoint.held_out, checkpoint.model_settings.has_masks
     dataset = open_dataset(data, settings.seed, wanted, classes=classes, held_out=held_out, masks=masks)
+    dataset = dataset.read_as(settings.input)
     dataset.raise_if_unusable()
     log.info("%s", dataset.summary())
     return dataset.splits["train"], dataset.splits[data.split]
@@ -48,7 +49,7 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     detectors = [open_detector(file, fast=settings.fast, runtime=runtime) for _, file, runtime in runs]
     scoring = replace(settings.eval, proposals=False)
     metrics = [evaluate_split(detector, split, scoring).metrics for detector in detectors]
-    image, seconds = read_pixels(split[0]), [list[float]() for _ in detectors]
+    image, seconds = read_pixels(split[0], settings.input), [list[float]() for _ in detectors]
     for _ in range(1 + TIMED_TURNS):
         for detector, turns in zip(detectors, seconds, strict=True):
             begun = time.perf_counter()

@@ -24,7 +24,7 @@ def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterato
     rng = np.random.default_rng(0)
     chosen = rng.permutation(len(split))[:most].tolist()
     for index in chosen:
-        pixels = read_pixels(split[index])
+        pixels = read_pixels(split[index], sizes)
         height, width = pixels.shape[:2]
         windows = lay_grid(height, width, sizes.tile or max(height, width), sizes.tile_overlap).windows
         for x1, y1, x2, y2 in rng.permutation(windows)[: most // len(chosen)]:

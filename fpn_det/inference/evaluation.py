@@ -7,6 +7,7 @@ import numpy as np
 
 from fpn_det.analysis.report import Evaluation
 from fpn_det.analysis.tracing import follow
+from fpn_det.data.images import UNSET
 from fpn_det.distributed import gather, on_first, rank, world_size
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.sources import read_pixels
@@ -19,6 +20,7 @@ from fpn_det.progress import track
 from fpn_det.records import Classes, Predictions, Rles, Split
 from fpn_det.reports.pictures import Picture, draw_boxes, sheet
 from fpn_det.schema.evaluation import EvalSettings
+from fpn_det.schema.model import InputSettings
 
 SAMPLES, SAMPLE_SIDE, SAMPLE_THRESHOLD = 9, 512, 0.5
 
@@ -69,14 +71,14 @@ def _match_classes(predictions: Predictions, own: Classes, split: Split) -> Pred
     return select(replace(predictions, labels=labels), labels >= 0)
 
 
-def draw_samples(split: Split, predictions: Predictions) -> Picture:
+def draw_samples(split: Split, predictions: Predictions, settings: InputSettings = UNSET) -> Picture:
     """A sheet of the confident detections on a few images, spread over the split and the same ones each time."""
     # A model early in its training is sure of nothing, and its pictures would be bare.
     threshold = min(SAMPLE_THRESHOLD, 0.8 * predictions.scores.max(initial=0))
     pictures = []
     for index in np.linspace(0, len(split) - 1, min(SAMPLES, len(split))).round().astype(int):
         shown = select(predictions, (predictions.images == index) & (predictions.scores >= threshold))
-        image = read_pixels(split[index])
+        image = read_pixels(split[index], settings)
         names, masks = split.classes.names, (decode(rle, len(image)) for rle in shown.masks or ())
         pictures.append(draw_boxes(image, shown.boxes, shown.labels, names, shown.scores, SAMPLE_SIDE, masks))
     return sheet(pictures, SAMPLE_SIDE)

@@ -19,16 +19,17 @@ from PIL import Image
 from fpn_det.data.finder import bare_name
 from fpn_det.data.folders import Tree
 from fpn_det.data.formats.yolo import NAMES_FILE
-from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.data.images import IMAGE_SUFFIXES, UNSET, count_pages
 from fpn_det.errors import UserError
-from fpn_det.inference.sources import Pixels, read_ahead
+from fpn_det.inference.sources import Pixels, read_ahead, to_rgb
 from fpn_det.inference.video import VIDEO_SUFFIXES, VideoReader
 from fpn_det.outputs import read_journal
+from fpn_det.schema.model import InputSettings
 
 log = logging.getLogger(__name__)
 
 # Pictures that may not be decoded. They are tried all the same, so that they are named and not passed over in silence.
-FOREIGN_SUFFIXES = {".heic", ".heif", ".jxl", ".dcm", ".psd", ".tga", ".exr", ".hdr", ".j2k", ".svs", ".ndpi", ".czi"}
+FOREIGN_SUFFIXES = {".jxl", ".dcm", ".psd", ".tga", ".exr", ".hdr", ".j2k", ".svs", ".ndpi", ".czi"}
 FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
 # The first bytes of files whose suffix says nothing. A transport stream has a G at the start of each packet.
 PICTURE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}", re.DOTALL)
@@ -156,15 +157,21 @@ def _unique_stems(names: Sequence[str]) -> Iterator[str]:
         yield stem
 
 
-def read_shots(media: Sequence[Media], frame_step: int, far_ahead: bool, skip: Skip) -> Iterator[Shot]:
+def read_shots(
+    media: Sequence[Media], frame_step: int, far_ahead: bool, skip: Skip, settings: InputSettings = UNSET
+) -> Iterator[Shot]:
     """All the images, and then the videos' frames."""
     images = [each for each in media if not each.is_video]
-    for image, pixels in zip(images, read_ahead((each.path for each in images), far_ahead), strict=True):
+    decoded = read_ahead((each.path for each in images), far_ahead, settings)
+    for image, pixels in zip(images, decoded, strict=True):
         if isinstance(pixels, UserError):
             skip(image.path, str(pixels))
         else:
             yield Shot(image, pixels)
-            if (frames := _count_frames(image.path)) > 1:
+            if (pages := count_pages(image.path)) > 1:
+                cure = "Save each page as a file."
+                skip(image.path, f"{image.path}: only the first of its {pages:,} pages has a result. {cure}")
+            elif (frames := _count_frames(image.path)) > 1:
                 cure = "Convert it to a video, or save each frame as a picture."
                 skip(image.path, f"{image.path}: only the first of its {frames:,} frames has a result. {cure}")
     for video in (each for each in media if each.is_video):
@@ -172,6 +179,8 @@ def read_shots(media: Sequence[Media], frame_step: int, far_ahead: bool, skip: S
         share = min(frame_step / reader.length, 1) if reader.length else 0
         try:
             for frame, seconds, pixels in reader.frames(frame_step):
-                yield Shot(video, pixels, share, frame, seconds, reader.fps / frame_step)
+                yield Shot(
+                    video, to_rgb(pixels, settings, str(video.path)), share, frame, seconds, reader.fps / frame_step
+                )
         except UserError as error:
             skip(video.path, str(error))

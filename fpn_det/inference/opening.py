@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ABOVE_THE_GRAPH = ("input.tile=", "input.tile_overlap=", "input.test_flip=")
+ABOVE_THE_GRAPH = ("input.tile=", "input.tile_overlap=", "input.test_flip=", "input.bands=", "input.pixel_range=")
 
 
 def read_model(path: str | Path) -> "Checkpoint | Exported":

@@ -77,7 +77,7 @@ def predict_files(
     media = find_media(sources, outcome.skip)
     writers = choose_writers(detector.classes, media, settings)
     job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
-    shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip)
+    shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings)
     results = _detect(detector, shots, _choose_threshold(detector, settings))
 
     failure = None

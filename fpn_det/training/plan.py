@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -48,10 +49,24 @@ def open_data(settings: Settings, held_out: tuple[str, ...] | None = None, histo
     dataset = open_dataset(
         settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True
     )
+    if settings.resume or (settings.output and RunFolder(Path(settings.output)).last.exists()):
+        dataset = _bear_truncated(dataset)
     dataset.raise_if_unusable()
     if len(set(gather(dataset.fingerprint()))) > 1:
         raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
     return dataset
+
+
+def _bear_truncated(dataset: Dataset) -> Dataset:
+    """Release 0.1.0 let such files pass, and its runs need them to continue. The fingerprint refuses a new one."""
+    action = "Used as it is, since the run began with it. Replace it before the next run."
+    problems = [
+        replace(problem, severity="warning", action=action)
+        if (problem.kind, problem.severity) == ("truncated_image", "error")
+        else problem
+        for problem in dataset.problems
+    ]
+    return replace(dataset, problems=problems)
 
 
 def make_plan(

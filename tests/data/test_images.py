@@ -12,6 +12,7 @@ from PIL import Image
 from fpn_det.data import inspection
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
+from fpn_det.schema.model import InputSettings
 from tests.data.exports import (
     BOTH,
     TRAIN,
@@ -52,14 +53,15 @@ def test_every_mode_becomes_rgb(tmp_path, mode, suffix, expected):
     assert image[3, 4].tolist() == pytest.approx(expected, abs=3)
 
 
-def test_sixteen_bits_are_scaled_and_twelve_are_named(tmp_path):
+def test_without_a_range_sixteen_bits_are_scaled_and_twelve_are_named(tmp_path):
     assert (
         read_image(write_image(tmp_path / "x.png", np.full((4, 4), 32768, np.uint16))).tolist() == [[[128] * 3] * 4] * 4
     )
     root = write_coco(tmp_path / "data")
     write_image(root / "val/d.jpg", np.full((48, 64), 4095, np.uint16), ".png")
     write_image(root / "val/e.jpg", np.full((48, 64), 3, np.uint8), ".png")
-    assert [problem.file[-5:] for problem in problems(load(root), "dark_image")] == ["d.jpg"]
+    dataset = load(root).read_as(InputSettings())
+    assert [problem.file[-5:] for problem in problems(dataset, "dark_image")] == ["d.jpg"]
 
 
 @pytest.mark.parametrize("format", ["coco", "voc"])

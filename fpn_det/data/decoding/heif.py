@@ -1,6 +1,7 @@
 """HEIC and AVIF, whose container says how the picture is turned."""
 
 import io
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -25,6 +26,12 @@ def read_heic(data: bytes, ignore_exif: bool) -> Raster:
         raise ValueError(f"the image is {TOO_LARGE}")
     orientation = (pillow_heif.set_orientation(image.info) or 1) if ignore_exif else 1
     return Raster(turn(upright, TURNED_BACK.get(orientation, orientation)), pages=len(image))
+
+
+def count_heic(file: BinaryIO) -> int:
+    import pillow_heif
+
+    return len(pillow_heif.open_heif(file))
 
 
 def avif_orientation(data: bytes) -> int:

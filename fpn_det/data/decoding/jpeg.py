@@ -22,6 +22,13 @@ _NOISE = random.Random(0).randbytes(1024).replace(b"\xff", b"\x7f")
 FILLER = b"".join(_NOISE + bytes([0xFF, 0xD0 + restart]) for restart in range(8)) + _NOISE
 
 
+class CutShort(ValueError):
+    def __init__(self, pixels: NDArray[Any] | None) -> None:
+        """`pixels` are what OpenCV makes of it, if anything."""
+        super().__init__(CUT_SHORT)
+        self.pixels = pixels
+
+
 class Segment(NamedTuple):
     code: int
     start: int
@@ -60,17 +67,27 @@ def may_be_cut(data: bytes, pixels: NDArray[Any], thorough: bool) -> bool:
 
 
 def is_cut(data: bytes) -> bool:
+    """Whether pixels are missing. It takes two decodings or more, so ask `may_be_cut` first."""
+    end = next((each.start for each in _segments(data) if each.code == END_CODE), None)
+    if end is not None:
+        return bool(_wants_more(data[:end]))  # where that cannot be told, the marker is believed
+    if _lacks_scans(data):
+        return True
+    # Flat ground may be coded as zeros too, but then the decoder needs them all.
+    if data.endswith(UNWRITTEN) and not _wants_more(data[: -len(UNWRITTEN)]):
+        data = data.rstrip(b"\0") + b"\0"
+    return _wants_more(data) is not False
+
+
+def _wants_more(body: bytes) -> bool | None:
     """Whether the picture changes when more data follows its last scan, which a whole one would never read."""
     from imagecodecs import Jpeg8Error, jpeg8_decode  # unlike OpenCV's decoder, it prints nothing
 
-    end = next((each.start for each in _segments(data) if each.code == END_CODE), None)
-    if end is None and _lacks_scans(data):
-        return True
-    body = data[:end].rstrip(b"\0" if end is None else b"").rstrip(b"\xff")
+    body = body.rstrip(b"\xff")
     try:
         changed = jpeg8_decode(body + END) != jpeg8_decode(body + FILLER + END)
     except (Jpeg8Error, ValueError):
-        return end is None
+        return None
     rows, columns = (np.flatnonzero(np.atleast_3d(changed).any((axis, 2))) for axis in (1, 0))
     if not len(rows):
         return False

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))  # of the usual encodings, whose black is 0
 ODD_IMAGES = 0.1  # the share at either end that may widen the range by only half
-FEWEST_LEVELS = 17  # of 256; 12 bits that are read as 16 have one less
+NEARLY_FLAT = 1 / 16  # of the range, as 12 bits are of 16
 
 
 def span_of(levels: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -20,8 +20,8 @@ def fit_range(spans: NDArray[np.float64]) -> list[float] | None:
     lows, highs = spans[np.isfinite(spans).all(1)].T
     if not len(lows):
         return None
-    usual_low = np.quantile(lows, ODD_IMAGES, method="higher")
-    usual_high = np.quantile(highs, 1 - ODD_IMAGES, method="lower")
+    usual_low = np.quantile(lows, ODD_IMAGES, method="lower")
+    usual_high = np.quantile(highs, 1 - ODD_IMAGES, method="higher")
     margin = (usual_high - usual_low) / 2 or np.inf
     low = float(max(lows.min(), usual_low - margin))
     high = float(min(highs.max(), usual_high + margin))
@@ -41,9 +41,17 @@ def suits(span: Sequence[float], pixel_range: Sequence[float]) -> bool:
 
 
 def describe_lost_contrast(span: NDArray[np.float64], pixel_range: Sequence[float]) -> str | None:
-    """What is wrong, if the range leaves an image with this lowest and highest value nearly flat."""
-    black, white = pixel_range
-    darkest, lightest = (span.clip(black, white) - black) / (white - black) * 256
-    if not span[0] < span[1] or lightest - darkest >= FEWEST_LEVELS:
+    """What is wrong, if the range hides most of an image that has this lowest and highest value."""
+    (low, high), (black, white) = span, pixel_range
+    shown = min(high, white) - max(low, black)
+    if 2 * shown < high - low:
+        fate = "largely plain black or white"
+    elif black != 0 or shown >= NEARLY_FLAT * white:  # in a range that was fitted, a flat image is an empty scene
         return None
-    return f"its values lie from {span[0]:g} to {span[1]:g}, and read as nearly flat in the range {black:g} to {white:g}"
+    elif 0 < high <= NEARLY_FLAT * white:
+        fate = "nearly black"
+    elif low < high:
+        fate = "nearly flat"
+    else:
+        return None
+    return f"its values lie from {low:g} to {high:g}, so it is {fate} in the range {black:g} to {white:g}"

@@ -64,7 +64,7 @@ class Raster:
             return 0, 1
         raise Unsuited(
             f"its {kind} values have no fixed range, and the model has none",
-            "Give the values of black and white, as in input.pixel_range=[0,4095]"
+            "Give the values of black and white, as in input.pixel_range=[0,4095]",
         )
 
     def levels(self, bands: Sequence[int] | None = None) -> NDArray[np.float64]:
@@ -93,7 +93,7 @@ class Raster:
 
     def _fill(self) -> NDArray[np.bool_]:
         """The margin of a mosaic, which files often leave undeclared. Zeros over most of an image are its ground."""
-        zeros = ~self.values.any(2)
+        zeros = np.asarray(~self.values.any(2))
         fill = zeros if zeros.mean() < 0.5 else np.zeros_like(zeros)
         first = self.values[..., 0]
         if first.dtype.kind == "u":
@@ -112,7 +112,7 @@ def choose_bands(count: int, bands: Sequence[int] | None) -> list[int]:
     if max(bands) > count:
         raise Unsuited(
             f"it has {count} band{'s' if count > 1 else ''}, and input.bands asks for band {max(bands)}",
-            "Use images that have it, or change that key"
+            "Use images that have it, or change that key",
         )
     return [band - 1 for band in bands] * (3 // len(bands))
 
