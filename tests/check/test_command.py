@@ -64,6 +64,8 @@ def test_twenty_planted_faults_are_all_named_in_one_run(tmp_path, check):
     data.add("train", "hollow.jpg").write_bytes(b"")
     Image.new("RGB", (64, 64), "red").save(data.add("train", "shrunk.jpg"))
     Image.fromarray(np.arange(120 * 160, dtype=np.uint16).reshape(120, 160) % 4096).save(data.add("train", "dark.png"))
+    # Twelve bits alone would get a range of their own. They are a fault beside an image that uses all sixteen.
+    Image.fromarray(np.arange(120 * 160, dtype=np.uint16).reshape(120, 160) * 3).save(data.add("train", "full.png"))
     data.add("val", "leak.jpg").write_bytes((data.root / "train/train1.jpg").read_bytes())
     data.add("train", "twin.jpg").write_bytes((data.root / "train/train2.jpg").read_bytes())
     data.add("val", "speck.jpg", [(900, 900, 12, 12)], size=(2000, 1500))

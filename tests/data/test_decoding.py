@@ -207,7 +207,7 @@ def test_heic_is_found_and_read_or_its_extra_is_named(tmp_path, monkeypatch):
             path.unlink()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "pillow_heif", None)
-        with pytest.raises(UserError, match=r"(?s)fpn-det\[heic\].*b\.HEIC"):
+        with pytest.raises(UserError, match=r"(?s)pip install .\.\[heic\].*b\.HEIC"):
             load(tmp_path).raise_if_unusable()
     assert contents(load(tmp_path)) == BOTH
 

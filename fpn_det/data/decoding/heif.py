@@ -15,7 +15,8 @@ def read_heic(data: bytes, ignore_exif: bool) -> Raster:
     try:
         import pillow_heif
     except ImportError:
-        raise Unsuited("reading HEIC takes an extra", "Install it with `pip install 'fpn-det[heic]'`") from None
+        cure = "Run `pip install '.[heic]'` in the project's folder"
+        raise Unsuited("reading HEIC takes the extra fpn-det[heic], which brings pillow-heif", cure) from None
     try:
         image = pillow_heif.open_heif(io.BytesIO(data))
         too_large = image.size[0] * image.size[1] > MAX_PIXELS
