@@ -172,7 +172,8 @@ def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: S
             if rival:
                 other = _run_rival(rival, dataset, settings)
         if is_first_process():
-            publisher.folder.write("detections.jpg", to_jpeg(draw_samples(split, ours.predictions)))
+            samples = draw_samples(split, ours.predictions, settings.input)
+            publisher.folder.write("detections.jpg", to_jpeg(samples))
             publisher.report(ours, other, store)
     return ours.metrics
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from fpn_det.analysis.report import Evaluation
 from fpn_det.analysis.tracing import follow
-from fpn_det.data.images import UNSET
 from fpn_det.distributed import gather, on_first, rank, world_size
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.sources import read_pixels
@@ -71,7 +70,7 @@ def _match_classes(predictions: Predictions, own: Classes, split: Split) -> Pred
     return select(replace(predictions, labels=labels), labels >= 0)
 
 
-def draw_samples(split: Split, predictions: Predictions, settings: InputSettings = UNSET) -> Picture:
+def draw_samples(split: Split, predictions: Predictions, settings: InputSettings) -> Picture:
     """A sheet of the confident detections on a few images, spread over the split and the same ones each time."""
     # A model early in its training is sure of nothing, and its pictures would be bare.
     threshold = min(SAMPLE_THRESHOLD, 0.8 * predictions.scores.max(initial=0))
