@@ -23,10 +23,10 @@ from fpn_det.schema.export import ExportSettings
 from fpn_det.schema.prediction import PredictSettings
 
 if TYPE_CHECKING:
-    from fpn_det.check.report import Report
-    from fpn_det.inference.exported import Exported
-    from fpn_det.inference.prediction import Outcome
-    from fpn_det.training.run import Run
+    from fpn_det.commands.predict import Outcome
+    from fpn_det.commands.train import Run
+    from fpn_det.data_check.report import Report
+    from fpn_det.inference.runtimes.exported import Exported
     from fpn_det.weights.checkpoint import Checkpoint
 
 RUNS = Path("runs")
@@ -44,7 +44,7 @@ def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any
     show_messages()
     given = Overrides.read(overrides)
     path = user_path(source)
-    from fpn_det.inference.command import read_source, run_evaluation
+    from fpn_det.commands.eval import read_source, run_evaluation
 
     model = read_source(path)
     settings = compose(None, given, _saved_settings(model.saved, given) if model else None)
@@ -58,7 +58,7 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
     paths = [user_path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
     saved, settings = _model_and_settings(model, overrides)
     with importing():
-        from fpn_det.inference.prediction import run_prediction
+        from fpn_det.commands.predict import run_prediction
 
     with _as_guest():
         return run_prediction(saved, paths, settings)
@@ -68,7 +68,7 @@ def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
     """Write a checkpoint as one ONNX file, checked against it."""
     saved, settings = _model_and_settings(checkpoint, overrides)
     with importing():
-        from fpn_det.export.command import run_export
+        from fpn_det.commands.export import run_export
 
     with _as_guest():
         return run_export(saved, settings)
@@ -80,7 +80,7 @@ def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
     given = Overrides.read(overrides)
     settings = compose(None, given)
     with importing():
-        from fpn_det.weights.convert import run_conversion
+        from fpn_det.commands.convert import run_conversion
 
     with _as_guest():
         return run_conversion(user_path(weights), settings, chosen_keys(None, given))
@@ -88,7 +88,7 @@ def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
 
 def ablate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
     """Train the paper's six ablations, and write their table with a plot."""
-    from fpn_det.ablation.command import run_ablations
+    from fpn_det.commands.ablate import run_ablations
 
     return run_ablations(config, overrides, train)
 
@@ -98,7 +98,7 @@ def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "R
     show_messages()
     settings = compose(config or DEFAULT_PRESET, Overrides.read(overrides))
     name = data_name(settings.data)
-    from fpn_det.check.command import run_check
+    from fpn_det.commands.check import run_check
 
     arguments = [str(config)] * bool(config) + [text for text in overrides if key_of(text) != "output"]
     return run_check(settings, arguments, RUNS / f"check-{name}")
@@ -143,7 +143,7 @@ def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
 def _train(settings: Settings, config: str | Path | None, overrides: Sequence[str]) -> "Run":
     chosen = chosen_keys(config, Overrides.read(overrides)) if settings.init or settings.resume else frozenset()
     with importing():
-        from fpn_det.training.run import run_training
+        from fpn_det.commands.train import run_training
 
     with _as_guest(settings.device):
         return run_training(settings, chosen)
@@ -177,7 +177,7 @@ def _training_settings(config: str | Path | None, overrides: Sequence[str], suff
 
 def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
     """Where a run's `last.pt` is damaged or gone, training falls back to the save before, and so do its settings."""
-    from fpn_det.training.folder import RunFolder
+    from fpn_det.training.run.folder import RunFolder
 
     folder = RunFolder(path.parent)
     try:

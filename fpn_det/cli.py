@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 
 from rich.table import Column, Table
 
@@ -162,10 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(name: str, argv: list[str]) -> int:
     if name == "benchmark":
-        from fpn_det import benchmark
-
-        benchmark.main(argv)
-        return 0
+        return _benchmark(argv)
     command, arguments = COMMANDS[name], _command_parser(name).parse_intermixed_args(argv)
     files = [word for word in arguments.words if _is_file(word)]
     overrides = [word for word in arguments.words if not _is_file(word)]
@@ -174,6 +173,16 @@ def _run(name: str, argv: list[str]) -> int:
     if name in ("train", "eval", "predict", "ablate"):
         keep_freed_memory()
     return command.run(Words(files, overrides, getattr(arguments, "multirun", False))) or 0
+
+
+def _benchmark(argv: list[str]) -> int:
+    """Its code is in the repository, beside the package, and not in the wheel."""
+    repository = Path(__file__).parents[1]
+    if not (repository / "benchmarks" / "race.py").is_file():
+        raise UserError("The benchmark is not installed. In a clone of the repository, run: python tools/benchmark.py")
+    sys.path.insert(0, str(repository))
+    import_module("benchmarks").main(argv)
+    return 0
 
 
 def _is_file(word: str) -> bool:

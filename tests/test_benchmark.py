@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 from torchvision.models.detection import roi_heads
 
-from fpn_det.benchmark import counts, ours, race, theirs
-from fpn_det.benchmark.rows import BREADTH, COUNTED, HEADLINE, Row
+from benchmarks import counts, ours, race, theirs
+from benchmarks.rows import BREADTH, COUNTED, HEADLINE, Row
 from fpn_det.cli import main
 from fpn_det.data.generated import write_shapes
 from fpn_det.models import mask_rcnn
@@ -41,7 +41,7 @@ def test_both_sides_learn_from_as_many_masks(tmp_path, monkeypatch):
 def test_both_sides_can_take_two_turns(task, tmp_path):
     work = race.prepare(replace(TINY, task=task), tmp_path, "cpu")
     for side in race.SIDES:
-        turn = getattr(importlib.import_module(f"fpn_det.benchmark.{side}"), task)(work)
+        turn = getattr(importlib.import_module(f"benchmarks.{side}"), task)(work)
         turn(), turn()
     assert (tmp_path / "scores/metrics.json").exists() == (task in ("evaluate", "report", "score"))
     assert (tmp_path / "scores/report.html").exists() == (task == "report")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fpn_det.data.checks import check_boxes, check_counts, check_crowds, check_validated
-from fpn_det.data.classes import (
+from fpn_det.data.generated import generate
+from fpn_det.data.read.classes import (
     ONE_CLASS,
     align_labels,
     choose_classes,
@@ -17,18 +17,18 @@ from fpn_det.data.classes import (
     rename_categories,
     unify_spellings,
 )
-from fpn_det.data.depth import check_bands, gather_bands
-from fpn_det.data.draft import Draft
-from fpn_det.data.duplicates import report_duplicates
-from fpn_det.data.federated import federate
-from fpn_det.data.folders import canonical
-from fpn_det.data.generated import generate
-from fpn_det.data.groups import name_groups
-from fpn_det.data.history import History, Mask, Pictures, Seen
-from fpn_det.data.layout import find_layout
-from fpn_det.data.masks import draw_masks
-from fpn_det.data.problems import Findings, Problem, describe_problems
-from fpn_det.data.splits import make_val, read_splits
+from fpn_det.data.read.draft import Draft
+from fpn_det.data.read.federated import federate
+from fpn_det.data.read.folders import canonical
+from fpn_det.data.read.layout import find_layout
+from fpn_det.data.read.masks import draw_masks
+from fpn_det.data.split.groups import name_groups
+from fpn_det.data.split.history import History, Mask, Pictures, Seen
+from fpn_det.data.split.splits import make_val, read_splits
+from fpn_det.data.verify.checks import check_boxes, check_counts, check_crowds, check_validated
+from fpn_det.data.verify.depth import check_bands, gather_bands
+from fpn_det.data.verify.duplicates import report_duplicates
+from fpn_det.data.verify.problems import Findings, Problem, describe_problems
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
 from fpn_det.schema.data import SPLITS, DataSettings

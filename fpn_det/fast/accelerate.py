@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from fpn_det.fast import heads, masks, resnet, retina
-from fpn_det.fast.layers import FastConv2d, FastConvNorm, FastGroupNorm, FastLinear
+from fpn_det.fast.modules import heads, masks, resnet, retina
+from fpn_det.fast.modules.layers import FastConv2d, FastConvNorm, FastGroupNorm, FastLinear
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.tiles import Grid, lay_grid
+from fpn_det.drawing import shrink, to_jpeg
 from fpn_det.errors import UserError
 from fpn_det.inference.found import Found
-from fpn_det.inference.network import Answer, Network, View
+from fpn_det.inference.runtimes.network import Answer, Network, View
 from fpn_det.inference.sources import Source, read_ahead
 from fpn_det.inference.stitching import stitch
-from fpn_det.inference.views import Views
+from fpn_det.inference.test_time_augmentation import Views
 from fpn_det.progress import track
 from fpn_det.records import Classes
-from fpn_det.reports.pictures import shrink, to_jpeg
 from fpn_det.schema.model import InputSettings, ModelSettings
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from fpn_det.drawing import Picture, draw_boxes, from_jpeg, to_jpeg
 from fpn_det.inference.sources import Source, read_pixels
-from fpn_det.ops.paste import Maps, paste
-from fpn_det.ops.rle import Patch
-from fpn_det.reports.pictures import Picture, draw_boxes, from_jpeg, to_jpeg
+from fpn_det.masks.paste import Maps, paste
+from fpn_det.masks.rle import Patch
 from fpn_det.schema.model import InputSettings
 
 if TYPE_CHECKING:
-    from fpn_det.analysis.tracing import Trace
+    from fpn_det.evaluation.analysis.tracing import Trace
 
 
 @dataclass(frozen=True, eq=False)

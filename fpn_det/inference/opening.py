@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.exported import Exported, ExportedNetwork, read_exported
-from fpn_det.inference.forks import avoid_lost_threads
-from fpn_det.inference.network import Network
+from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork, read_exported
+from fpn_det.inference.runtimes.forks import avoid_lost_threads
+from fpn_det.inference.runtimes.network import Network
 from fpn_det.records import COCO_DETECTION_CAP
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import overrides_between
@@ -40,7 +40,7 @@ def open_detector(
     if isinstance(saved, Exported):
         network = ExportedNetwork(saved, device, fast, runtime)
     else:
-        from fpn_det.inference.torch_network import TorchNetwork
+        from fpn_det.inference.runtimes.torch_network import TorchNetwork
 
         network = TorchNetwork.from_checkpoint(saved, device, fast)
     return Detector(network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds)

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.tiles import Grid
-from fpn_det.inference.network import Answer, concatenate
-from fpn_det.metrics.boxes import Boxes, overlaps
-from fpn_det.metrics.pairs import Rows
-from fpn_det.ops.paste import Map, Maps, sample
+from fpn_det.geometry.boxes import Boxes, overlaps
+from fpn_det.geometry.pairs import Rows
+from fpn_det.inference.runtimes.network import Answer, concatenate
+from fpn_det.masks.paste import Map, Maps, sample
 
 SAME_IOU = 0.5
 EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have been cut by it

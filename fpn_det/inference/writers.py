@@ -17,15 +17,15 @@ from numpy.typing import NDArray
 
 from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
+from fpn_det.drawing import colour, to_jpeg
+from fpn_det.geometry.boxes import to_xywh
 from fpn_det.inference.found import Found
-from fpn_det.inference.media import Media, Shot, as_text
-from fpn_det.inference.video import VideoWriter
-from fpn_det.metrics.boxes import to_xywh
-from fpn_det.ops.outlines import as_one, outlines
-from fpn_det.ops.rle import Patch, encode
+from fpn_det.inference.media.listing import Media, Shot, as_text
+from fpn_det.inference.media.video import VideoWriter
+from fpn_det.masks.outlines import as_one, outlines
+from fpn_det.masks.rle import Patch, encode
 from fpn_det.outputs import OutputFolder
 from fpn_det.records import Classes
-from fpn_det.reports.pictures import colour, to_jpeg
 from fpn_det.schema.prediction import PredictSettings
 
 LARGEST_PICTURE = 4096  # pixels a side

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from fpn_det.reports.scores import figure
+from fpn_det.evaluation.summary import figure
 
 
 def render(template: str, **values: Any) -> str:

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpn_det.data.loader import TrainingData
+from fpn_det.data.load.loader import TrainingData
 from fpn_det.distributed import largest, on_first
-from fpn_det.metrics.scoring import flat_figures
-from fpn_det.reports.scores import format_headline
+from fpn_det.evaluation.metrics.scoring import flat_figures
+from fpn_det.evaluation.summary import format_headline
 from fpn_det.schema.training import TrainSettings
 from fpn_det.signals import Interruption
 from fpn_det.structures import Batch
-from fpn_det.training.folder import RunFolder
 from fpn_det.training.forecast import Forecast
 from fpn_det.training.monitor import Monitor
-from fpn_det.training.saver import Saver
-from fpn_det.training.schedule import Length, rate_factor
-from fpn_det.training.state import RunState
+from fpn_det.training.optim.schedule import Length, rate_factor
+from fpn_det.training.run.folder import RunFolder
+from fpn_det.training.run.saver import Saver
+from fpn_det.training.run.state import RunState
 from fpn_det.training.step import TrainStep
 from fpn_det.training.validation import Validation
 from fpn_det.weights.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fpn_det.ops.boxes import full_precision
-from fpn_det.training.optimizer import BatchNorm
+from fpn_det.training.optim.optimizer import BatchNorm
 
 
 def with_shared_statistics(model: nn.Module, device: torch.device) -> nn.Module:

@@ -14,12 +14,12 @@ from fpn_det.fast.gpu.capture import can_capture, pools_by_torchvision, repeatab
 from fpn_det.fast.gpu.graphs import Graphs, with_fallback
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch
-from fpn_det.training.average import MovingAverage
 from fpn_det.training.gradients import FlatGradients, Gradients
-from fpn_det.training.optimizer import Optimizer, on_cpu
+from fpn_det.training.optim.ema import MovingAverage
+from fpn_det.training.optim.optimizer import Optimizer, on_cpu
+from fpn_det.training.optim.scaler import LossScaler
+from fpn_det.training.optim.schedule import peak_rate
 from fpn_det.training.parallel import with_shared_statistics
-from fpn_det.training.scaler import LossScaler
-from fpn_det.training.schedule import peak_rate
 from fpn_det.training.upload import Upload
 
 GRADIENT_NORM = "gradient_norm"

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from fpn_det.data.augment import Augmenter
-from fpn_det.data.batches import Batcher
+from fpn_det.data.load.augment import Augmenter
+from fpn_det.data.load.batches import Batcher
 from fpn_det.data.tiles import Tiles
 from fpn_det.distributed import gather, on_first, rank, world_size
+from fpn_det.drawing import to_jpeg
+from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
+from fpn_det.evaluation.metrics.scoring import Metrics
 from fpn_det.fast.gpu.graphs import make_room, with_fallback
 from fpn_det.files import atomic_write
-from fpn_det.inference.evaluation import draw_samples, evaluate_split
 from fpn_det.inference.opening import open_detector
-from fpn_det.metrics.scoring import Metrics
 from fpn_det.records import Predictions, Split
-from fpn_det.reports.pictures import to_jpeg
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
-from fpn_det.training.state import RunState
+from fpn_det.training.run.state import RunState
 from fpn_det.training.step import pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
-from fpn_det.data.history import History, Pictures, Seen, read_thumbnails
+from fpn_det.data.split.history import History, Pictures, Seen, read_thumbnails
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, user_path, writing
 from fpn_det.models.build import build_model

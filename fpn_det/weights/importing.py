@@ -13,16 +13,22 @@ from fpn_det.models.build import build_model
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.model import ModelSettings
-from fpn_det.weights import published
 from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
 from fpn_det.weights.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
-from fpn_det.weights.conventions import NORM_EPS, Conventions, Style, detectron2_conventions, torchvision_conventions
-from fpn_det.weights.foreign import Foreign, find_model
-from fpn_det.weights.layouts import DETECTRON2, FIRST_FC, MMDETECTION, STATISTICS, TORCHVISION, Weights
-from fpn_det.weights.mmdetection import mmdetection_conventions
-from fpn_det.weights.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
-from fpn_det.weights.unpickling import load_inert
+from fpn_det.weights.importers import published
+from fpn_det.weights.importers.conventions import (
+    NORM_EPS,
+    Conventions,
+    Style,
+    detectron2_conventions,
+    torchvision_conventions,
+)
+from fpn_det.weights.importers.foreign import Foreign, find_model
+from fpn_det.weights.importers.layouts import DETECTRON2, FIRST_FC, MMDETECTION, STATISTICS, TORCHVISION, Weights
+from fpn_det.weights.importers.mmdetection import mmdetection_conventions
+from fpn_det.weights.importers.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
+from fpn_det.weights.importers.unpickling import load_inert
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fpn_det.config.settings import Overrides, compose
-from fpn_det.data.loader import TrainingData
+from fpn_det.data.load.loader import TrainingData
 from fpn_det.models.mask_head import MaskHead
 from fpn_det.records import Classes
-from fpn_det.training.resume import keep_recipe
+from fpn_det.training.run.resume import keep_recipe
 from fpn_det.weights.checkpoint import Checkpoint
-from tests.metrics.cases import make_split, thing
+from tests.evaluation.metrics.cases import make_split, thing
 
 
 def test_large_scale_jitter_crops_to_1024_and_trains_at_800():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import yaml
 
-from fpn_det.data.augment import Augmenter, Sample
+from fpn_det.data.load.augment import Augmenter, Sample
 from fpn_det.errors import UserError
 
 GROUPS = Path(__file__).parents[2] / "configs" / "augment"

@@ -1,8 +1,8 @@
 import pytest
 
-from fpn_det.data.classes import keep_numbers
 from fpn_det.data.dataset import open_dataset
-from fpn_det.data.history import History
+from fpn_det.data.read.classes import keep_numbers
+from fpn_det.data.split.history import History
 from fpn_det.records import Classes
 from fpn_det.schema.data import DataSettings
 from tests.data.exports import WRITERS, contents, load

@@ -11,11 +11,11 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from fpn_det.data.appearance import summarise
 from fpn_det.data.decoding.ranges import fit_range
-from fpn_det.data.depth import with_range
 from fpn_det.data.images import count_pages, read_image, read_raster, to_grey
-from fpn_det.data.inspection import inspect_images
+from fpn_det.data.split.appearance import summarise
+from fpn_det.data.verify.depth import with_range
+from fpn_det.data.verify.image_check import inspect_images
 from fpn_det.errors import UserError
 from fpn_det.schema.model import InputSettings
 from tests.data.exports import BOTH, WRITERS, contents, load, problems, write, write_coco

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fpn_det.data.dataset import open_dataset
-from fpn_det.data.history import History
+from fpn_det.data.split.history import History
 from fpn_det.errors import UserError
 from fpn_det.schema.data import DataSettings
 from tests.data.exports import HEIGHT, WIDTH, load, problems, voc, write, write_image

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fpn_det.data import inspection
 from fpn_det.data.images import read_image
+from fpn_det.data.verify import image_check as inspection
 from fpn_det.errors import UserError
 from fpn_det.schema.model import InputSettings
 from tests.data.exports import (

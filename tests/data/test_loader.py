@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from fpn_det.data.loader import TrainingData
+from fpn_det.data.load.loader import TrainingData
 from fpn_det.errors import UserError
 from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.records import Classes, Objects, Split
@@ -113,7 +113,7 @@ def test_an_image_lost_in_a_worker_is_named_without_a_traceback(split):
 def test_a_shortage_of_shared_memory_is_named_and_survived(split):
     with (
         mock.patch("shutil.disk_usage", return_value=mock.Mock(free=100_000)),
-        mock.patch("fpn_det.data.loader.log") as log,
+        mock.patch("fpn_det.data.load.loader.log") as log,
     ):
         short = steps(split, settings(workers=2), 3)
     assert re.search("/dev/shm.*0 of 2.*--shm-size", log.warning.call_args.args[0])

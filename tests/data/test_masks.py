@@ -8,7 +8,7 @@ from pycocotools import mask as reference
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.generated import write_shapes
 from fpn_det.data.images import read_image
-from fpn_det.ops.rle import decode
+from fpn_det.masks.rle import decode
 from fpn_det.schema.data import DataSettings
 from tests.data.exports import HEIGHT, WIDTH, labels_of, problems, write, write_coco, write_voc, write_yolo
 from tests.ops.test_rle import whole

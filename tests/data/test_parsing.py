@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fpn_det.data import folders, parsing
+from fpn_det.data.read import folders, parsing
 from fpn_det.errors import UserError
 from tests.data.exports import (
     BOTH,

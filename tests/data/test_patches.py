@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import yaml
 
-from fpn_det.data.augment import Augmenter, Sample
-from fpn_det.data.batches import Batcher, unpack
 from fpn_det.data.dataset import open_dataset
-from fpn_det.data.patches import resize_patch
-from fpn_det.data.sampler import Draw
+from fpn_det.data.load.augment import Augmenter, Sample
+from fpn_det.data.load.batches import Batcher, unpack
+from fpn_det.data.load.sampler import Draw
 from fpn_det.data.tiles import in_tiles
 from fpn_det.errors import UserError
-from fpn_det.ops.rle import NO_MASK, Patch, decode
+from fpn_det.masks.rle import NO_MASK, Patch, decode
+from fpn_det.masks.warp import resize_patch
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.model import InputSettings
 from tests.data.exports import coco, write, write_image

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpn_det.data.sampler import Sampler
+from fpn_det.data.load.sampler import Sampler
 
 sizes = st.lists(st.tuples(st.integers(1, 4000), st.integers(1, 4000)), min_size=1, max_size=30).map(np.array)
 

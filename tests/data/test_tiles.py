@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpn_det.data import decoded
 from fpn_det.data.images import read_image
-from fpn_det.data.loader import TrainingData
+from fpn_det.data.load import image_cache as decoded
+from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.tiles import detection_cap, in_tiles, lay_grid
 from fpn_det.schema.model import InputSettings
 from tests.data.test_loader import CPU, make_split, settings, steps

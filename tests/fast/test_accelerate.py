@@ -7,7 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import convolve, kernels, pool, support
+from fpn_det.fast.cpu import kernels, pool, support
+from fpn_det.fast.cpu.ops import convolve
 from fpn_det.ops.nms import NMS
 from fpn_det.structures import to_device
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import fpn_det
 from fpn_det.fast import guard, originals
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import convolve, support
+from fpn_det.fast.cpu import support
+from fpn_det.fast.cpu.ops import convolve
 from fpn_det.fast.gpu.capture import obstacle
 from fpn_det.models import backbone, fpn, layers, losses, mask_head, resnet, retinanet, rpn
 from fpn_det.ops import matching, nms, roi_align

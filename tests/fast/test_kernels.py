@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import compiler, convolve, pool, support, winograd
-from fpn_det.fast.cpu.convolution import Direct, Pointwise, prepare
-from fpn_det.fast.cpu.convolve import Convolve
-from fpn_det.fast.cpu.ending import Ending
+from fpn_det.fast.cpu import compiler, pool, support
 from fpn_det.fast.cpu.jit import Kernel
-from fpn_det.fast.cpu.matmul import matmul
-from fpn_det.fast.cpu.winograd import Winograd
-from fpn_det.fast.layers import product
+from fpn_det.fast.cpu.ops import convolve, winograd
+from fpn_det.fast.cpu.ops.convolution import Direct, Pointwise, prepare
+from fpn_det.fast.cpu.ops.convolve import Convolve
+from fpn_det.fast.cpu.ops.epilogue import Ending
+from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.winograd import Winograd
+from fpn_det.fast.modules.layers import product
 from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.network import Answer
+from fpn_det.inference.runtimes.network import Answer
 from fpn_det.records import Classes
 from fpn_det.schema.model import DetectSettings, InputSettings, ModelSettings
 

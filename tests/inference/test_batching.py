@@ -15,7 +15,7 @@ from tests.models.small import small_settings
 
 @pytest.mark.parametrize(("count", "batches"), [(80, [3]), (1200, [1, 1, 1])])
 def test_a_retinanet_with_many_classes_takes_fewer_images_at_once(count, batches, monkeypatch):
-    monkeypatch.setattr("fpn_det.inference.torch_network.CPU_BATCH_PIXELS", 3 * 64 * 64)
+    monkeypatch.setattr("fpn_det.inference.runtimes.torch_network.CPU_BATCH_PIXELS", 3 * 64 * 64)
     settings, classes = small_settings("test_resnet", "retinanet"), range(count)
     weights = build_model(settings, count).state_dict()
     named = Classes(tuple(map(str, classes)), tuple(classes))

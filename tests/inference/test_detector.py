@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 import fpn_det
+from fpn_det.drawing import colour, from_jpeg
 from fpn_det.errors import UserError
 from fpn_det.inference import sources
+from fpn_det.inference.runtimes.torch_network import LARGEST_BATCH, WINDOW_BATCHES
 from fpn_det.inference.sources import read_ahead, read_pixels
-from fpn_det.inference.torch_network import LARGEST_BATCH, WINDOW_BATCHES
-from fpn_det.reports.pictures import colour, from_jpeg
 from fpn_det.structures import Detections, Proposals
 from tests.inference.blobs import blob_detector, paint
 

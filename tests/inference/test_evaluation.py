@@ -13,9 +13,9 @@ from PIL import Image
 import fpn_det
 from fpn_det.data.dataset import open_dataset
 from fpn_det.errors import UserError
-from fpn_det.inference.evaluation import evaluate_split
+from fpn_det.evaluation.evaluator import evaluate_split
+from fpn_det.evaluation.summary import PRECISIONS, RECALLS
 from fpn_det.records import Classes
-from fpn_det.reports.scores import PRECISIONS, RECALLS
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.weights.checkpoint import read_checkpoint

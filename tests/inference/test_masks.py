@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import fpn_det
+from fpn_det.commands.predict import predict_files
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.generated import write_shapes
-from fpn_det.inference.prediction import predict_files
-from fpn_det.ops.rle import Patch, decode
-from fpn_det.reports.pictures import from_jpeg
+from fpn_det.drawing import from_jpeg
+from fpn_det.masks.rle import Patch, decode
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.prediction import PredictSettings
 from tests.inference.blobs import blob_detector, paint

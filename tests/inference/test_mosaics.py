@@ -9,7 +9,7 @@ import pytest
 import fpn_det
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
-from fpn_det.metrics.boxes import to_xywh
+from fpn_det.geometry.boxes import to_xywh
 from fpn_det.schema.data import DataSettings
 
 SIDE = 4000

@@ -18,11 +18,11 @@ from pycocotools.coco import COCO
 
 import fpn_det
 from fpn_det.cli import main
+from fpn_det.commands.predict import predict_files
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
-from fpn_det.inference.prediction import predict_files
-from fpn_det.inference.video import VideoReader
+from fpn_det.inference.media.video import VideoReader
 from fpn_det.outputs import Job, OutputFolder
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.prediction import PredictSettings

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import fpn_det
 from fpn_det.data.dataset import open_dataset
 from fpn_det.errors import UserError
-from fpn_det.inference.results import encode_results, read_results
+from fpn_det.evaluation.results_file import encode_results, read_results
 from fpn_det.schema.data import DataSettings
-from tests.metrics.cases import make_split, perfect, thing
+from tests.evaluation.metrics.cases import make_split, perfect, thing
 
 BOX, ELSEWHERE = [10, 10, 100, 100], [300, 300, 100, 100]
 
@@ -23,7 +23,7 @@ BOX, ELSEWHERE = [10, 10, 100, 100], [300, 300, 100, 100]
 @pytest.fixture
 def warnings(monkeypatch):
     messages = []
-    monkeypatch.setattr("fpn_det.inference.results.log.warning", lambda message, *_: messages.append(message))
+    monkeypatch.setattr("fpn_det.evaluation.results_file.log.warning", lambda message, *_: messages.append(message))
     return messages
 
 

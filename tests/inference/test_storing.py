@@ -15,8 +15,8 @@ from pycocotools.cocoeval import COCOeval
 import fpn_det
 from fpn_det.data.generated import write_shapes
 from fpn_det.errors import UserError
-from fpn_det.inference import evaluation
-from fpn_det.training.folder import RunFolder
+from fpn_det.evaluation import evaluator as evaluation
+from fpn_det.training.run.folder import RunFolder
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.inference.labelled import label_with
 from tests.weights.test_format_2 import STORED, write_boxes

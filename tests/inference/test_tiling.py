@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import fpn_det
 from fpn_det.data.generated import write_shapes
 from fpn_det.data.tiles import lay_grid
-from fpn_det.inference.network import Answer, View
 from fpn_det.inference.opening import open_detector, read_model
+from fpn_det.inference.runtimes.network import Answer, View
 from fpn_det.inference.stitching import stitch
 from tests.inference.blobs import blob_detector, paint
 from tests.test_cli import TINY

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torchvision.ops import roi_align, sigmoid_focal_loss
 
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.cpu import focal
+from fpn_det.fast.cpu.ops import focal
 from fpn_det.fast.kernels import Kernels
 from fpn_det.models.losses import FocalLoss
 from fpn_det.ops.masks import crop_masks

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from pycocotools import mask as coco
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from fpn_det.ops.outlines import as_one, outlines
-from fpn_det.ops.paste import paste
-from fpn_det.ops.rle import NO_MASK, Patch
+from fpn_det.masks.outlines import as_one, outlines
+from fpn_det.masks.paste import paste
+from fpn_det.masks.rle import NO_MASK, Patch
 
 HEIGHT, WIDTH = 70, 110
 

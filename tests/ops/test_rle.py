@@ -1,7 +1,7 @@
 import numpy as np
 from pycocotools import mask as reference
 
-from fpn_det.ops.rle import Patch, decode, encode
+from fpn_det.masks.rle import Patch, decode, encode
 
 
 def whole(patch, height, width):

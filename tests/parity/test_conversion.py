@@ -19,7 +19,7 @@ import fpn_det
 from fpn_det import api
 from fpn_det.data.images import read_image
 from fpn_det.ops.resize import resized_shape
-from fpn_det.weights.naming import coco_ids
+from fpn_det.weights.importers.naming import coco_ids
 from tests.data.exports import picture
 from tests.weights import peers
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from fpn_det.benchmark.peer import build_peer, first_label, to_peer, with_peer_conventions
+from benchmarks.peer import build_peer, first_label, to_peer, with_peer_conventions
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.cpu import support
 from fpn_det.models import roi_head, rpn

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import fpn_det
-from fpn_det.ablation.command import MEASURING
-from fpn_det.ablation.table import PAPER, markdown
 from fpn_det.cli import main
+from fpn_det.commands.ablate import MEASURING
 from fpn_det.config.settings import Overrides, compose
+from fpn_det.reports.ablation_table import PAPER, markdown
 from fpn_det.weights.checkpoint import read_checkpoint
 
 

@@ -14,12 +14,12 @@ from PIL import Image
 
 import fpn_det
 from fpn_det.cli import main
-from fpn_det.data import batches
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
+from fpn_det.data.load import batches
+from fpn_det.deploy.quantisation import calibration_images
 from fpn_det.errors import UserError
-from fpn_det.export.quantisation import calibration_images
-from fpn_det.inference.views import Views
+from fpn_det.inference.test_time_augmentation import Views
 from fpn_det.schema.data import DataSettings
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.runs.harness import assert_same_run, load
@@ -97,7 +97,7 @@ def test_training_reads_by_them_too(train, run, keys, tmp_path, tiles):
     def spy(path, *rest):
         return read.setdefault(path, read_image(path, *rest))
 
-    with mock.patch.object(batches, "read_image", spy), mock.patch("fpn_det.data.decoded.read_image", spy):
+    with mock.patch.object(batches, "read_image", spy), mock.patch("fpn_det.data.load.image_cache.read_image", spy):
         train(tmp_path, *keys, *tiles)
     assert {path.parent.name for path in read} == {"train", "val"}
     assert all(np.array_equal(pixels, expected(path, run)) for path, pixels in read.items())
@@ -132,7 +132,7 @@ def test_a_run_that_began_with_a_truncated_jpeg_continues(train, shapes, tmp_pat
     path.write_bytes(data[: len(data) // 2] + data[-2:])
     with monkeypatch.context() as earlier:
         earlier.setattr("fpn_det.data.decoding.jpeg.is_cut", lambda data: False)
-        earlier.setattr("fpn_det.data.inspection.cache_folder", lambda: tmp_path / "cache")
+        earlier.setattr("fpn_det.data.verify.image_check.cache_folder", lambda: tmp_path / "cache")
         train(tmp_path / "run", f"data.root={root}", SHORT, stop_at=1)
     with pytest.raises(UserError, match="truncated"):
         train(tmp_path / "other", f"data.root={root}", SHORT)

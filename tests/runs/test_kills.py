@@ -34,7 +34,7 @@ def test_kills_in_a_step_a_save_and_an_evaluation_leave_the_same_run(arguments, 
         Fault(SIGKILL, "torch:save", 1),
         Fault(SIGKILL, "torch:save", 2, delay=0.003),
         Fault(SIGKILL, STEP, 2),  # its workers outlive it for some seconds, and must not hold the lock
-        Fault(SIGKILL, "fpn_det.training.run:_report", 1),
+        Fault(SIGKILL, "fpn_det.commands.train:_report", 1),
     ]
     for fault in [*faults, None]:
         command = Command(arguments(tmp_path / "run", "data.workers=1"), tmp_path / "out", fault)

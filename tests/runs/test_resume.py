@@ -13,13 +13,13 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import fpn_det
 from fpn_det.data.images import read_image
 from fpn_det.errors import UserError
-from fpn_det.training.folder import RunFolder
+from fpn_det.training.run.folder import RunFolder
 from tests.runs.harness import OTHER_DETECTORS, Command, assert_same_run, contents, load, rows, tensors
 
 
 def test_five_steps_and_five_more_are_ten(train, stopped, unbroken, shapes):
     assert load(stopped / "last.pt")["step"] == 5
-    with mock.patch("fpn_det.data.batches.read_image", side_effect=read_image) as read:
+    with mock.patch("fpn_det.data.load.batches.read_image", side_effect=read_image) as read:
         train(stopped)
     assert_same_run(stopped, unbroken)
     assert sum(call.args[0].parent == shapes / "train" for call in read.call_args_list) == 5 * 2  # none of the past

@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fpn_det
 from fpn_det.data.generated import write_shapes
 from fpn_det.errors import UserError
-from fpn_det.inference.evaluation import evaluate_split
+from fpn_det.evaluation.evaluator import evaluate_split
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.progress import progress_bar
 from fpn_det.training.step import TrainStep
@@ -158,7 +158,7 @@ def slow_clock():
 
     with (
         mock.patch("fpn_det.training.loop.time", mock.Mock(monotonic=lambda: now[0])) as clock,
-        mock.patch("fpn_det.training.run.time", clock),
+        mock.patch("fpn_det.commands.train.time", clock),
         mock.patch.object(TrainStep, "__call__", taking(10, TrainStep.__call__)),
         mock.patch("fpn_det.training.validation.evaluate_split", taking(25, evaluate_split)),
     ):
@@ -291,7 +291,7 @@ def test_a_class_that_joins_is_validated_and_numbered_last_and_check_agrees(trai
 def test_a_run_continues_on_the_split_that_it_stored(train, tmp_path):
     data = f"data.root={write_shapes(tmp_path / 'data', {'train': 10})}"
     usual = train(tmp_path / "usual", data, "train.max_steps=1").last
-    with mock.patch("fpn_det.data.splits.hold_out", lambda draft, *_: np.arange(len(draft.entries)) >= 6):
+    with mock.patch("fpn_det.data.split.splits.hold_out", lambda draft, *_: np.arange(len(draft.entries)) >= 6):
         last = train(tmp_path / "run", data, "train.max_steps=1").last
     stored = load(last)
     del stored["seen"]  # as release 0.1.0 wrote it

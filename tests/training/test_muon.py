@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from fpn_det.models.build import build_model
-from fpn_det.training import muon
+from fpn_det.training.optim import muon
 from tests.models.small import small_settings
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fpn_det.schema.training import OptimSettings, ScheduleSettings, TrainSettings
-from fpn_det.training.schedule import Length, peak_rate, rate_factor
+from fpn_det.training.optim.schedule import Length, peak_rate, rate_factor
 
 
 def test_the_published_schedule():

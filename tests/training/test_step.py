@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
-from fpn_det.training.muon import muon, suits_muon
+from fpn_det.training.optim.muon import muon, suits_muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 

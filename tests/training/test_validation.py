@@ -3,7 +3,7 @@ import torch
 
 from fpn_det.schema import Settings
 from fpn_det.schema.training import TrainSettings
-from fpn_det.training.state import RunState
+from fpn_det.training.run.state import RunState
 from fpn_det.training.validation import Validation
 
 

@@ -21,7 +21,7 @@ from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.training.start import follow_init, initial_weights
+from fpn_det.training.run.initialise import follow_init, initial_weights
 from fpn_det.weights.adoption import PARTS, adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 from tests.models.small import KINDS, small_settings

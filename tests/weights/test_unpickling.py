@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fpn_det.errors import UserError
-from fpn_det.weights import published
-from fpn_det.weights.unpickling import STORAGE_TYPES, load_inert
+from fpn_det.weights.importers import published
+from fpn_det.weights.importers.unpickling import STORAGE_TYPES, load_inert
 
 
 @pytest.fixture

@@ -16,13 +16,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.draft import Category, Draft, Entry, Reader, clean_name, enclose_rotated, make_objects
-from fpn_det.data.finder import Finder
-from fpn_det.data.folders import Tree
-from fpn_det.data.parsing import MB, Unreadable, peek, read_json, to_flag, to_number, to_side
-from fpn_det.data.problems import Findings
-from fpn_det.data.segmentation import enclosing_box
+from fpn_det.data.read.draft import Category, Draft, Entry, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.read.folders import Tree
+from fpn_det.data.read.image_paths import Finder
+from fpn_det.data.read.parsing import MB, Unreadable, peek, read_json, to_flag, to_number, to_side
+from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
+from fpn_det.masks.segmentation import enclosing_box
 from fpn_det.records import Id
 
 Key = int | float | str | None

@@ -7,12 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from fpn_det.data.draft import Entry
-from fpn_det.data.finder import Finder, base_name
-from fpn_det.data.folders import SPLIT_WORDS, Tree, by_folder, common_folder, plain_split
 from fpn_det.data.images import IMAGE_SUFFIXES
-from fpn_det.data.parsing import MAX_LIST_BYTES, read_lines
-from fpn_det.data.problems import Findings
+from fpn_det.data.read.draft import Entry
+from fpn_det.data.read.folders import SPLIT_WORDS, Tree, by_folder, common_folder, plain_split
+from fpn_det.data.read.image_paths import Finder, base_name
+from fpn_det.data.read.parsing import MAX_LIST_BYTES, read_lines
+from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 
 _UP_TO_SUFFIX = re.compile(rf".*?(?:{'|'.join(map(re.escape, sorted(IMAGE_SUFFIXES)))})(?=\s)", re.IGNORECASE)

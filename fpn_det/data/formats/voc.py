@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpn_det.data.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
-from fpn_det.data.finder import Finder
-from fpn_det.data.folders import Tree
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
-from fpn_det.data.parsing import (
+from fpn_det.data.read.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.read.folders import Tree
+from fpn_det.data.read.image_paths import Finder
+from fpn_det.data.read.parsing import (
     MAX_NAMES_BYTES,
     Element,
     Unreadable,
@@ -24,7 +24,7 @@ from fpn_det.data.parsing import (
     to_number,
     to_side,
 )
-from fpn_det.data.problems import Findings
+from fpn_det.data.verify.problems import Findings
 from fpn_det.progress import track
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -12,14 +12,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
-from fpn_det.data.finder import Finder, base_name, shared_start
-from fpn_det.data.folders import Tree, by_folder, canonical, named_split, plain_split, surroundings
 from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
 from fpn_det.data.formats.yolo_rows import RowReader, label_lines
-from fpn_det.data.inspection import inspect_images
-from fpn_det.data.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml
-from fpn_det.data.problems import Findings
+from fpn_det.data.read.draft import Category, Draft, Reader, clean_name, enclose_rotated, make_objects
+from fpn_det.data.read.folders import Tree, by_folder, canonical, named_split, plain_split, surroundings
+from fpn_det.data.read.image_paths import Finder, base_name, shared_start
+from fpn_det.data.read.parsing import MAX_NAMES_BYTES, Unreadable, peek, read_lines, read_yaml
+from fpn_det.data.verify.image_check import inspect_images
+from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.progress import track
 

@@ -15,9 +15,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.checks import MANY
-from fpn_det.data.draft import FULL_TURN
-from fpn_det.data.parsing import MAX_LABEL_BYTES, Unreadable, read_lines, to_number
+from fpn_det.data.read.draft import FULL_TURN
+from fpn_det.data.read.parsing import MAX_LABEL_BYTES, Unreadable, read_lines, to_number
+from fpn_det.data.verify.checks import MANY
 from fpn_det.errors import UserError
 
 Table = NDArray[np.float64]  # [rows, values]

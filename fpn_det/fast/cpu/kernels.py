@@ -7,14 +7,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from fpn_det.fast.cpu import boxes as box_kernels
-from fpn_det.fast.cpu.convolution import Pointwise, choose, prepare
-from fpn_det.fast.cpu.convolve import Convolve, keep
-from fpn_det.fast.cpu.focal import Focal
-from fpn_det.fast.cpu.matmul import matmul
-from fpn_det.fast.cpu.norm import Normalise, has_narrow_groups
+from fpn_det.fast.cpu.ops import boxes as box_kernels
+from fpn_det.fast.cpu.ops.convolution import Pointwise, choose, prepare
+from fpn_det.fast.cpu.ops.convolve import Convolve, keep
+from fpn_det.fast.cpu.ops.focal import Focal
+from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.norm import Normalise, has_narrow_groups
+from fpn_det.fast.cpu.ops.taps import SumTaps
 from fpn_det.fast.cpu.pool import empty_planes, has_room
-from fpn_det.fast.cpu.taps import SumTaps
 from fpn_det.fast.derived import Convolution
 from fpn_det.fast.kernels import TORCH, KernelError, Kernels
 from fpn_det.fast.layout import MULTIPLE

@@ -13,8 +13,8 @@ from torch import nn
 from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.gpu import support
 from fpn_det.fast.guard import is_unedited, is_watched
-from fpn_det.fast.heads import FastRoIAlign
-from fpn_det.fast.masks import FastMaskRCNN, mixes_rois
+from fpn_det.fast.modules.heads import FastRoIAlign
+from fpn_det.fast.modules.masks import FastMaskRCNN, mixes_rois
 from fpn_det.fast.originals import any_edited
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Batch, Masks, Targets

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.derived import Convolution
-from fpn_det.fast.gpu import boxes as box_kernels
-from fpn_det.fast.gpu import masks as mask_kernels
-from fpn_det.fast.gpu.convolve import Convolve, prepare
-from fpn_det.fast.gpu.focal import Focal
 from fpn_det.fast.gpu.graphs import stop_graphs
 from fpn_det.fast.gpu.launch import as_maps
-from fpn_det.fast.gpu.matmul import matmul
-from fpn_det.fast.gpu.sharing import Share, share_of
-from fpn_det.fast.gpu.stem import fold_filters, stem
+from fpn_det.fast.gpu.ops import boxes as box_kernels
+from fpn_det.fast.gpu.ops import masks as mask_kernels
+from fpn_det.fast.gpu.ops.convolve import Convolve, prepare
+from fpn_det.fast.gpu.ops.focal import Focal
+from fpn_det.fast.gpu.ops.matmul import matmul
+from fpn_det.fast.gpu.ops.sharing import Share, share_of
+from fpn_det.fast.gpu.ops.stem import fold_filters, stem
+from fpn_det.fast.gpu.ops.taps import SumTaps
 from fpn_det.fast.gpu.support import precision_of
-from fpn_det.fast.gpu.taps import SumTaps
 from fpn_det.fast.kernels import KernelError, Kernels
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.taps import Taps

@@ -12,9 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fpn_det.benchmark.counts import pretending
+from benchmarks.counts import pretending
 from fpn_det.fast.accelerate import accelerate
-from fpn_det.fast.gpu import tiles
+from fpn_det.fast.gpu.ops import tiles
 from fpn_det.models.build import build_model
 from fpn_det.schema.model import ModelSettings
 from fpn_det.schema.training import OptimSettings, TrainSettings

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fpn_det.fast.gpu import support
-from fpn_det.inference import passes
+from fpn_det.inference.runtimes import gpu_pass as passes
 from fpn_det.training import step
 from tests.fast.gpu.devices import DEVICE, ON_GPU, PRECISIONS
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from fpn_det.fast import derived
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu import graphs
-from fpn_det.inference import passes
+from fpn_det.inference.runtimes import gpu_pass as passes
 from fpn_det.training import gradients
 from tests.fast.gpu.devices import DEVICE, needs_gpu
 from tests.fast.gpu.recording import Tape

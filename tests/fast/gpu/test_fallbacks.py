@@ -12,9 +12,10 @@ from torch.testing import assert_close
 
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.dispatch import kernels_for
-from fpn_det.fast.gpu import boxes, capture, graphs, matmul, support, trial
+from fpn_det.fast.gpu import capture, graphs, support, trial
+from fpn_det.fast.gpu.ops import boxes, matmul
 from fpn_det.fast.kernels import TORCH
-from fpn_det.inference import passes
+from fpn_det.inference.runtimes import gpu_pass as passes
 from fpn_det.training import step as step_module
 from tests.fast.gpu.devices import DEVICE, needs_gpu
 from tests.fast.gpu.tiny import new_step, tiny_batch, tiny_model, tiny_settings

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.derived import Convolution
 from fpn_det.fast.dispatch import kernels_for
-from fpn_det.fast.gpu import taps, tiles
-from fpn_det.fast.gpu.convolution import Epilogue, Tile, convolve
 from fpn_det.fast.gpu.kernels import GpuKernels
+from fpn_det.fast.gpu.ops import taps, tiles
+from fpn_det.fast.gpu.ops.convolution import Epilogue, Tile, convolve
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.losses import FocalLoss
 from fpn_det.models.rpn import RPNHead

@@ -1,0 +1,50 @@
+"""The `convert` command: another library's weights become a checkpoint."""
+
+import logging
+import shlex
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fpn_det.errors import UserError
+from fpn_det.schema import Settings
+from fpn_det.weights.adoption import values_of
+from fpn_det.weights.checkpoint import read_checkpoint
+from fpn_det.weights.importers.foreign import find_model
+from fpn_det.weights.importers.published import PREFIX
+from fpn_det.weights.importing import import_model, is_checkpoint, open_source
+
+log = logging.getLogger(__name__)
+
+
+def run_conversion(source: Path, settings: Settings, chosen: Collection[str] = ()) -> Path:
+    """`chosen` are the keys that the user gave. Those under `model` and `input` go into the checkpoint."""
+    output = Path(settings.output) if settings.output else _default_output(source)
+    if output.suffix not in (".pt", ".pth") or output.is_dir():
+        raise UserError(f"output={output} must name a file that ends in .pt, such as output=model.pt.")
+    if output.exists() and not _is_conversion(output):
+        raise UserError(f"{output} exists, and is not from an earlier conversion. Choose another `output`.")
+    content = open_source(source)
+    if is_checkpoint(content):
+        raise UserError(f"{source} is already an fpn_det checkpoint. Use it as it is.")
+    told = values_of(settings, [key for key in chosen if key.startswith(("model.", "input."))])
+    model = find_model(content, source, masks=told.get("model.kind") != "faster_rcnn")
+    replace(import_model(model, settings.convert, told), path=output).write()
+    log.info(f"Wrote {output}. To try it: fpn-det predict {shlex.quote(str(output))} IMAGE")
+    return output
+
+
+def _default_output(source: Path) -> Path:
+    """With the folder's name, because detectron2 calls every result model_final."""
+    if str(source).startswith(PREFIX):
+        return Path("runs", "convert", f"{source.name.removeprefix(PREFIX)}.pt")
+    return Path("runs", "convert", f"{source.absolute().parent.name}-{source.stem}.pt")
+
+
+def _is_conversion(path: Path) -> bool:
+    """Such a file holds nothing that converting again could not make."""
+    with suppress(UserError):
+        earlier = read_checkpoint(path)
+        return not (earlier.step or earlier.run_settings or earlier.thresholds)
+    return False

@@ -1,0 +1,248 @@
+"""The `eval` command: score a model or a COCO results file, print the table, and only then work on the report.
+
+What needs torch is imported late, because that takes longer than scoring a whole results file.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.read.folders import canonical
+from fpn_det.data.read.locate_images import locate_images
+from fpn_det.errors import UserError
+from fpn_det.evaluation.analysis.report import Evaluation, analyse, with_unseen_score
+from fpn_det.evaluation.metrics.scoring import Metrics, score
+from fpn_det.evaluation.results_file import encode_results, holds_masks, read_results
+from fpn_det.evaluation.summary import format_scores
+from fpn_det.inference.loading import importing
+from fpn_det.outputs import Job, OutputFolder, claim_output
+from fpn_det.progress import is_first_process, show
+from fpn_det.records import Split
+from fpn_det.schema import Settings
+
+if TYPE_CHECKING:
+    from fpn_det.evaluation.stored_thresholds import Stamp, Store
+    from fpn_det.inference.detector import Detector
+    from fpn_det.inference.runtimes.exported import Exported
+    from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Model(NamedTuple):
+    saved: "Checkpoint | Exported"
+    read_at: "Stamp"
+
+
+def read_source(path: Path) -> Model | None:
+    """The model in a file, or None for a results file, which can be read only against its data."""
+    if _is_results(path):
+        return None
+    with importing():
+        from fpn_det.evaluation.stored_thresholds import stamp
+        from fpn_det.inference.opening import read_model
+        from fpn_det.inference.runtimes.exported import Exported
+
+        read_at, saved = stamp(path), read_model(path)
+    if isinstance(saved, Exported):
+        saved.raise_if_filtered()
+    return Model(saved, read_at)
+
+
+def run_evaluation(source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = ()) -> Metrics:
+    """`arguments` are the overrides as typed, for the commands that the page suggests."""
+    if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
+        raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
+    if model:
+        return _evaluate_model(source, model, settings, arguments)
+    return _evaluate_results(source, settings, arguments)
+
+
+@dataclass(frozen=True)
+class _Publisher:
+    source: Path
+    settings: Settings
+    arguments: Sequence[str]
+    split: Split
+    folder: OutputFolder
+
+    def publish(self, evaluation: Evaluation) -> None:
+        show(format_scores(evaluation.metrics))
+        self.folder.write("metrics.json", json.dumps(evaluation.metrics, indent=2).encode())
+        if "predictions.json" in self.folder.job.names:
+            self.folder.write("predictions.json", encode_results(evaluation.predictions, self.split))
+        else:
+            log.info("%s is being scored, and so is left as it is.", self.folder.path / "predictions.json")
+        self.folder.remove_stale()
+
+    def report(self, ours: Evaluation, other: Evaluation | None, store: "Store | None" = None) -> None:
+        wanted = self.settings.eval
+        stored = store.saved.thresholds if store else None
+        output = self.folder.path
+        if wanted.report or wanted.chooses or other:
+            is_validation = _is_validation(self.split.name, store.saved if store else None)
+            report = analyse(self.source, self.split, ours, self.settings, stored, other, is_validation)
+            show(report.as_text(by_class=wanted.chooses))
+            if wanted.report:
+                from fpn_det.reports.eval_page import render_page
+
+                offered = is_validation and not wanted.stores and (wanted.chooses or not stored)
+                page = render_page(report, self.arguments, output, store.override if store and offered else None)
+                self.folder.write("report.json", json.dumps(report.as_json(), indent=1).encode())
+                # A file's name need not be Unicode.
+                self.folder.write("report.html", page.encode(errors="backslashreplace"))
+            if store and wanted.stores:
+                store.write(tuple(threshold.score for threshold in report.thresholds))
+        log.info("The results are in %s", f"{output}: open report.html" if wanted.report else output)
+
+
+def _is_validation(split: str, saved: "Checkpoint | Exported | None") -> bool:
+    """Whether the split is one to make choices on: val, or the one that chose the model's best weights."""
+    own = saved.settings.data.split if saved and saved.settings else "val"
+    return canonical(split) in ("val", canonical(own))
+
+
+def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]) -> Metrics:
+    if settings.eval.stores:
+        raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
+    rival = _read_rival(settings)
+    held_out, wanted, masks = rival.held_out if rival else None, [settings.data.split], holds_masks(source)
+    dataset = open_dataset(
+        settings.data, settings.seed, wanted, need_images=bool(rival), held_out=held_out, masks=masks
+    )
+    split = _usable_split(dataset, settings)
+    ours, other = _score_file(source, split, settings), _rival_results(split, settings)
+    if is_first_process():
+        with _claim_output(source, dataset, settings) as folder:
+            publisher = _Publisher(source, settings, arguments, split, folder)
+            publisher.publish(ours)
+            if rival:
+                other = _run_rival(rival, dataset, settings)
+            elif settings.eval.report and dataset.format == "coco":
+                publisher = replace(publisher, split=locate_images(split, settings.data))
+            publisher.report(ours, other)
+    return ours.metrics
+
+
+def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: Sequence[str]) -> Metrics:
+    from fpn_det.distributed import on_first, pick_device, process_group
+    from fpn_det.drawing import to_jpeg
+    from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
+    from fpn_det.evaluation.stored_thresholds import Store
+
+    (saved, read_at), rival = model, _read_rival(settings)
+    name = settings.data.split
+    if settings.eval.stores and canonical(name) == "test" and not _is_validation(name, saved):
+        raise UserError(
+            f"Thresholds that are chosen on {name} would flatter every later figure on it. "
+            f"Store them with data.split=val, and then evaluate with data.split={name}."
+        )
+    publisher: _Publisher  # in the first process only
+
+    def claim() -> None:
+        nonlocal publisher
+        folder = held.enter_context(_claim_output(source, dataset, settings))
+        publisher = _Publisher(source, settings, arguments, split, folder)
+
+    with ExitStack() as held:
+        with process_group(pick_device(settings.device)):
+            masks = settings.model.has_masks
+            read = partial(
+                open_dataset, classes=saved.classes, held_out=saved.held_out, history=saved.history, masks=masks
+            )
+            dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
+            split = _usable_split(dataset, settings)
+            # All that can refuse the command comes before the hours of work.
+            other, detector = _rival_results(split, settings), _open(saved, split, settings)
+            store = Store(saved, read_at, detector, settings.eval)
+            if settings.eval.stores:
+                on_first(store.check)
+            on_first(claim)
+
+            ours = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
+            ours = with_unseen_score(ours, split, dataset.trained_on(saved.history, name))
+            on_first(lambda: publisher.publish(ours))
+            if rival:
+                other = _run_rival(rival, dataset, settings)
+        if is_first_process():
+            samples = draw_samples(split, ours.predictions, settings.input)
+            publisher.folder.write("detections.jpg", to_jpeg(samples))
+            publisher.report(ours, other, store)
+    return ours.metrics
+
+
+def _is_results(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
+    predictions = read_results(path, split, settings.data)
+    return Evaluation(score(split, predictions, settings.eval), predictions)
+
+
+def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
+    from fpn_det.data.tiles import detection_cap
+    from fpn_det.inference.opening import settled_detector
+
+    return settled_detector(saved, settings, detection_cap(split, settings.input, settings.eval.max_detections))
+
+
+def _read_rival(settings: Settings) -> "Checkpoint | Exported | None":
+    """The model to compare with, unless there is none or it is a results file."""
+    model = read_source(Path(settings.eval.compare)) if settings.eval.compare else None
+    return model.saved if model else None
+
+
+def _rival_results(split: Split, settings: Settings) -> Evaluation | None:
+    other = settings.eval.compare
+    return _score_file(Path(other), split, settings) if other and _is_results(Path(other)) else None
+
+
+def _run_rival(rival: "Checkpoint | Exported", dataset: Dataset, settings: Settings) -> Evaluation:
+    """With its own model and sizes: overrides of those are for the first model, to be weighed against this one."""
+    from fpn_det.evaluation.evaluator import evaluate_split
+
+    split = dataset.splits[settings.data.split]
+    if unknown := [name for name in split.classes.names if name not in rival.classes.names]:
+        log.warning(
+            f"{rival.path} lacks {len(unknown):,} of the classes, such as {unknown[0]!r}, and scores 0 on them."
+        )
+    own = replace(settings, model=rival.model_settings, input=rival.input_settings)
+    evaluation = evaluate_split(_open(rival, split, own), split, replace(settings.eval, proposals=False))
+    return replace(evaluation, trained_on=dataset.trained_on(rival.history, settings.data.split))
+
+
+def _usable_split(dataset: Dataset, settings: Settings) -> Split:
+    dataset.raise_if_unusable()
+    log.info("%s", dataset.summary())
+    return dataset.splits[settings.data.split]
+
+
+def _claim_output(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:
+    """By default a folder of its own: a run's folder, or the one with the user's results, is not ours to fill."""
+    data = settings.data
+    split = canonical(data.split)
+    labels = getattr(getattr(data, split, None), "annotations", None) or data.root or data.train.annotations
+    subject = f"{os.path.realpath(source)} on {split} of {os.path.realpath(labels) if labels else dataset.name}"
+    inputs = [Path(path) for path in (source, settings.eval.compare) if path]
+
+    names = ["metrics.json"]
+    # The user's own results may lie in the chosen folder, under the name that ours would take.
+    scored_there = settings.output and Path(settings.output, "predictions.json").resolve() in map(Path.resolve, inputs)
+    if not scored_there:
+        names.append("predictions.json")
+    if settings.eval.report:
+        names += ["report.json", "report.html"]
+    if not _is_results(source):
+        names.append("detections.jpg")
+
+    model = f"{source.stem}-onnx" if source.suffix.lower() == ".onnx" else source.stem
+    default = Path("runs", "eval", "-".join([source.absolute().parent.name, model, "on", dataset.name, data.split]))
+    return claim_output(Job("eval", subject, names, inputs), settings.output, default)

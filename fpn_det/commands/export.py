@@ -1,0 +1,208 @@
+"""The `export` command: trace, check against the checkpoint, quantise on request, and only then write."""
+
+import hashlib
+import json
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fpn_det.deploy.agreement import (
+    MASK,
+    NO_FLOOR,
+    PIXELS,
+    SCORE,
+    ask,
+    ask_checkpoint,
+    compare,
+    is_part_above,
+    paint_probes,
+)
+from fpn_det.deploy.int8_cost import open_data, report_cost
+from fpn_det.errors import UserError
+from fpn_det.files import atomic_write
+from fpn_det.inference.opening import settled_checkpoint
+from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork, import_extra, read_exported
+from fpn_det.inference.runtimes.network import Answer
+from fpn_det.outputs import numbered
+from fpn_det.progress import show
+from fpn_det.schema import Settings
+from fpn_det.schema.data import SPLITS, SplitSettings
+from fpn_det.schema.export import Runtime
+from fpn_det.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+log = logging.getLogger(__name__)
+
+LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+SOURCE_KEY = "source"  # in the metadata
+
+
+def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
+    for name in "onnx", "onnxscript", "onnxruntime", "openvino", *["nncf"] * settings.export.int8:
+        import_extra(name)
+    from fpn_det.deploy.graph import trace, with_constant
+
+    if isinstance(saved, Exported):
+        raise UserError(f"{saved.path} is exported already. Give the checkpoint that it came from.")
+    checkpoint = settled_checkpoint(saved, settings)
+    settings = replace(settings, model=checkpoint.model_settings)
+    if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
+        log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
+    _refuse_unsuitable(checkpoint)
+    thresholds = _built_in_thresholds(checkpoint, settings)
+    output = _choose_output(checkpoint, settings)
+    splits = open_data(checkpoint, settings) if settings.export.int8 else None
+
+    log.info("Tracing %s", saved.path)
+    model = trace(checkpoint)
+    exported = describe(checkpoint, settings, output, model.SerializeToString())
+    log.info("Checking the graph against the checkpoint")
+    exported.runtimes = _check(exported, model, checkpoint)
+    if splits:
+        from fpn_det.deploy.quantisation import calibration_images, quantise
+
+        images = list(calibration_images(splits[0], settings.input, settings.export.calibration_images))
+        log.info("Calibrating int8 on %d training images", len(images))
+        model = quantise(model, images)
+        quantised = replace(exported, content=model.SerializeToString())
+        report_cost(exported, quantised, splits[1], settings)
+        exported = quantised
+    if thresholds:
+        content = with_constant(model, "thresholds", thresholds)
+        exported = replace(exported, content=content, thresholds=thresholds, filtered=True)
+
+    exported = _mark_source(exported, saved.path)
+    with atomic_write(output) as file:
+        file.write(exported.dump())
+    log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
+    _say_what_is_left_to_the_caller(exported, settings)
+    return output
+
+
+def describe(checkpoint: Checkpoint, settings: Settings, path: Path, content: bytes) -> Exported:
+    """An exported file travels, so it keeps what `eval` needs to read data as the run did, and no path."""
+    model = replace(settings.model, backbone=replace(settings.model.backbone, weights=None))
+    # What is left out is listed, so that a new key is kept without a change here.
+    no_paths: dict[str, Any] = {split: SplitSettings() for split in SPLITS}
+    data = replace(settings.data, root=None, format=None, workers=None, **no_paths)
+    scoring = replace(settings.eval, proposals=False, compare=None, store_thresholds=False, store_as=None)
+    kept = Settings(seed=settings.seed, data=data, eval=scoring)
+    return Exported(
+        path, content, model, settings.input, checkpoint.classes, checkpoint.thresholds, checkpoint.held_out, kept
+    )
+
+
+def _refuse_unsuitable(checkpoint: Checkpoint) -> None:
+    if checkpoint.input_settings.extra_test_sides:
+        raise UserError("input.extra_test_sides: an ONNX file resizes to one size. Add 'input.extra_test_sides=[]'.")
+    if sum(weight.nbytes for weight in checkpoint.model.values()) > LARGEST_FILE:
+        raise UserError(f"{checkpoint.path} has more weights than the 2 GB of one ONNX file. Train a smaller model.")
+    if broken := [name for name, weight in checkpoint.model.items() if not weight.isfinite().all()]:
+        raise UserError(f"{checkpoint.path} has weights that are not finite, in {broken[0]}. Use another checkpoint.")
+
+
+def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[float, ...] | None:
+    asked = settings.predict.threshold
+    if asked is not None and not settings.export.thresholds:
+        raise UserError("predict.threshold has no effect on an export by itself. Add export.thresholds=true.")
+    if not settings.export.thresholds:
+        return None
+    if asked is None and not checkpoint.thresholds:
+        raise UserError(
+            f"export.thresholds: {checkpoint.path} holds none. "
+            "Store some with `eval` and eval.store_thresholds=true, or add predict.threshold=0.5."
+        )
+    return checkpoint.thresholds if asked is None else (asked,) * len(checkpoint.classes)
+
+
+def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
+    source = checkpoint.path
+    name = f"{source.absolute().parent.name}-{source.stem}{'-int8' * settings.export.int8}"
+    # Two checkpoints may have one name, and lie in folders of one name.
+    defaults = numbered(Path("runs", "export", name), ".onnx")
+    output = Path(settings.output or next(path for path in defaults if not path.exists() or _is_from(path, source)))
+    if output.suffix.lower() != ".onnx":
+        raise UserError(f"output={output} must be the name of a file that ends in .onnx, such as {name}.onnx.")
+    if output.exists():
+        try:
+            earlier = read_exported(output)
+        except UserError:
+            raise UserError(f"{output} exists, and is not an earlier export. Choose another `output`.") from None
+        if earlier.thresholds not in (None, checkpoint.thresholds) and not earlier.filtered:
+            raise UserError(f"{output} holds thresholds that {source} lacks. Remove it, or choose another `output`.")
+    return output
+
+
+def _source_mark(source: Path) -> str:
+    """Tells checkpoints apart without giving their paths away."""
+    return json.dumps(hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16])
+
+
+def _mark_source(exported: Exported, source: Path) -> Exported:
+    model = import_extra("onnx").load_from_string(exported.content)
+    model.metadata_props.add(key=SOURCE_KEY, value=_source_mark(source))
+    return replace(exported, content=model.SerializeToString())
+
+
+def _is_from(export: Path, source: Path) -> bool:
+    with suppress(UserError):
+        model = import_extra("onnx").load_from_string(read_exported(export).content)
+        return any((entry.key, entry.value) == (SOURCE_KEY, _source_mark(source)) for entry in model.metadata_props)
+    return False
+
+
+def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> tuple[Runtime, ...]:
+    """The runtimes that give the checkpoint's results. onnxruntime must."""
+    from fpn_det.deploy.graph import with_constant
+
+    eager = replace(exported, content=with_constant(model, "score_floor", NO_FLOOR))
+    probes = paint_probes(checkpoint.input_settings)
+    expected, floor = ask_checkpoint(checkpoint, probes), exported.model_settings.detect.score_threshold
+
+    def answers(file: Exported, runtime: Runtime) -> dict[str, Answer]:
+        return ask(ExportedNetwork(file, runtime=runtime), probes)
+
+    found = answers(eager, "onnxruntime")
+    agreement = compare(expected, found)
+    if not agreement.holds or not is_part_above(floor, answers(exported, "onnxruntime"), found):
+        raise UserError(
+            f"On onnxruntime, the graph of {checkpoint.path} does not give the checkpoint's results: {agreement}. "
+            "Nothing was written. Use the checkpoint itself, or a model with another model.backbone.name."
+        )
+    masks = f", masks within {MASK}" * checkpoint.model_settings.has_masks
+    show(f"Boxes within {PIXELS} px{masks} and scores within {SCORE}, on {', '.join(expected)} images:")
+    show(f"  onnxruntime  {agreement}")
+    if exported.input_settings.antialias:
+        log.warning("OpenVINO ignores input.antialias, so run the file on onnxruntime, or set that key to false.")
+        return ("onnxruntime",)
+    try:
+        agreement = compare(expected, answers(eager, "openvino"))
+        show(f"  openvino     {agreement}")
+        if agreement.holds:
+            return "openvino", "onnxruntime"
+    except (UserError, RuntimeError) as error:
+        log.warning("%s", error)
+    log.warning("OpenVINO does not give the checkpoint's results with this model, so run the file on onnxruntime.")
+    return ("onnxruntime",)
+
+
+def _say_what_is_left_to_the_caller(exported: Exported, settings: Settings) -> None:
+    left = {
+        "the stored thresholds": exported.thresholds and not exported.filtered,
+        "input.bands": exported.input_settings.bands,
+        "input.pixel_range": exported.input_settings.pixel_range,
+        "input.tile": exported.input_settings.tile,
+        "input.test_flip": exported.input_settings.test_flip,
+    }
+    if names := [name for name, is_set in left.items() if is_set]:
+        log.info(
+            "In the metadata, not in the graph: %s. fpn_det applies them, and other programs must do so themselves.",
+            ", ".join(names),
+        )
+    if exported.thresholds and settings.export.int8:
+        log.warning("The thresholds were chosen for the float model. `eval` on the int8 file shows what they give now.")

@@ -1,0 +1,147 @@
+"""The `predict` command: stream images and videos through a detector, and write what it finds."""
+
+import hashlib
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fpn_det.inference.detector import Detector, Threshold
+from fpn_det.inference.found import Found
+from fpn_det.inference.media.listing import Shot, as_text, find_media, read_shots
+from fpn_det.inference.opening import settled_detector
+from fpn_det.inference.runtimes.exported import Exported
+from fpn_det.inference.sources import Pixels
+from fpn_det.inference.writers import choose_writers
+from fpn_det.outputs import Job, OutputFolder, numbered
+from fpn_det.progress import progress_bar, show
+from fpn_det.schema import Settings
+from fpn_det.schema.prediction import PredictSettings
+from fpn_det.signals import Interruption
+
+if TYPE_CHECKING:
+    from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+CLASSES_SHOWN, SKIPPED_SHOWN = 10, 5
+
+
+@dataclass
+class Outcome:
+    output: Path
+    images: int = 0  # and frames
+    detections: Counter[str] = field(default_factory=Counter)  # by class
+    skipped: dict[Path, str] = field(default_factory=dict)  # each file that could not be read, or not to its end
+
+    def skip(self, path: Path, message: str) -> None:
+        self.skipped[path] = message
+        log.error(as_text(message))
+
+    def summary(self) -> str:
+        commonest = [f"{name} {number:,}" for name, number in self.detections.most_common(CLASSES_SHOWN)]
+        kinds = f" ({', '.join(commonest + ['…'] * (len(self.detections) > CLASSES_SHOWN))})" * bool(commonest)
+        lines = [f"Images: {self.images:,}", f"Detections: {self.detections.total():,}{kinds}"]
+        if self.skipped:
+            some = [*map(str, list(self.skipped)[:SKIPPED_SHOWN]), *["…"] * (len(self.skipped) > SKIPPED_SHOWN)]
+            lines.append(f"Could not be read: {len(self.skipped):,} ({', '.join(some)})")
+        return as_text("\n".join([*lines, f"Results: {self.output}"]))
+
+
+def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
+    asked, detect = settings.predict.threshold, settings.model.detect
+    changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
+    if asked is None and saved.thresholds and changed:
+        log.warning("The stored thresholds were chosen under other settings, so precision and recall will differ.")
+    if asked is not None and asked < detect.score_threshold:
+        if isinstance(saved, Exported):
+            log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
+        else:
+            settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
+    detector = settled_detector(saved, settings)
+    output = Path(settings.output) if settings.output else _new_folder(sources)
+    return predict_files(detector, sources, settings.predict, output, saved.path)
+
+
+def predict_files(
+    detector: Detector, sources: Sequence[Path], settings: PredictSettings, output: Path, model: Path | None = None
+) -> Outcome:
+    """Whatever ends the stream, Ctrl-C included, the files are completed with the results so far."""
+    outcome = Outcome(output)
+    if settings.format == "voc" and detector.model_settings.has_masks:
+        log.warning("VOC files hold only the boxes. For the masks too, choose predict.format=coco or yolo.")
+    media = find_media(sources, outcome.skip)
+    writers = choose_writers(detector.classes, media, settings)
+    job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
+    shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings)
+    results = _detect(detector, shots, _choose_threshold(detector, settings))
+
+    failure = None
+    with Interruption(lambda: log.warning("Stopping.")) as signals, OutputFolder(output, job) as folder:
+        with closing(results), ExitStack() as files:
+            adders = [files.enter_context(writer.open(folder)) for writer in writers]
+            bar = files.enter_context(progress_bar())
+            task = bar.add_task("Predicting", total=len(media))
+            while True:
+                try:
+                    with signals.at_once():  # but never between two writes for one image
+                        shot, found = next(results)
+                except StopIteration:
+                    break
+                except BaseException as error:
+                    failure = error
+                    break
+                for add in adders:
+                    add(shot, found)
+                outcome.images += 1
+                outcome.detections.update(found.names)
+                bar.advance(task, shot.share)
+        folder.remove_stale()
+    show(outcome.summary())
+    if failure:
+        raise failure
+    return outcome
+
+
+def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSettings) -> str:
+    """Labels in another format are another job, so that nobody's drafts are removed as stale."""
+    first, *others = sorted(set(map(os.path.realpath, sources)))
+    if others:  # a shell's pattern may name thousands
+        first += f" and {len(others):,} more ({hashlib.sha256(ascii(others).encode()).hexdigest()[:8]})"
+    form = "coco" if settings.format == "csv" else settings.format
+    return f"{os.path.realpath(model) if model else 'a detector'} on {first} as {form}"
+
+
+def _detect(
+    detector: Detector, shots: Iterator[Shot], threshold: Threshold
+) -> Generator[tuple[Shot, Found], None, None]:
+    waiting: deque[Shot] = deque()
+
+    def images() -> Iterator[Pixels]:
+        for shot in shots:
+            waiting.append(shot)
+            yield shot.pixels
+
+    for found in detector.stream(images(), threshold):
+        yield waiting.popleft(), found
+
+
+def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold:
+    if settings.threshold is not None:
+        return settings.threshold
+    if detector.thresholds:
+        log.info("Keeping scores by the model's stored thresholds. predict.threshold sets one for all classes.")
+        return detector.thresholds
+    usual = detector.model_settings.usual_threshold
+    log.info(f"Keeping scores from {usual} up. predict.threshold sets another.")
+    return usual
+
+
+def _new_folder(sources: Sequence[Path]) -> Path:
+    """Two folders of images may have one name, so the default never holds earlier results."""
+    name = Path(os.path.abspath(sources[0] if sources else "")).stem or "images"  # noqa: PTH100
+    return next(folder for folder in numbered(Path("runs", "predict", name)) if not os.path.lexists(folder))

@@ -1,0 +1,1 @@
+"""From records to training batches: the sampler, augmentation and the loader."""

@@ -1,0 +1,136 @@
+"""Records become batches: read, augment, resize and pad."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fpn_det.data.images import read_image
+from fpn_det.data.load.augment import Augmenter, Sample
+from fpn_det.data.load.image_cache import DecodedImages
+from fpn_det.data.load.sampler import Draw
+from fpn_det.data.tiles import Tiles
+from fpn_det.errors import UserError
+from fpn_det.masks.rle import Patch, decode
+from fpn_det.masks.warp import resize_patch
+from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
+from fpn_det.records import Record, Split
+from fpn_det.schema.model import InputSettings
+from fpn_det.structures import Batch, Images, Masks, Targets
+
+AUGMENTATION, SIDE, SAMPLING, SHIFT = range(4)  # what a stream of random numbers is for
+
+
+@dataclass
+class Batcher:
+    """Makes a step's batches from its draws. Nothing else matters: not the worker, nor what came before."""
+
+    split: Split  # or its tiles
+    augment: Augmenter
+    short_sides: Sequence[int]
+    max_side: int
+    seed: int
+    size_per_image: bool = False
+    multiple: int = COARSEST_STRIDE  # of the padded sides
+    decoded: DecodedImages | None = None
+    spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
+    reading: InputSettings = field(default_factory=InputSettings)  # for its bands and its range
+
+    def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
+        """One batch for each forward pass, which names its images by their positions in `draws`."""
+        sides = [self._side(draw if self.size_per_image else draws[0]) for draw in draws]
+        sizes = self.split.sizes[[draw.image for draw in draws]].tolist()
+        shapes = [resized_shape(h, w, side, self.max_side) for (h, w), side in zip(sizes, sides, strict=True)]
+        batches = []
+        for positions in passes:
+            originals = self.spread(self._read, [draws[i] for i in positions])
+            samples = [self._vary(sample, draws[i], sides[i]) for i, sample in zip(positions, originals, strict=True)]
+            found = [sample.image.shape[:2] for sample in samples]
+            # Padding changes the features. With the whole step's padding, the update is the same however the step is
+            # divided. A crop makes that shape unknowable, and then each pass has its own.
+            foreseen = found == [shapes[i] for i in positions]
+            height, width = np.max(shapes if foreseen else found, axis=0).tolist()
+            seeds = [int(self._chance(draws[i], SAMPLING).integers(2**31)) for i in positions]
+            batches.append(collate(samples, padded_shape(height, width, self.multiple), seeds))
+        return batches
+
+    def alone(self, image: int) -> Batch:
+        """One image, as the first epoch would show it."""
+        return self([Draw(0, image)], [[0]])[0]
+
+    def _chance(self, draw: Draw, purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
+
+    def _side(self, draw: Draw) -> int:
+        return int(self._chance(draw, SIDE).choice(self.short_sides))
+
+    def _decode(self, record: Record) -> NDArray[np.uint8]:
+        return read_image(record.path, record.ignore_exif, True, self.reading)
+
+    def _read(self, draw: Draw) -> Sample:
+        if isinstance(self.split, Tiles):
+            return self._read_tile(self.split, draw)
+        record = self.split[draw.image]
+        return Sample(self._decode(record), *record.teachable(), _masks(record))
+
+    def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
+        record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
+        image = self.decoded.read(record) if self.decoded else self._decode(record)
+        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.teachable()
+        _, rows, pieces = tile.pieces(boxes)
+        sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows], _masks(record, rows))
+        return sample.move_masks(lambda patch, _: patch.cut(x1, y1, x2, y2))
+
+    def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
+        try:
+            image, boxes, labels, masks = self.augment(sample, self._chance(draw, AUGMENTATION))
+        except UserError as error:
+            raise UserError(f"{self.split[draw.image].path}: {error}") from error
+        height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)
+        boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
+        resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+        sample = Sample(resized, boxes, labels, masks).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
+        return sample.move_masks(lambda patch, _: resize_patch(patch, image.shape[:2], (height, width)))
+
+
+def _masks(record: Record, rows: slice | NDArray[np.int64] = slice(None)) -> list[Patch] | None:
+    """Those of the teachable objects, or of some `rows` of them."""
+    rles = record.teachable_masks()
+    return None if rles is None else [decode(rle, record.height) for rle in rles[rows]]
+
+
+def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[int]) -> Batch:
+    count, most = len(samples), max(1, *(len(sample.labels) for sample in samples))
+    pixels = np.zeros((count, *shape, 3), np.uint8)
+    boxes, labels = np.zeros((count, most, 4), np.float32), np.zeros((count, most), np.int64)
+    valid = np.zeros((count, most), np.bool_)
+    for i, sample in enumerate(samples):
+        (height, width, _), objects = sample.image.shape, len(sample.labels)
+        pixels[i, :height, :width] = sample.image
+        boxes[i, :objects], labels[i, :objects], valid[i, :objects] = sample.boxes, sample.labels, True
+    images = Images(torch.from_numpy(pixels), torch.tensor([sample.image.shape[:2] for sample in samples]))
+    masks = None if samples[0].masks is None else _pack([sample.masks or [] for sample in samples], most)
+    targets = Targets(torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(valid), masks)
+    return Batch(images, targets, torch.tensor(seeds))
+
+
+def _pack(images: Sequence[Sequence[Patch]], most: int) -> Masks:
+    length = max(1, *(sum(patch.pixels.size for patch in patches) for patches in images))
+    pixels, windows = np.zeros((len(images), length), np.uint8), np.zeros((len(images), most, 4), np.int64)
+    for i, patches in enumerate(images):
+        if patches:
+            joined = np.concatenate([patch.pixels.ravel() for patch in patches])
+            pixels[i, : len(joined)], windows[i, : len(patches)] = joined, [patch.window for patch in patches]
+    return Masks(torch.from_numpy(pixels), torch.from_numpy(windows))
+
+
+def unpack(masks: Masks, image: int) -> Iterator[Patch]:
+    """One image's masks, for drawing. The padding's are empty."""
+    start = 0
+    for x1, y1, x2, y2 in masks.windows[image].tolist():
+        end = start + (x2 - x1) * (y2 - y1)
+        yield Patch(masks.pixels[image, start:end].numpy().reshape(y2 - y1, x2 - x1), x1, y1)
+        start = end

@@ -1,0 +1,1 @@
+"""Checks of a data set: its labels, its images and its duplicates."""

@@ -1,0 +1,58 @@
+"""Naming the images that are there twice, or that have a twin in another split."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from fpn_det.data.read.draft import Draft
+from fpn_det.data.split.appearance import find_copies
+from fpn_det.data.split.groups import equal_links, same_files, thumbnails_of, versions
+from fpn_det.data.split.history import Mask
+from fpn_det.data.verify.problems import Findings
+
+
+def report_duplicates(
+    drafts: dict[str, Draft], user_groups: Mapping[str, Sequence[str]], findings: Findings
+) -> dict[str, Mask]:
+    """Return, for each split, which images have a twin in train."""
+    entries = [entry for draft in drafts.values() for entry in draft.entries]
+    if not entries:
+        return {}
+    sizes = [len(draft.entries) for draft in drafts.values()]
+    names, splits = list(drafts), np.repeat(np.arange(len(drafts)), sizes)
+    starts = [0, *accumulate(sizes)]
+    thumbnails = thumbnails_of(entries)
+    # Split against split, or a picture's versions within its own split would crowd out its twin.
+    copies = [
+        find_copies(thumbnails[starts[later] : starts[later + 1]], thumbnails[starts[earlier] : starts[earlier + 1]])
+        + np.array([[starts[later]], [starts[earlier]]])
+        for later in range(len(drafts))
+        for earlier in range(later)
+    ]
+    identical = same_files(entries)
+    ties = [
+        ("is the same as", identical),
+        *(("looks the same as", links) for links in copies),
+        ("is named as a version of the same picture as", versions(entries)),
+        ("is in the same group as", equal_links(group for name in drafts for group in user_groups[name])),
+    ]
+    twins: dict[int, tuple[int, str]] = {}
+    for how, links in ties:
+        for index, twin in links[:, splits[links[1]] < splits[links[0]]].T.tolist():
+            if index not in twins or splits[twin] < splits[twins[index][0]]:
+                twins[index] = twin, how
+
+    in_train = np.zeros(len(entries), np.bool_)
+    for index, entry in enumerate(entries):
+        split, first = names[splits[index]], entries[identical[1, index]]
+        if index in twins:
+            twin, how = twins[index]
+            in_train[index] = names[splits[twin]] == "train"
+            what = f"this {split} image {how} the {names[splits[twin]]} image {entries[twin].path}"
+            action = "Both are kept, which flatters the scores. Remove one."
+            findings.within(split).add("warning", "duplicate_across_splits", entry.path, what, action)
+        elif first.path != entry.path:
+            what = f"it is the same as {first.path}"
+            findings.within(split).add("note", "duplicate_image", entry.path, what, "Both are kept.")
+    return dict(zip(names, np.split(in_train, starts[1:-1]), strict=True))

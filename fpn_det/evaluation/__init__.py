@@ -1,0 +1,1 @@
+"""Scoring a detector or a results file, and the analysis behind the report."""

@@ -1,0 +1,73 @@
+"""From detections to the contents of metrics.json, under any protocol."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from fpn_det.evaluation.metrics.coco import Figures, coco_figures
+from fpn_det.evaluation.metrics.truth import count_objects, excuse_unmasked, is_required
+from fpn_det.evaluation.metrics.voc import voc_ap
+from fpn_det.records import Predictions, Split
+from fpn_det.schema.evaluation import EvalSettings
+
+Metrics = dict[str, Any]
+
+
+def score(split: Split, predictions: Predictions, settings: EvalSettings) -> Metrics:
+    """Figures run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
+    if settings.protocol == "coco":
+        cap = settings.max_detections or split.detection_cap
+        figures = coco_figures(split, predictions, cap, settings.scorer)
+    else:
+        cap = None
+        figures = {"AP50": voc_ap(split, predictions, eleven_points=settings.protocol == "voc07")}
+
+    about = {"protocol": settings.protocol, "max_detections": cap, "split": split.name, "images": len(split)}
+    if split.federated:
+        about["federated"] = True
+    metrics = _overall(figures) | about | {"per_class": _per_class(figures, split)}
+    if predictions.masks is None:
+        return metrics
+    if cap is None:
+        return metrics | {"segm_skipped": "the VOC protocols score only boxes; eval.protocol=coco scores masks too"}
+    if split.objects.masks is None:
+        return metrics | {"segm_skipped": f"no object in {split.name} has a mask to compare with"}
+    unmasked = int((is_required(split.objects) & ~split.objects.masks.given).sum())
+    split = excuse_unmasked(split)
+    figures = coco_figures(split, predictions, cap, settings.scorer, masks=True)
+    segm = _overall(figures) | {"objects_without_masks": unmasked, "per_class": _per_class(figures, split)}
+    return metrics | {"segm": segm}
+
+
+def headline(metrics: Metrics) -> str:
+    """The key of the one figure by which the protocol ranks detectors."""
+    return "AP" if metrics["protocol"] == "coco" else "AP50"
+
+
+def merit(metrics: Metrics) -> float | None:
+    """What chooses the best checkpoint: the headline figure, averaged with that of the masks where they are scored."""
+    parts = [metrics[headline(metrics)], metrics.get("segm", {}).get("AP")]
+    return None if parts[0] is None else fmean(part for part in parts if part is not None)
+
+
+def flat_figures(metrics: Metrics) -> dict[str, float | None]:
+    """The overall figures, with `segm_` before those of the masks."""
+    parts = ("", metrics), ("segm_", metrics.get("segm", {}))
+    return {start + key: part[key] for start, part in parts for key in part if key.startswith(("AP", "AR"))}
+
+
+def _overall(figures: Figures) -> Metrics:
+    return {key: _mean(values.tolist()) for key, values in figures.items()}
+
+
+def _per_class(figures: Figures, split: Split) -> Metrics:
+    return {
+        name: {key: _mean([values[label]]) for key, values in figures.items()} | {"objects": int(count)}
+        for label, (name, count) in enumerate(zip(split.classes.names, count_objects(split), strict=True))
+    }
+
+
+def _mean(values: list[float]) -> float | None:
+    known = [value for value in values if not math.isnan(value)]
+    # The sum is exact, so the order of the classes cannot matter. Rounding undoes the scorers' epsilon: perfect is 1.
+    return round(fmean(known), 14) if known else None

@@ -1,0 +1,76 @@
+"""Scores as plain text."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from fpn_det.evaluation.metrics.scoring import Metrics, headline
+from fpn_det.progress import printable
+
+PROTOCOLS = {"coco": "COCO protocol", "voc07": "VOC07 protocol (11 points)", "voc12": "VOC12 protocol (all points)"}
+PRECISIONS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+RECALLS = ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+
+
+def format_headline(metrics: Metrics) -> str:
+    """One line: the main figures and how they were scored."""
+    parts = ("", metrics), ("mask ", metrics.get("segm", {}))
+    figures = (f"{kind}{key} {figure(part[key])}" for kind, part in parts for key in PRECISIONS[:2] if key in part)
+    return "  ".join([*figures, f"({describe_protocol(metrics)})"])
+
+
+def format_scores(metrics: Metrics) -> str:
+    """The protocol, every overall figure, a row for each class, and the proposals' recall if it was measured."""
+    title = f"{metrics['split']}, {metrics['images']:,} images: {describe_protocol(metrics)}"
+    if segm := metrics.get("segm"):
+        parts = [title, f"Boxes\n{_tables(metrics)}", f"Masks\n{_tables(segm)}"]
+        if unmasked := segm["objects_without_masks"]:
+            parts.append(f"Objects that have no mask, and are left out of the masks' figures: {unmasked:,}")
+    else:
+        parts = [title, _tables(metrics)]
+    if unseen := metrics.get("unseen"):
+        learned, key = metrics["images"] - unseen["images"], headline(metrics)
+        parts.append(
+            f"The model trained on {learned:,} of these images, or on their twins. "
+            f"On the other {unseen['images']:,}, {key} is {figure(unseen[key])}."
+        )
+    if reason := metrics.get("segm_skipped"):
+        parts.append(f"Masks are not scored: {printable(reason)}.")
+    if absent := [printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:
+        parts.append(f"n/a, with no objects to find here: {', '.join(absent)}")
+    if recall := metrics.get("proposals"):
+        rows = [[key, *(figure(recall[key + size]) for size in ("", "s", "m", "l"))] for key in ("AR100", "AR1000")]
+        corner = f"proposals (up to {recall['max_proposals']} an image)"
+        parts.append(table([[corner, "all", "small", "medium", "large"], *rows]))
+    return "\n\n".join(parts)
+
+
+def _tables(metrics: Metrics) -> str:
+    groups = [[key for key in group if key in metrics] for group in (PRECISIONS, RECALLS)]
+    overall = [[f"{key:<5} {figure(metrics[key]):>5}" for key in group] for group in groups if group]
+    columns = [key for key in (*PRECISIONS, "AR100") if key in metrics]
+    by_class = [
+        [printable(name), f"{row['objects']:,}", *(figure(row[key]) for key in columns)]
+        for name, row in metrics["per_class"].items()
+        if row["objects"]
+    ]
+    return f"{table(overall, gap=3)}\n\n{table([['class', 'objects', *columns], *by_class])}"
+
+
+def describe_protocol(metrics: Metrics) -> str:
+    cap = metrics["max_detections"]
+    rules = " with LVIS's rules" if metrics.get("federated") else ""
+    return PROTOCOLS[metrics["protocol"]] + rules + (f", up to {cap} detections an image" if cap else "")
+
+
+def figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"
+
+
+def table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
+    """The first column to the left and the others to the right, by their width on a terminal."""
+    first, *others = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        name + " " * (first - cell_len(name)) + "".join(map(str.rjust, cells, (width + gap for width in others)))
+        for name, *cells in rows
+    )

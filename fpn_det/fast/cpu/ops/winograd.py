@@ -1,0 +1,57 @@
+"""Winograd's F(m x m, 3 x 3) convolution (Lavin and Gray, 2016), forward and backward.
+
+With the image cut into tiles X that overlap by two pixels, and W a filter:
+
+    Y = Aᵀ [(G W Gᵀ) ⊙ (Bᵀ X B)] A
+
+Summed over channels, ⊙ is one matrix product at each of (m + 2)² points, where the direct way takes 9 m². The backward
+pass runs the same steps transposed, and only on the tiles whose gradient is not zero.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from fpn_det.fast.cpu.ops.epilogue import Ending
+from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.tiles import FILTER, INPUT, OUTPUT, list_tiles, nonzero_tiles, to_pixels, to_points
+
+CHUNK_ELEMENTS = 2**21  # transformed at once, so that they stay in the last cache
+CHUNK_TILES = 192  # but no fewer than repay reading the filters
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """Stride 1 and padding 1, on [B, H, W, C] images and [out, 3, 3, in] filters."""
+
+    side: int
+    stride: ClassVar[int] = 1
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        """-> [points, out, in]"""
+        return to_points(self.side, FILTER, weight, list_tiles(weight.shape[0], 1, 1, 1))
+
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
+        for tiles in self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:])):
+            products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
+            to_pixels(self.side, OUTPUT, products, tiles, y, ending)
+
+    def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
+        dfilters, inputs = None, (x if dx is None else dx.zero_()).shape[3]
+        for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
+            dproducts = to_points(self.side, OUTPUT, dy, tiles)
+            if dx is not None:
+                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Ending(addend=dx))
+            if dweight is not None:
+                so_far = Ending(addend=dfilters)
+                dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), so_far, dfilters)
+        if dweight is not None and dfilters is not None:
+            to_pixels(self.side, FILTER, dfilters, list_tiles(dweight.shape[0], 1, 1, 1), dweight)
+        elif dweight is not None:
+            dweight.zero_()
+
+    def _chunks(self, tiles: Tensor, channels: int) -> Sequence[Tensor]:
+        count = -(-tiles.shape[0] // max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES))
+        return tiles.chunk(count) if count > 1 else [tiles] * count

@@ -1,0 +1,1 @@
+"""The GPU's kernels, one file for each operation."""

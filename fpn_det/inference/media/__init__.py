@@ -1,0 +1,1 @@
+"""Image files and videos as a stream of frames."""

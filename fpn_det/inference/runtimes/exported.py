@@ -1,0 +1,214 @@
+"""An exported ONNX file: what its metadata says, and running it. Nothing here imports torch."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from fpn_det.data.split.history import History
+from fpn_det.errors import UserError
+from fpn_det.inference.runtimes.forks import is_forked
+from fpn_det.inference.runtimes.network import Answer, View
+from fpn_det.records import Classes
+from fpn_det.schema import Settings
+from fpn_det.schema.export import Runtime
+from fpn_det.schema.model import InputSettings, ModelSettings
+
+FORMAT = 1
+FORMAT_KEY = "fpn_det_format"
+# OpenVINO would keep plans for 5,000 shapes, and that for resizing one image takes megabytes. It makes them quickly.
+KEPT_PLANS = 0
+
+Session = Callable[[NDArray[np.uint8]], Sequence[NDArray[Any]]]
+
+
+@dataclass
+class Exported:
+    """The fields that it shares with a checkpoint have the same names."""
+
+    path: Path
+    content: bytes = field(repr=False)
+    model_settings: ModelSettings
+    input_settings: InputSettings
+    classes: Classes
+    thresholds: tuple[float, ...] | None = None
+    held_out: tuple[str, ...] = ()
+    settings: Settings | None = None  # how the data was read and scored, without any path
+    filtered: bool = False  # the graph itself applies the thresholds
+    runtimes: tuple[Runtime, ...] = ("openvino", "onnxruntime")  # those that passed the check, the default first
+
+    @property
+    def history(self) -> History:
+        return History(self.classes, self.held_out)
+
+    def raise_if_filtered(self) -> None:
+        if self.filtered:
+            raise UserError(
+                f"{self.path} leaves out the detections below its thresholds, so its AP would be too low. "
+                "Score a file that was exported without export.thresholds=true."
+            )
+
+    def dump(self) -> bytes:
+        """The graph, with these fields as its metadata."""
+        fields = {
+            FORMAT_KEY: FORMAT,
+            "class_names": self.classes.names,
+            "class_ids": self.classes.ids,
+            "thresholds": self.thresholds,
+            "filtered": self.filtered,
+            "input": asdict(self.input_settings),
+            "architecture": asdict(self.model_settings),
+            "held_out": self.held_out,
+            "settings": self.settings and asdict(self.settings),
+            "runtimes": self.runtimes,
+        }
+        texts = {key: json.dumps(value, ensure_ascii=False) for key, value in fields.items()}
+        onnx = import_extra("onnx")
+        model = onnx.load_from_string(self.content)
+        onnx.helper.set_model_props(model, _metadata(model) | texts)
+        return model.SerializeToString()
+
+
+def import_extra(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UserError(
+            f"ONNX files need the `export` extra ({error}). "
+            "With Python 3.11 or newer, run this in the project's folder: pip install '.[export]'"
+        ) from error
+
+
+def read_exported(path: Path) -> Exported:
+    onnx, cure = import_extra("onnx"), "Give a file as `fpn-det export` wrote it."
+    try:
+        content = path.read_bytes()
+        texts = _metadata(onnx.load_from_string(content))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {cure}") from error
+    except import_module("google.protobuf.message").DecodeError as error:
+        raise UserError(f"{path} is damaged, or is not an ONNX file. {cure}") from error
+    if FORMAT_KEY not in texts:
+        raise UserError(f"{path} lacks the class names and settings that fpn_det stores in its exports. {cure}")
+    if texts[FORMAT_KEY] != str(FORMAT):
+        raise UserError(f"{path} has format {texts[FORMAT_KEY]}, and this version reads {FORMAT}. Upgrade fpn_det.")
+
+    def read(key: str, kind: Any) -> Any:
+        try:
+            return TypeAdapter(kind).validate_python(json.loads(texts[key]))
+        except (KeyError, ValueError) as error:
+            raise UserError(f"This version cannot use the `{key}` in the metadata of {path}. {cure}") from error
+
+    return Exported(
+        path,
+        content,
+        read("architecture", ModelSettings),
+        read("input", InputSettings),
+        Classes(read("class_names", tuple[str, ...]), read("class_ids", tuple[int | str, ...])),
+        read("thresholds", tuple[float, ...] | None),
+        read("held_out", tuple[str, ...]),
+        read("settings", Settings | None),
+        read("filtered", bool),
+        read("runtimes", tuple[Runtime, ...]),
+    )
+
+
+def _metadata(model: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+class ExportedNetwork:
+    reads_ahead = False
+
+    def __init__(
+        self, exported: Exported, device: str | None = None, fast: bool = True, runtime: str | None = None
+    ) -> None:
+        if device not in (None, "cpu"):
+            raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
+        self.exported, self.fast, self.runtime = exported, fast, runtime or exported.runtimes[0]
+        if self.runtime not in exported.runtimes:
+            raise UserError(
+                f"{exported.path} was found to give the checkpoint's results on {' and '.join(exported.runtimes)}, "
+                f"not on {runtime}. Choose that with export.runtime, or leave it unset."
+            )
+        self._refuse_fork()
+        try:
+            self.session = SESSIONS[self.runtime](exported, fast)
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # onnxruntime's errors have no narrower base
+            reason = " ".join(str(error).split())[-300:]
+            raise UserError(f"{self.runtime} cannot open {exported.path} ({reason}). Export it again.") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.exported, self.fast, self.runtime)
+
+    def _refuse_fork(self) -> None:
+        if is_forked():
+            raise UserError(
+                f"{self.runtime} would hang in a process that was forked after a model was loaded. Use threads, which "
+                'can share one detector, or multiprocessing.get_context("spawn"), or load only after the fork.'
+            )
+
+    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+        self._refuse_fork()
+        for view in views:
+            boxes, scores, labels, *masks = self.session(np.ascontiguousarray(view.pixels))
+            yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32), masks[0] if masks else None)
+
+
+def _restored(exported: Exported, fast: bool, runtime: str) -> ExportedNetwork:
+    """In a fork it is left unopened, to refuse its first call: a pool whose worker cannot unpickle waits for ever."""
+    if not is_forked():
+        return ExportedNetwork(exported, None, fast, runtime)
+    network = object.__new__(ExportedNetwork)
+    network.exported, network.fast, network.runtime = exported, fast, runtime
+    return network
+
+
+def _open_onnxruntime(exported: Exported, fast: bool) -> Session:
+    session = import_extra("onnxruntime").InferenceSession(exported.content, providers=["CPUExecutionProvider"])
+    return lambda pixels: session.run(None, {"image": pixels})
+
+
+@cache
+def _openvino_core() -> Any:
+    """One for the process. Each swaps in a signal stack, and with two freed out of order the next signal crashes."""
+    return import_extra("openvino").Core()
+
+
+def _open_openvino(exported: Exported, fast: bool) -> Session:
+    core = _openvino_core()
+    from fpn_det.inference.runtimes.openvino_winograd import gains_on, use_winograd
+
+    model = core.read_model(exported.content)
+    if fast and gains_on(core):
+        use_winograd(model, exported.input_settings.inference_side)
+    # Its default is 16 bits where the processor has them, and those cannot tell pixel 1000 from pixel 1002.
+    compiled = core.compile_model(
+        model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "CPU_RUNTIME_CACHE_CAPACITY": KEPT_PLANS}
+    )
+    idle: deque[Any] = deque()
+
+    def session(pixels: NDArray[np.uint8]) -> Sequence[NDArray[Any]]:
+        """A request holds one call's input and output, so calls that overlap each need their own."""
+        try:
+            request = idle.pop()
+        except IndexError:
+            request = compiled.create_infer_request()
+        outputs = request.infer(pixels, share_inputs=True).to_tuple()
+        idle.append(request)
+        return outputs
+
+    return session
+
+
+SESSIONS = {"openvino": _open_openvino, "onnxruntime": _open_onnxruntime}

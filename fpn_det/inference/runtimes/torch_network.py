@@ -1,0 +1,147 @@
+"""A torch model with its resizing and batching."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fpn_det.distributed import pick_device
+from fpn_det.fast.accelerate import accelerate, is_accelerated
+from fpn_det.inference.runtimes.forks import avoid_lost_threads
+from fpn_det.inference.runtimes.gpu_pass import GpuPass, Result, run_model
+from fpn_det.inference.runtimes.network import Answer, View
+from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.retinanet import RetinaNet
+from fpn_det.models.rpn import RPN
+from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
+from fpn_det.schema.model import InputSettings
+from fpn_det.weights.checkpoint import Checkpoint
+
+# What one pass through the model may hold. A CPU gains from batches only while the images are small.
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 800 * 1344, 8 * 800 * 1344
+BATCH_PROPOSALS, LARGEST_BATCH = 8000, 16
+SCORES_PER_PIXEL = 16  # RetinaNet has 15 for COCO's classes. With more, a pass holds fewer pixels
+# Images wait for others of their shape, but only among this many batches' worth, which bounds memory.
+WINDOW_BATCHES = 4
+WINDOW_PIXELS = 2**27  # before resizing: the caller may be holding the originals, to draw on
+
+
+class Input(NamedTuple):
+    pixels: Tensor  # resized, on the device
+    height: int  # before resizing
+    width: int
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        return padded_shape(*self.pixels.shape[:2])
+
+    def restore(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From the network's pixels to the image's. In this order, a box on the edge stays exactly on it."""
+        own, resized = np.array([self.width, self.height] * 2), np.array([*self.pixels.shape[1::-1]] * 2)
+        return (boxes * own / resized).astype(np.float32)
+
+
+class TorchNetwork:
+    def __init__(
+        self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int
+    ) -> None:
+        """Wrap a model that is already on `device`."""
+        self._model, self.input_settings, self.device = model.eval(), input_settings, device
+        self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
+        self.tracing = False  # whether answers carry what each stage held
+        self.reads_ahead = device.type != "cpu"
+        self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
+        self.num_classes = num_classes
+        if isinstance(model, RetinaNet):
+            scores = num_classes * model.anchors.per_position * sum(s**-2 for s in model.anchors.strides)
+            self.batch_pixels = int(self.batch_pixels / max(scores / SCORES_PER_PIXEL, 1))
+        self._rpns = [part for part in model.modules() if isinstance(part, RPN)]
+
+    @property
+    def model(self) -> PyramidDetector:
+        if self._gpu:
+            self._gpu.watch_model()
+        return self._model
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
+        chosen = pick_device(device)
+        with torch.random.fork_rng([]):  # building a model draws from the caller's generator
+            model = checkpoint.build().to(chosen)
+        return cls(accelerate(model) if fast else model, checkpoint.input_settings, chosen, len(checkpoint.classes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes)),)
+
+    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+        avoid_lost_threads()
+        for window in self._windows(map(self.prepare, views)):
+            answers: dict[int, Answer] = {}
+            # A GPU works on the later batches while the host unpacks the earlier ones.
+            for batch, finish in [(batch, self._start([window[i] for i in batch])) for batch in self._batches(window)]:
+                answers.update(zip(batch, _answers([window[i] for i in batch], finish()), strict=True))
+            yield from (answers[i] for i in range(len(window)))
+
+    def prepare(self, view: View) -> Input:
+        sizes, (height, width, _) = self.input_settings, view.pixels.shape
+        max_side = sizes.max_side * view.side // sizes.inference_side  # or a wide image would have one size only
+        shape = resized_shape(height, width, view.side, max_side, sizes.rounding)
+        # NumPy's large temporaries are used again. Torch's are aligned, and would leave holes of gigabytes in the heap.
+        dtype = np.float32 if self.device.type == "cpu" else np.uint8
+        pixels = torch.from_numpy(np.require(view.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
+        if self.device.type == "cuda":
+            pixels = pixels.pin_memory().to(self.device, non_blocking=True)
+        return Input(resize(pixels, shape, sizes.antialias), height, width)
+
+    def _windows(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
+        window, batches, pixels = [], Fraction(), 0
+        for item in inputs:
+            window.append(item)
+            batches += Fraction(1, self._batch_size(*item.padded))
+            pixels += item.height * item.width
+            if batches >= WINDOW_BATCHES or pixels >= WINDOW_PIXELS:
+                yield window
+                window, batches, pixels = [], Fraction(), 0
+        yield window
+
+    def _batches(self, window: list[Input]) -> Iterator[list[int]]:
+        """Only images of one padded shape share a batch: more padding than its own would move an image's boxes."""
+        by_shape = defaultdict(list)
+        for index, item in enumerate(window):
+            by_shape[item.padded].append(index)
+        for shape, indices in by_shape.items():
+            size = self._batch_size(*shape)
+            yield from (indices[start : start + size] for start in range(0, len(indices), size))
+
+    def _batch_size(self, height: int, width: int) -> int:
+        by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
+        return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
+
+    def _start(self, batch: list[Input]) -> Callable[[], Result]:
+        pixels = [item.pixels for item in batch]
+        if self._gpu:
+            return self._gpu.start(stack_images(pixels), self.tracing)
+        return lambda: run_model(self._model, stack_images(pixels), self.tracing)
+
+
+def _restored(pickled: bytes) -> TorchNetwork:
+    """The model travels as bytes, so that nothing of torch runs before this, and no memory is shared."""
+    avoid_lost_threads()
+    return TorchNetwork(*pickle.loads(pickled))
+
+
+def _answers(batch: list[Input], result: Result) -> Iterator[Answer]:
+    proposals, found, traces = result
+    regions, _, proposed = (part.cpu().numpy() for part in proposals)
+    boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
+    maps = None if found.masks is None else found.masks.float().cpu().numpy()
+    for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
+        own, considered = item.restore(boxes[i, keep]), item.restore(regions[i, proposed[i]])
+        masks = None if maps is None else maps[i, keep]
+        yield Answer(own, scores[i, keep], labels[i, keep], considered, masks, traces[i] if traces else None)

@@ -1,0 +1,1 @@
+"""Masks in NumPy: run-length encoding, polygons, pasting and warping. Nothing here imports torch."""

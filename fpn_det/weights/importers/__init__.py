@@ -1,0 +1,1 @@
+"""Reading the weight files of torchvision, detectron2 and mmdetection."""
