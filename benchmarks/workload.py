@@ -64,7 +64,7 @@ class Workload:
         images, objects = [], []
         for image in range(len(split)):
             record = split[image]
-            corners, labels = record.teachable()
+            corners, labels = record.targets()
             boxes = np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
             images.append({"id": image, "file_name": str(record.path), "height": record.height, "width": record.width})
             objects += _records(image, boxes, labels, area=boxes[:, 2] * boxes[:, 3])

@@ -91,12 +91,12 @@ class Record:
     ignore_exif: bool  # the boxes were drawn on the stored frame, not the upright one
     objects: Objects
 
-    def teachable(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    def targets(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """The boxes and labels to train on: clipped to the image, without crowds or boxes of no area."""
         boxes, keep = self._clipped()
         return boxes[keep], self.objects.labels[keep]
 
-    def teachable_masks(self) -> Rles | None:
+    def target_masks(self) -> Rles | None:
         return None if self.objects.masks is None else self.objects.masks[self._clipped()[1]]
 
     def _clipped(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
@@ -165,7 +165,7 @@ class Split:
         return np.asarray((np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1))
 
     @property
-    def teachable(self) -> NDArray[np.bool_]:
+    def is_target(self) -> NDArray[np.bool_]:
         return self.usable & ~self.objects.crowd
 
     @property

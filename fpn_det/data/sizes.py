@@ -18,7 +18,7 @@ MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles a
 
 @dataclass(frozen=True)
 class Resized:
-    """A split's teachable objects at the inference size."""
+    """A split's is_target objects at the inference size."""
 
     images: NDArray[np.int64]  # [N] indices into the split
     boxes: NDArray[np.float32]  # [N, 4] in the network's pixels
@@ -36,7 +36,7 @@ def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) 
     seen = split.sizes.clip(max=settings.tile) if settings.tile else split.sizes
     sizes, kinds = np.unique(seen, axis=0, return_inverse=True)
     targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
-    keep = split.teachable
+    keep = split.is_target
     images = split.owners[keep]
     before, after = seen[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
     scales = (after / before)[:, [1, 0, 1, 0]]

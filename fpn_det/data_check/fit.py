@@ -68,7 +68,7 @@ def measure_fit(train: Split, val: Split, settings: Settings) -> Fit:
 
 
 def objects_per_image(split: Split) -> NDArray[np.int64]:
-    return np.bincount(split.owners[split.teachable], minlength=len(split))
+    return np.bincount(split.owners[split.is_target], minlength=len(split))
 
 
 def best_anchors(

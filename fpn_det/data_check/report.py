@@ -108,7 +108,7 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
         settings = replace(settings, input=_reading(settings, train, start))
         dataset = dataset.read_as(settings.input)
     report = Report(dataset, settings, arguments, list(dataset.problems))
-    if train is None or not train.teachable.any():
+    if train is None or not train.is_target.any():
         return report
     report.fit = fit = measure_fit(train, dataset.splits.get(settings.data.split, train), settings)
     first_level = settings.model.neck.first_level

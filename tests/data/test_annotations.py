@@ -98,7 +98,7 @@ def test_a_bad_box_is_named_and_not_taught(tmp_path, box, kind, scored):
     dataset = edited(tmp_path, "annotations", {"bbox": box})
     dataset.raise_if_unusable()
     record = dataset.splits["val"][0]
-    assert (len(record.teachable()[0]), len(record.objects), dataset.splits["val"].usable.sum()) == (0, scored, 1)
+    assert (len(record.targets()[0]), len(record.objects), dataset.splits["val"].usable.sum()) == (0, scored, 1)
     assert [problem.record for problem in problems(dataset, kind)] == ["annotation 1 (d.jpg)"]
 
 
@@ -124,14 +124,14 @@ def test_a_box_past_the_edge_is_clipped_for_training_only(tmp_path):
     dataset = edited(tmp_path, "annotations", {"bbox": [50, 8, 16, 16]})
     record = dataset.splits["val"][0]
     assert record.objects.boxes.tolist() == [[50, 8, 66, 24]]
-    assert record.teachable()[0].tolist() == [[50, 8, 64, 24]]
+    assert record.targets()[0].tolist() == [[50, 8, 64, 24]]
     assert len(problems(dataset, "box_past_edge")) == 1
 
 
 @pytest.mark.parametrize("flag", [1, True, "1", 1.0])
 def test_a_crowd_is_scored_but_not_taught(tmp_path, flag):
     split = edited(tmp_path, "annotations", {"iscrowd": flag}, {"iscrowd": "0"}).splits["val"]
-    assert (split.objects.crowd.tolist(), len(split[0].teachable()[0])) == ([True, False], 0)
+    assert (split.objects.crowd.tolist(), len(split[0].targets()[0])) == ([True, False], 0)
 
 
 def test_a_rotated_box_becomes_the_box_around_it(tmp_path):

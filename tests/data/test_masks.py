@@ -114,7 +114,7 @@ def test_masks_that_are_empty_or_away_from_their_boxes_are_named(tmp_path):
 def test_painted_masks_that_are_marked_as_crowds_can_be_taken_as_objects(tmp_path):
     root = with_fields(tmp_path, *[{"segmentation": RLE, "iscrowd": 1, "category_id": 1}] * 5)
     assert "data.crowds_as_objects=true" in problems(load(root), "many_crowds")[0].action
-    assert len(load(root, crowds_as_objects=True).splits["train"][0].teachable_masks()) == 5
+    assert len(load(root, crowds_as_objects=True).splits["train"][0].target_masks()) == 5
 
 
 @pytest.mark.parametrize("stored", [(WIDTH, HEIGHT), (HEIGHT, WIDTH)])

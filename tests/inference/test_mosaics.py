@@ -25,7 +25,7 @@ def write_sheets(root, records, names, height, width):
         for place, record in enumerate(records[start : start + rows * columns]):
             y, x = place // columns * record.height, place % columns * record.width
             sheet[y : y + record.height, x : x + record.width] = read_image(record.path)[..., ::-1]
-            boxes, labels = record.teachable()
+            boxes, labels = record.targets()
             for box, label in zip(to_xywh(boxes + np.array([x, y] * 2)).tolist(), labels.tolist(), strict=True):
                 annotations.append({"id": len(annotations), "image_id": number, "category_id": label, "bbox": box})
         cv2.imwrite(str(root / f"{number}.bmp"), sheet)

@@ -74,12 +74,12 @@ class Batcher:
         if isinstance(self.split, Tiles):
             return self._read_tile(self.split, draw)
         record = self.split[draw.image]
-        return Sample(self._decode(record), *record.teachable(), _masks(record))
+        return Sample(self._decode(record), *record.targets(), _masks(record))
 
     def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
         record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
         image = self.decoded.read(record) if self.decoded else self._decode(record)
-        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.teachable()
+        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.targets()
         _, rows, pieces = tile.pieces(boxes)
         sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows], _masks(record, rows))
         return sample.move_masks(lambda patch, _: patch.cut(x1, y1, x2, y2))
@@ -97,8 +97,8 @@ class Batcher:
 
 
 def _masks(record: Record, rows: slice | NDArray[np.int64] = slice(None)) -> list[Patch] | None:
-    """Those of the teachable objects, or of some `rows` of them."""
-    rles = record.teachable_masks()
+    """Those of the is_target objects, or of some `rows` of them."""
+    rles = record.target_masks()
     return None if rles is None else [decode(rle, record.height) for rle in rles[rows]]
 
 

@@ -50,7 +50,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.workers = settings.data.workers
         split = in_tiles(split, sizes)
         self.decoded = DecodedImages(split.whole, sizes) if isinstance(split, Tiles) else None
-        drawn = np.unique(split.owners[split.teachable]) if train.skip_empty_images else None
+        drawn = np.unique(split.owners[split.is_target]) if train.skip_empty_images else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn)
         multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
         augment = Augmenter(train.augment, settings.model.has_masks)

@@ -80,10 +80,10 @@ def _choose(
             note = f"no threshold gives a {name} of {target:g}; the most is {np.floor(given.max() * 1000) / 1000:g}"
             if settings.target_precision:
                 return _keep_quiet(scores, note)
-        merit = np.where(given >= min(target, given.max()), other, -1)
+        objective = np.where(given >= min(target, given.max()), other, -1)
     else:
-        merit = right / (kept + objects)  # half of F1
-    best = np.flatnonzero(merit == merit.max())
+        objective = right / (kept + objects)  # half of F1
+    best = np.flatnonzero(objective == objective.max())
     last = cuts[best[right[best].argmax()]]  # of equals: the most objects, with the fewest detections
     lowest = float(scores[last])
     below = float(scores[last + 1]) if last + 1 < len(scores) else lowest - abs(lowest) / 5

@@ -44,7 +44,7 @@ def headline(metrics: Metrics) -> str:
     return "AP" if metrics["protocol"] == "coco" else "AP50"
 
 
-def merit(metrics: Metrics) -> float | None:
+def headline_score(metrics: Metrics) -> float | None:
     """What chooses the best checkpoint: the headline figure, averaged with that of the masks where they are scored."""
     parts = [metrics[headline(metrics)], metrics.get("segm", {}).get("AP")]
     return None if parts[0] is None else fmean(part for part in parts if part is not None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from fpn_det.evaluation.metrics.scoring import merit
+from fpn_det.evaluation.metrics.scoring import headline_score
 
 
 @dataclass
@@ -34,11 +34,11 @@ class RunState:
     def record_evaluation(self, metrics: dict[str, Any]) -> bool:
         """Returns whether these weights belong in best.pt. A tie goes to them, but does not renew the patience."""
         self.evaluated_step, self.metrics = self.step, metrics
-        score = merit(metrics)  # None where the split has no objects
+        score = headline_score(metrics)  # None where the split has no objects
         if score is None or self.best_score is None or score > self.best_score:
             self.best_score, self.evaluations_since_best = score, 0
         else:
             self.evaluations_since_best += 1
-        if not self.best_metrics or (score or 0) >= (merit(self.best_metrics) or 0):
+        if not self.best_metrics or (score or 0) >= (headline_score(self.best_metrics) or 0):
             self.best_step, self.best_metrics = self.step, metrics
         return self.best_metrics is metrics
