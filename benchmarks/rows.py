@@ -25,6 +25,8 @@ class Row:
     rounds: int = 1  # times that a turn goes over its images; a GPU's would otherwise be too short to time
     overrides: tuple[str, ...] = ()
     precisions: tuple[str, str] = ("f32", "f32")  # of our exported file and of theirs
+    # On a CPU, torchvision at its best: with channels-last, our allocator setting, and autocast to this precision.
+    tuned: str | None = None
 
     @property
     def count(self) -> int:
@@ -37,6 +39,8 @@ class Row:
             return f"{self.task} {self.model}"
         if self.task == "onnx":
             return f"{self.task}{network} ours={self.precisions[0]} theirs={self.precisions[1]}"
+        if self.tuned:
+            return f"{self.task}{network} tuned theirs={self.tuned}"
         if self.task == "folder":
             return f"{self.task}{network} images={self.images} theirs=bare"
         return f"{self.task}{network} objects={self.objects}" + (f" images={self.images}" if self.images else "")
@@ -47,6 +51,10 @@ HEADLINE = [
     Row("step", "resnet50", (800, 1216), batch=2),
     Row("predict", "resnet50", (800, 1216)),
     Row("predict", "resnet50", (800, 1216), batch=2),
+    Row("step", "resnet50", (800, 1216), tuned="float32"),
+    Row("step", "resnet50", (800, 1216), tuned="bfloat16"),
+    Row("predict", "resnet50", (800, 1216), tuned="float32"),
+    Row("predict", "resnet50", (800, 1216), tuned="bfloat16"),
     Row("step", "laptop", (320, 426), batch=2, images=10),
     Row("predict", "laptop", (320, 426), images=10),
     Row("step", "retinanet", (800, 1216)),

@@ -1,6 +1,6 @@
 """torchvision's side of each row, written as its users would, with pycocotools for the scores.
 
-It gets a fused optimiser. On a GPU it also gets channels-last and autocast, and its images travel as uint8.
+It gets a fused optimiser. On a GPU, and in the tuned rows, it also gets channels-last and autocast.
 """
 
 import pickle
@@ -24,6 +24,7 @@ import fpn_det
 from benchmarks.peer import build_peer, first_label
 from benchmarks.workload import Turn, Workload, run_python
 from fpn_det.data.load.sampler import Sampler
+from fpn_det.fast.memory import keep_freed_memory
 
 TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 
@@ -60,7 +61,6 @@ report = evaluate  # it has none to write
 def folder(work: Workload) -> Turn:
     """The one row that is not torchvision's: our own model, already loaded, on images that are already decoded."""
     from fpn_det.data.images import read_image
-    from fpn_det.fast.memory import keep_freed_memory
 
     keep_freed_memory()
     detector = fpn_det.load(work.folder / "ours.pt", work.device)
@@ -109,7 +109,17 @@ def _load(work: Workload) -> Any:
     model = build_peer(work.settings.model, work.settings.input, work.classes)
     model.load_state_dict(torch.load(work.folder / "theirs.pth", weights_only=True))
     model.eval()
-    return model if work.device == "cpu" else model.to(work.device, memory_format=torch.channels_last)
+    if work.row.tuned:
+        keep_freed_memory()
+    elif work.device == "cpu":
+        return model
+    return model.to(work.device, memory_format=torch.channels_last)
+
+
+def _autocast(work: Workload, on_gpu: torch.dtype) -> torch.autocast:
+    if work.device == "cpu":
+        return torch.autocast("cpu", torch.bfloat16, enabled=work.row.tuned == "bfloat16")
+    return torch.autocast("cuda", on_gpu)
 
 
 def _optimizer(work: Workload, model: Any) -> torch.optim.Optimizer:
@@ -165,7 +175,7 @@ def _to_input(work: Workload, image: Any) -> Any:
 def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches: Iterable[Any]) -> None:
     model.train()
     for batch in batches:
-        with torch.autocast("cuda", torch.bfloat16, enabled=work.device != "cpu"):
+        with _autocast(work, torch.bfloat16):
             losses = model(*_move(work, *batch))
         torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
@@ -174,7 +184,7 @@ def _train(work: Workload, model: Any, optimizer: torch.optim.Optimizer, batches
 
 @torch.inference_mode()
 def _detect(work: Workload, model: Any, images: Any) -> list[dict[str, Any]]:
-    with torch.autocast("cuda", torch.float16, enabled=work.device != "cpu"):
+    with _autocast(work, torch.float16):
         found = model([_to_input(work, image) for image in images])
     return [{key: value.cpu() for key, value in image.items()} for image in found]
 

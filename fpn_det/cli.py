@@ -148,7 +148,7 @@ SUMMARIES["benchmark"] = "Time this project and torchvision in one run."
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
-    atexit.register(gc.freeze)  # spares the exit a second of walking through torch's objects
+    atexit.register(_skip_last_collection)
     command = _main_parser().parse_args(argv[:1] or ["--help"]).command
     try:
         return _run(command, argv[1:])
@@ -160,6 +160,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _skip_last_collection() -> None:
+    """Spare the exit a second of walking through torch's objects. Triton would report its own as leaked."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _run(name: str, argv: list[str]) -> int:

@@ -29,6 +29,21 @@ def test_both_sides_find_the_same_objects(model, tmp_path):
         assert found.masks.shape == expected["masks"][:, 0].shape
 
 
+@pytest.mark.parametrize(("tuned", "dtype"), [(None, torch.float32), ("bfloat16", torch.bfloat16)])
+def test_the_tuned_peer_gets_autocast_channels_last_and_the_allocator(tuned, dtype, tmp_path, monkeypatch):
+    work, seen, kept = race.prepare(replace(TINY, task="step", tuned=tuned), tmp_path, "cpu"), set(), []
+    monkeypatch.setattr(theirs, "keep_freed_memory", lambda: kept.append(True))
+
+    def note(layer, _, maps):
+        if isinstance(layer, torch.nn.Conv2d) and layer.kernel_size == (7, 7):
+            seen.add((maps.dtype, maps.is_contiguous(memory_format=torch.channels_last)))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        theirs.step(work)()
+    assert seen == {(dtype, bool(tuned))}
+    assert bool(kept) == bool(tuned)
+
+
 def test_both_sides_learn_from_as_many_masks(tmp_path, monkeypatch):
     work, counts = race.prepare(replace(TINY, task="step", model="mask_laptop"), tmp_path, "cpu"), []
     for side, module, loss in (ours, mask_rcnn, "mask_loss"), (theirs, roi_heads, "maskrcnn_loss"):

@@ -15,7 +15,7 @@ from fpn_det.fast.cpu.jit import Kernel
 from fpn_det.fast.cpu.ops import convolve, winograd
 from fpn_det.fast.cpu.ops.convolution import Direct, Pointwise, prepare
 from fpn_det.fast.cpu.ops.convolve import Convolve
-from fpn_det.fast.cpu.ops.epilogue import Ending
+from fpn_det.fast.cpu.ops.epilogue import Epilogue
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.winograd import Winograd
 from fpn_det.fast.modules.layers import product
@@ -63,7 +63,7 @@ def test_matmul(seed, dtype, batch, lengths, flags):
     scale, bias = torch.randn(2, n, dtype=dtype)
     expected = left @ right * scale + bias * with_bias + addend * with_addend
     left, right = left.mT.contiguous().mT if left_turned else left, right.mT.contiguous().mT if right_turned else right
-    result = matmul(left, right, Ending(scale, bias if with_bias else None, addend if with_addend else None, relu))
+    result = matmul(left, right, Epilogue(scale, bias if with_bias else None, addend if with_addend else None, relu))
     assert_same([result], [expected.relu() if relu else expected])
 
 

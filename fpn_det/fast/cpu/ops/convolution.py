@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpn_det.fast.cpu.ops.epilogue import Ending
+from fpn_det.fast.cpu.ops.epilogue import Epilogue
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.tiles import INPUT, TILE_SIDES, list_tiles, to_pixels, to_points
 from fpn_det.fast.cpu.ops.winograd import Winograd
@@ -33,8 +33,8 @@ class Pointwise:
     def prepare(self, weight: Tensor) -> Tensor:
         return rows(weight)
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
-        matmul(rows(self._read(x)), filters.T, ending, rows(y))
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
+        matmul(rows(self._read(x)), filters.T, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
@@ -60,8 +60,8 @@ class Direct:
     def prepare(self, weight: Tensor) -> Tensor:
         return weight.flatten(1)
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
-        matmul(self._patches(x).flatten(1), filters.T, ending, rows(y))
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
+        matmul(self._patches(x).flatten(1), filters.T, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
@@ -69,7 +69,7 @@ class Direct:
         if dx is not None:
             dpatches = matmul(rows(dy), filters).view(-1, 9, dx.shape[3])
             centres = list_tiles(*dx.shape[:3], self.stride)
-            to_pixels(1, INPUT, dpatches.transpose(0, 1), centres, dx.zero_(), Ending(addend=dx))
+            to_pixels(1, INPUT, dpatches.transpose(0, 1), centres, dx.zero_(), Epilogue(addend=dx))
 
     def _patches(self, x: Tensor) -> Tensor:
         """-> [outputs, 9, C]"""

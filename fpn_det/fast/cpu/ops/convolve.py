@@ -1,4 +1,4 @@
-"""A convolution with its ending as one node of autograd, and what that keeps for the backward pass.
+"""A convolution with its epilogue as one node of autograd, and what that keeps for the backward pass.
 
 Half of a ResNet's activations are the wide outputs of narrow 1x1 convolutions. Where such an output is large, no node
 keeps it: those that need it keep its maker, the node that can compute it again.
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.ops.convolution import Algorithm, Pointwise, prepare
-from fpn_det.fast.cpu.ops.epilogue import Ending, pass_back
+from fpn_det.fast.cpu.ops.epilogue import Epilogue, pass_back
 from fpn_det.fast.cpu.pool import empty_planes, has_room
 from fpn_det.fast.layout import pixels, rows
 
@@ -39,7 +39,7 @@ class Convolve(torch.autograd.Function):
         algorithm: Algorithm,
         filters: Tensor,
     ) -> Tensor:
-        y = _compute(algorithm, x, filters, Ending(scale, bias, addend, relu))
+        y = _compute(algorithm, x, filters, Epilogue(scale, bias, addend, relu))
         ctx.algorithm, ctx.relu, ctx.shape = algorithm, relu, x.shape
         ctx.doubles = addend is not None and addend.shape != y.shape
         ctx.filters = filters if has_room() else None
@@ -86,14 +86,14 @@ def keep(x: Tensor) -> Tensor:
     return x
 
 
-def _compute(algorithm: Algorithm, x: Tensor, filters: Tensor, ending: Ending) -> Tensor:
+def _compute(algorithm: Algorithm, x: Tensor, filters: Tensor, epilogue: Epilogue) -> Tensor:
     y = empty_planes(x, x.shape[0], filters.shape[-2], *(-(-side // algorithm.stride) for side in x.shape[2:]))
-    out, addend = pixels(y), None if ending.addend is None else pixels(ending.addend)
+    out, addend = pixels(y), None if epilogue.addend is None else pixels(epilogue.addend)
     if addend is not None and addend.shape != out.shape:
         count, height, width, channels = addend.shape
         out.view(count, height, 2, width, 2, channels).copy_(addend[:, :, None, :, None])
         addend = out
-    algorithm.forward(pixels(x), filters, out, ending._replace(addend=addend))
+    algorithm.forward(pixels(x), filters, out, epilogue._replace(addend=addend))
     return y
 
 
@@ -128,6 +128,6 @@ def _output(maker: Any) -> Tensor:
     if maker.output is None:
         x, weight, scale, bias, addend = maker.saved_tensors
         x, addend = map(_recall, (x, addend), maker.makers)
-        ending = Ending(scale, bias, addend, maker.relu)
-        maker.output = _compute(maker.algorithm, x, prepare(maker.algorithm, weight), ending)
+        epilogue = Epilogue(scale, bias, addend, maker.relu)
+        maker.output = _compute(maker.algorithm, x, prepare(maker.algorithm, weight), epilogue)
     return maker.output

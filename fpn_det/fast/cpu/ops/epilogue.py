@@ -12,10 +12,10 @@ from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Value, unrolled
 
 TASK_ROWS = 64
 
-Parts = tuple[Array, Array, Array, Value]  # an `Ending` in vector code
+EpilogueParts = tuple[Array, Array, Array, Value]  # an `Epilogue` in vector code
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """relu(scale * result + bias + addend), with one scale and one bias for each place on the last axis."""
 
     scale: Tensor | None = None
@@ -39,13 +39,13 @@ def constant(value: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.full(shape[-1:], value, dtype=dtype, device="cpu").expand(shape)
 
 
-def finish(result: Value, ending: Parts, place: tuple[Value, ...]) -> Value:
-    scale, bias, addend, relu = ending
+def finish(result: Value, epilogue: EpilogueParts, place: tuple[Value, ...]) -> Value:
+    scale, bias, addend, relu = epilogue
     return (result * scale[place[-1:]] + bias[place[-1:]] + addend[place]).rectified(relu)
 
 
 def pass_back(dy: Tensor, y: Tensor | None, scale: Tensor | None, dsum: Tensor | None) -> Tensor:
-    """The gradient of an ending's result, from that of its [rows, C] output. `y` is that output, if it was rectified.
+    """The gradient of an epilogue's result, from that of its [rows, C] output. `y` is that output, if it was rectified.
 
     `dsum`, if given, receives the gradient of the addend.
     """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
-from fpn_det.fast.cpu.ops.epilogue import Ending, Parts, constant, finish
+from fpn_det.fast.cpu.ops.epilogue import Epilogue, EpilogueParts, constant, finish
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Register, Value, unrolled
 from fpn_det.fast.layout import MULTIPLE
@@ -23,8 +23,8 @@ BAND = 48  # rows of a transposed left operand that are turned at once; ROWS and
 PART_ROWS = 480  # enough rows to repay packing a block for them
 
 
-def matmul(left: Tensor, right: Tensor, ending: Ending | None = None, out: Tensor | None = None) -> Tensor:
-    """[M, K] @ [K, N], or batches of them, and then the ending, whose addend may be `out`.
+def matmul(left: Tensor, right: Tensor, epilogue: Epilogue | None = None, out: Tensor | None = None) -> Tensor:
+    """[M, K] @ [K, N], or batches of them, and then the epilogue, whose addend may be `out`.
 
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
     """
@@ -45,7 +45,7 @@ def matmul(left: Tensor, right: Tensor, ending: Ending | None = None, out: Tenso
     # The band is padded, or its rows would share sets of the cache.
     space = scratch(dtype, threads * WIDTH // panel, DEPTH, panel), scratch(dtype, threads, BAND, DEPTH + MULTIPLE)
     zeros = constant(0, shape[-1:], dtype)
-    _multiply(blocks * parts, a, b, c, *(ending or Ending()).filled(c), zeros, *space, a_turned, b_turned, parts)
+    _multiply(blocks * parts, a, b, c, *(epilogue or Epilogue()).filled(c), zeros, *space, a_turned, b_turned, parts)
     return out
 
 
@@ -93,7 +93,7 @@ def _multiply(
                 for n in range(0, width, lanes):
                     _copy(b, (batch, near + k, left + n), packed, (mine + n // panel, k, n % panel))
         # The first block adds the bias and the addend, later ones what is there, and the last applies ReLU.
-        ending = scale, zeros if near else bias, out if near else addend, relu and near + deep == depth
+        epilogue = scale, zeros if near else bias, out if near else addend, relu and near + deep == depth
         for band in range(top, bottom, BAND):
             end = min(band + BAND, bottom)
             if a_turned:
@@ -103,7 +103,7 @@ def _multiply(
             for m in range(band, end, ROWS):
                 source, start = (turned, (thread, m - band, 0)) if a_turned else (a, (batch, m, near))
                 for n in range(0, width, panel):
-                    _tile(source, start, packed, mine + n // panel, deep, out, (batch, m, left + n), end, ending)
+                    _tile(source, start, packed, mine + n // panel, deep, out, (batch, m, left + n), end, epilogue)
 
 
 @unrolled
@@ -137,10 +137,10 @@ def _tile(
     out: Array,
     place: Place,
     end: Value,
-    ending: Parts,
+    epilogue: EpilogueParts,
 ) -> None:
     """ROWS rows of `a` times one packed panel. What lies outside `out`, or from row `end` on, is not stored."""
-    (slot, row, near), (batch, m, n), (_, _, addend, _) = start, place, ending
+    (slot, row, near), (batch, m, n), (_, _, addend, _) = start, place, epilogue
     rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
     columns = range(0, VECTORS * out.lanes, out.lanes)
     sums = {(i, j): Register(out) for i in range(ROWS) for j in columns}
@@ -155,4 +155,4 @@ def _tile(
             total.set(total.get() + left[i] * right[j])
     for (i, j), total in sums.items():
         with ((m + i).is_index_of(end) & (n + j).is_index_of(out.shape[2])).when():
-            out[batch, m + i, n + j] = finish(total.get(), ending, (batch, m + i, n + j))
+            out[batch, m + i, n + j] = finish(total.get(), epilogue, (batch, m + i, n + j))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
-from fpn_det.fast.cpu.ops.epilogue import Ending, Parts, finish
+from fpn_det.fast.cpu.ops.epilogue import Epilogue, EpilogueParts, finish
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Register, Value, channels_per_thread, unrolled
 from fpn_det.fast.layout import MULTIPLE
@@ -48,13 +48,17 @@ def to_points(side: int, kind: int, image: Tensor, tiles: Tensor, points: Tensor
     return points
 
 
-def to_pixels(side: int, kind: int, points: Tensor, tiles: Tensor, image: Tensor, ending: Ending | None = None) -> None:
-    """The transpose of `to_points`, followed by the ending, into the tiles of `image`."""
+def to_pixels(
+    side: int, kind: int, points: Tensor, tiles: Tensor, image: Tensor, epilogue: Epilogue | None = None
+) -> None:
+    """The transpose of `to_points`, followed by the epilogue, into the tiles of `image`."""
     count, channels = points.shape[1:]
     # Input tiles overlap.
     group, span = (count, channels_per_thread(channels)) if kind == INPUT else (TASK_TILES, channels)
     tasks, transform = -(-count // group) * -(-channels // span), TRANSFORMS.index((side, kind))
-    _scatter(tasks, points, tiles, image, *(ending or Ending()).filled(image), _halves(points), transform, group, span)
+    _scatter(
+        tasks, points, tiles, image, *(epilogue or Epilogue()).filled(image), _halves(points), transform, group, span
+    )
 
 
 def _halves(points: Tensor) -> Tensor:
@@ -139,9 +143,9 @@ def _tile_to_points(transform: Value, work: Work, image: Array, tile: Place, poi
 
 @unrolled
 def _points_to_tile(
-    transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value, ending: Parts
+    transform: Value, work: Work, image: Array, tile: Place, points: Array, t: Value, epilogue: EpilogueParts
 ) -> None:
-    _, _, addend, _ = ending
+    _, _, addend, _ = epilogue
 
     def version(side: int, kind: int) -> None:
         def read(i: Value, j: int, c: Value) -> Value:
@@ -151,7 +155,7 @@ def _points_to_tile(
         def write(i: int, j: Value, c: Value, value: Value) -> None:
             (b, y, x), inside = _locate(image, tile, kind, i, j)
             with inside.when():
-                image[b, y, x, c] = finish(value, ending, (b, y, x, c))
+                image[b, y, x, c] = finish(value, epilogue, (b, y, x, c))
             image.prefetch(b, y, x + side, c)
             addend.prefetch(b, y, x + side, c)
 

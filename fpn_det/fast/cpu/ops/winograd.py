@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fpn_det.fast.cpu.ops.epilogue import Ending
+from fpn_det.fast.cpu.ops.epilogue import Epilogue
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.tiles import FILTER, INPUT, OUTPUT, list_tiles, nonzero_tiles, to_pixels, to_points
 
@@ -33,19 +33,19 @@ class Winograd:
         """-> [points, out, in]"""
         return to_points(self.side, FILTER, weight, list_tiles(weight.shape[0], 1, 1, 1))
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, ending: Ending) -> None:
+    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
         for tiles in self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:])):
             products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
-            to_pixels(self.side, OUTPUT, products, tiles, y, ending)
+            to_pixels(self.side, OUTPUT, products, tiles, y, epilogue)
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         dfilters, inputs = None, (x if dx is None else dx.zero_()).shape[3]
         for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
-                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Ending(addend=dx))
+                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Epilogue(addend=dx))
             if dweight is not None:
-                so_far = Ending(addend=dfilters)
+                so_far = Epilogue(addend=dfilters)
                 dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), so_far, dfilters)
         if dweight is not None and dfilters is not None:
             to_pixels(self.side, FILTER, dfilters, list_tiles(dweight.shape[0], 1, 1, 1), dweight)
