@@ -9,6 +9,7 @@ from annotated_types import Gt, Lt
 from fpn_det.schema.section import Natural, Section
 
 SPLITS = ("train", "val", "test")  # the sections of `data` that take explicit paths
+FormatName = Literal["coco", "voc", "yolo"]  # each is a module of data/formats
 
 
 @dataclass
@@ -23,7 +24,7 @@ class SplitSettings(Section):
 class DataSettings(Section):
     root: str | None = None
     """The data set's folder. Its format, splits and classes are found from there."""
-    format: Literal["coco", "voc", "yolo"] | None = None
+    format: FormatName | None = None
     """Which annotations to read, where the folder holds more than one kind."""
     yolo_rows: Literal["boxes", "angles", "radians", "poses", "polygons"] | None = None
     """How YOLO rows of more than five numbers are read, where the data leaves that open."""

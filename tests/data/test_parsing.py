@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fpn_det.data.read import folders, parsing
+from fpn_det.data.read import parsing, tree
 from fpn_det.errors import UserError
 from tests.data.exports import (
     BOTH,
@@ -113,7 +113,7 @@ def test_files_past_the_limits_are_refused(tmp_path, format, file, content, mess
 
 
 def test_folders_nested_past_the_limit_are_refused(tmp_path):
-    write_yolo(tmp_path).joinpath(*"x" * (folders.MAX_DEPTH + 1)).mkdir(parents=True)
+    write_yolo(tmp_path).joinpath(*"x" * (tree.MAX_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(UserError, match="32 levels"):
         load(tmp_path)
 

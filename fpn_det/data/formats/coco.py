@@ -1,325 +1,88 @@
-"""COCO: one JSON file for each split."""
+"""COCO: one JSON file for each split. This finds the files, and `coco_json` reads one."""
 
-import os
 import re
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import defaultdict
 from functools import partial
-from itertools import chain, repeat
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, Generic, TypeVar
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
-
-from fpn_det.data.read.draft import Category, Draft, Entry, Reader, clean_name, enclose_rotated, make_objects
-from fpn_det.data.read.folders import Tree
-from fpn_det.data.read.image_paths import Finder
-from fpn_det.data.read.parsing import MB, Unreadable, peek, read_json, to_flag, to_number, to_side
+from fpn_det.data.formats import coco_json
+from fpn_det.data.read.draft import Draft, Reader
+from fpn_det.data.read.format import Format, Source
+from fpn_det.data.read.parsing import GLIMPSE, peek
+from fpn_det.data.read.split_names import named_split
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
-from fpn_det.masks.segmentation import enclosing_box
-from fpn_det.records import Id
 
-Key = int | float | str | None
-Number = float | str | None
-
-GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
-MAX_NAME, MAX_ID = 4096, 255  # characters; a split holds each in a column as wide as the longest
-_OTHER_TASKS = re.compile(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w')
-_NO_BOX = (None, (), (0, 0, 0, 0))
+_RECORDS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"image_id"')
+_LISTS = re.compile(rb'"(images|categories)"')
 _LABELS = re.compile(rb'"bbox"|"segmentation"')
+_OTHER_TASKS = re.compile(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w')
 
 
-class _Image(msgspec.Struct, gc=False):
-    id: Key = None
-    file_name: str | None = None
-    coco_url: str | None = None
-    path: Any = None  # where the image was: `predict` and COCO Annotator write it
-    height: Number = None
-    width: Number = None
-    neg_category_ids: tuple[Key, ...] | None = None  # LVIS: looked for, and absent
-    not_exhaustive_category_ids: tuple[Key, ...] | None = None  # LVIS: present, and not all labelled
-
-
-class _Attributes(msgspec.Struct, gc=False):
-    rotation: Any = None
-
-
-class _Annotation(msgspec.Struct, gc=False):
-    id: Key = None
-    image_id: Key = None
-    category_id: Key = None
-    bbox: tuple[Number, ...] | dict[str, Any] | Number = None
-    area: Number = None
-    iscrowd: int | Number | bool = None
-    attributes: _Attributes | list[Any] | str | None = None
-
-
-class _Segmented(_Annotation, gc=False):
-    segmentation: msgspec.Raw = msgspec.Raw()
-
-
-class _Category(msgspec.Struct):
-    id: Key = None
-    name: str | int | None = None
-    supercategory: Any = None
-
-
-_Row = TypeVar("_Row", bound=_Annotation)
-
-
-class _File(msgspec.Struct, Generic[_Row]):
-    images: list[_Image]
-    annotations: list[_Row]
-    categories: list[_Category]
-
-
-def find_files(tree: Tree) -> list[str]:
+def find_files(source: Source) -> list[str]:
     """The JSON files that look like COCO, or that belong to a split and are cut short."""
-    return [
-        file
-        for file in tree.files(".json")
-        if not (glimpse := peek(file, GLIMPSE)).startswith(b"[")  # results, not annotations
-        and (
-            re.search(rb'"(images|annotations)"\s*:\s*\[|"image_id"', glimpse)
-            or (not glimpse.rstrip().endswith(b"}") and tree.split_of(file))
-        )
-    ]
+
+    def is_coco(file: str) -> bool:
+        glimpse = peek(file, GLIMPSE)
+        if glimpse.startswith(b"["):  # results, not annotations
+            return False
+        cut_short = not glimpse.rstrip().endswith(b"}")
+        return bool(_RECORDS.search(glimpse) or (cut_short and source.tree.split_of(file)))
+
+    return list(filter(is_coco, source.tree.files(".json")))
 
 
-def discover(
-    tree: Tree, candidates: Sequence[str], images: Callable[[], Finder] | None, masks: bool, findings: Findings
-) -> dict[str, Reader]:
-    glimpses = {file: peek(file, GLIMPSE) for file in candidates}
+def is_json(file: Path) -> bool:
+    return file.suffix.lower() == ".json" or peek(str(file), 64).startswith(b"{")
+
+
+def find_splits(source: Source, candidates: list[str]) -> dict[str, Reader]:
     files = defaultdict(list)
-    for file in glimpses:
-        files[tree.split_of(file)].append(file)
+    for file in candidates:
+        files[source.tree.split_of(file)].append(file)
     unnamed = files.pop(None, [])
     if "train" in files or "trainval" in files:
-        for file in (file for file in unnamed if _LABELS.search(glimpses[file])):
+        for file in filter(_has_labels, unnamed):
             files[Path(file).stem].append(file)
             action = "Read only if data.split gives its name, without `.json`."
-            findings.add("note", "unused_annotations", file, "its name says no split", action)
+            source.request.findings.add("note", "unused_annotations", file, "its name says no split", action)
     elif unnamed:
         files["train"] = unnamed
-    if not any(_LABELS.search(glimpses[file]) for file in files.get("test", [])):
+    if not any(map(_has_labels, files.get("test", []))):
         files.pop("test", None)  # test sets are often published without their labels
-
-    def read_split(split: str, findings: Findings) -> Draft:
-        rivals = files[split]
-        rivals = [file for file in rivals if re.search(rb'"(images|categories)"', glimpses[file])] or rivals
-        rivals = [file for file in rivals if _LABELS.search(glimpses[file])] or rivals
-        rivals = [file for file in rivals if not _is_another_task(file, glimpses[file])] or rivals
-        if len(rivals) > 1:
-            raise UserError(
-                f"The {split} split could be {' or '.join(rivals[:10])}. Choose with data.{split}.annotations=FILE."
-            )
-        return read(rivals[0], images, tree.split_of(rivals[0]), masks, findings)
-
-    return {split: partial(read_split, split) for split in files if split}
+    return {split: partial(_read_split, source, files[split], split) for split in files if split}
 
 
-def _is_another_task(file: str, glimpse: bytes) -> bool:
-    return Path(file).name.startswith("stuff") or _OTHER_TASKS.search(glimpse) is not None
+def open_split(source: Source, files: list[str], file: Path, split: str) -> Reader:
+    return partial(_read, source, str(file), named_split(file.stem) or named_split(file.parent.name))
 
 
-def read(file: str, images: Callable[[], Finder] | None, split: str | None, masks: bool, findings: Findings) -> Draft:
-    content: _File[Any] = read_json(file, _File[_Segmented] if masks else _File[_Annotation])
-    if any(map(_NO_BOX.__contains__, map(attrgetter("bbox"), content.annotations))):
-        content = content if masks else read_json(file, _File[_Segmented])
-        _box_the_masks(content.annotations, file, findings)
-    entries = []
-    for image in content.images:
-        name = (image.file_name or image.coco_url or f"image {image.id}").strip()
-        if len(name) > MAX_NAME or len(str(image.id)) > MAX_ID:
-            limits = f"{MAX_NAME:,} characters for a file_name or {MAX_ID} for an id"
-            raise Unreadable(file, f"image {name[:40]} is past the limit of {limits}")
-        entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
-    categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
-    draft = _read_objects(file, content.annotations, entries, categories, masks, findings)
-    _mark_exhaustive(draft, content.images, findings)
-    homes = [image.path for image in content.images]
-    del content  # what is built from here on can reuse its memory
-    if images:
-        _locate(entries, homes, file, images(), split, findings)
-    return draft
+def _read_split(source: Source, files: list[str], split: str, findings: Findings) -> Draft:
+    for is_better in (_has_lists, _has_labels, _is_for_detection):
+        if len(files) > 1:
+            files = list(filter(is_better, files)) or files
+    if len(files) > 1:
+        raise UserError(
+            f"The {split} split could be {' or '.join(files[:10])}. Choose with data.{split}.annotations=FILE."
+        )
+    return _read(source, files[0], source.tree.split_of(files[0]), findings)
 
 
-def _mark_exhaustive(draft: Draft, images: list[_Image], findings: Findings) -> None:
-    """In LVIS, only some categories were looked for in each image."""
-    if all(image.neg_category_ids is None and not image.not_exhaustive_category_ids for image in images):
-        return
-    ids = [str(category.id) for category in draft.categories]
-    present = defaultdict(set)
-    for owner, label in zip(draft.owners.tolist(), draft.objects.labels.tolist(), strict=True):
-        present[owner].add(ids[label])
-
-    def as_text(keys: tuple[Key, ...] | None) -> set[str]:
-        return {sys.intern(str(own_id(key))) for key in keys or ()}
-
-    for owner, (entry, image) in enumerate(zip(draft.entries, images, strict=True)):
-        looked_for = set(ids) if image.neg_category_ids is None else present[owner] | as_text(image.neg_category_ids)
-        entry.exhaustive = tuple(looked_for - as_text(image.not_exhaustive_category_ids))
-    what = "its images list the categories that were looked for, as in LVIS"
-    action = "In scoring, a detection is a false alarm only where its class is fully labelled."
-    findings.add("note", "federated_labels", draft.source, what, action)
+def _read(source: Source, file: str, split: str | None, findings: Findings) -> Draft:
+    request = source.request
+    return coco_json.read(file, source if request.need_images else None, split, request.masks, findings)
 
 
-def _box_the_masks(rows: list[_Segmented], file: str, findings: Findings) -> None:
-    boxed = 0
-    for row in rows:
-        with suppress(ValueError):  # it is then named, as a record without a box
-            if row.bbox in _NO_BOX and (box := enclosing_box(row.segmentation)):
-                row.bbox, boxed = box, boxed + 1
-    if boxed:
-        what = f"{boxed:,} annotations have a segmentation but no bbox"
-        findings.add("note", "box_from_mask", file, what, "The box around the mask is used.")
+def _has_lists(file: str) -> bool:
+    return bool(_LISTS.search(peek(file, GLIMPSE)))
 
 
-def _read_objects(
-    file: str,
-    rows: list[_Annotation],
-    entries: list[Entry],
-    categories: list[Category],
-    masks: bool,
-    findings: Findings,
-) -> Draft:
-    """Work in columns, so that no Python code runs for a sound annotation."""
-
-    def column(name: str) -> list[Any]:
-        return list(map(attrgetter(name), rows))
-
-    faults: dict[int, str] = {}
-    corners = chain.from_iterable(box if type(box) is tuple and len(box) == 4 else [None] * 4 for box in column("bbox"))
-    boxes, areas = _numbers(list(corners), 4, faults), _numbers(column("area"), 1, faults)[:, 0]
-    with np.errstate(all="ignore"):
-        areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
-        boxes[:, 2:] += boxes[:, :2]
-    crowd = _each(to_flag, column("iscrowd"), 1, faults) > 0
-    owners = _look_up(column("image_id"), [(e.id, e.name) for e in entries], "image", file, findings)
-    labels = _look_up(column("category_id"), [(c.id, c.name) for c in categories], "category", file, findings)
-    marks = _marks(column("id"), file, findings)
-    draft = Draft(file, entries, categories, make_objects(boxes, labels, areas, crowd), owners, marks, "annotation")
-    if masks:
-        draft.segmentations = np.fromiter(column("segmentation"), object, len(rows))
-
-    def no_category(row: int) -> str:
-        category = rows[row].category_id
-        return "it has no category_id" if category is None else f"its category_id {category!r} is not listed"
-
-    for row in np.flatnonzero(owners < 0).tolist():
-        what = f"its image_id {rows[row].image_id!r} is not among the images"
-        findings.add("warning", "unknown_image", file, what, "Left out.", f"annotation {marks[row]}")
-    listed, faulty = owners >= 0, np.isin(np.arange(len(rows)), list(faults))
-    draft.report(findings, listed & faulty, "error", "bad_record", faults.__getitem__, Unreadable.cure)
-    cure = "Give it the id of one of the file's `categories`."
-    draft.report(findings, listed & (labels < 0), "error", "unknown_category", no_category, cure)
-    if any(attributes := column("attributes")):
-        turns = _each(to_number, [_text(getattr(item, "rotation", None)) for item in attributes], 1, {})
-        enclose_rotated(draft, np.where(listed, turns, 0), findings)
-    draft.drop_objects(~listed, "on images that are not listed")
-    draft.drop_objects((faulty | (labels < 0))[listed], "in records that cannot be read")
-    return draft
+def _has_labels(file: str) -> bool:
+    return bool(_LABELS.search(peek(file, GLIMPSE)))
 
 
-def _marks(ids: list[Key], file: str, findings: Findings) -> NDArray[Any]:
-    """Annotation ids serve only to name a record, so it does no harm if they repeat or are absent."""
-    if len(set(ids)) < len(ids):
-        for id, count in Counter(ids).items():
-            if count > 1 and id is not None:
-                what = f"{count} annotations have this id"
-                findings.add("note", "repeated_annotation_id", file, what, "All are kept.", f"annotation {id}")
-    if set(map(type, ids)) == {int}:
-        return np.array(ids)
-    return np.array([f"#{row + 1}" if id is None else id for row, id in enumerate(ids)], object)
+def _is_for_detection(file: str) -> bool:
+    return not (Path(file).name.startswith("stuff") or _OTHER_TASKS.search(peek(file, GLIMPSE)))
 
 
-def _text(value: object) -> str:
-    return clean_name(str(value)) if isinstance(value, str | int | float) else ""
-
-
-def own_id(key: Key) -> Id:
-    if isinstance(key, float):
-        return int(key) if key.is_integer() else str(key)
-    return "" if key is None else key
-
-
-def _look_up(
-    keys: Sequence[Key], items: Sequence[tuple[Id | None, str]], noun: str, file: str, findings: Findings
-) -> NDArray[np.int64]:
-    """The position of each key among the items' ids, or -1. The spellings 1 and "1" are one id."""
-    index: dict[Key, int] = {}
-    for position, (key, name) in enumerate(items):
-        if key == "":
-            findings.add("error", "bad_record", file, "it has no id", Unreadable.cure, f"{noun} {name}")
-        elif (first := index.setdefault(str(key), position)) != position:
-            what = f"{items[first][1]} and {name} share this id"
-            findings.add("error", f"repeated_{noun}_id", file, what, "Give each its own id.", f"{noun} {key}")
-        elif isinstance(key, int) or re.fullmatch(r"-?\d{1,30}", str(key)):
-            index.setdefault(int(key or 0), position)
-    rows: NDArray[np.int64] | slice = slice(None)
-    if set(map(type, keys)) == {int}:  # sorting beats a million scattered visits to a large dict
-        distinct, rows = np.unique(np.array(keys), return_inverse=True)
-        keys = distinct.tolist()
-    return np.fromiter(map(index.get, keys, repeat(-1)), np.int64, len(keys))[rows]
-
-
-def _numbers(values: Sequence[Number], width: int, faults: dict[int, str]) -> NDArray[np.float64]:
-    try:
-        return np.fromiter(values, np.float64, len(values)).reshape(-1, width)
-    except ValueError:
-        return _each(to_number, values, width, faults).reshape(-1, width)
-
-
-def _each(
-    convert: Callable[[Number], float], values: Sequence[Number], width: int, faults: dict[int, str]
-) -> NDArray[np.float64]:
-    """Convert each distinct value once, and note the rows, of `width` values, in which one fails."""
-    converted, failed = {}, {}
-    for value in set(values):
-        try:
-            converted[value] = convert(value)
-        except ValueError as error:
-            converted[value], failed[value] = np.nan, str(error)
-    if failed:
-        faults |= {index // width: failed[value] for index, value in enumerate(values) if value in failed}
-    return np.fromiter(map(converted.__getitem__, values), np.float64, len(values))
-
-
-def _locate(
-    entries: list[Entry], homes: list[Any], file: str, images: Finder, split: str | None, findings: Findings
-) -> None:
-    origin = str(Path(file).parent)
-    users: dict[str, Entry] = {}
-    matches = images.find([entry.name for entry in entries], origin, split)
-    for entry, home, match in zip(entries, homes, matches, strict=True):
-        # Beside x.jpg, x.png may be its mask.
-        _, dot, suffix = entry.name.lower().rpartition(".")
-        files = [path for path in match.files if not dot or path.lower().endswith(suffix)]
-        if len(files) != 1:  # outside the root, or with a suffix that the listing does not know
-            written = (
-                Path(folder, entry.name.replace("\\", "/")) for folder in (*match.tried, origin, images.tree.top)
-            )
-            files = [os.path.normpath(path) for path in written if os.path.isfile(path)]  # noqa: PTH113
-        if not files and isinstance(home, str) and os.path.isfile(home):  # noqa: PTH113
-            files = [os.path.abspath(home)]  # noqa: PTH100
-        entry.path, entry.tried = files[0] if files else None, match.tried
-        first = users.setdefault(entry.path, entry) if entry.path else entry
-        if first.name != entry.name:
-            what = f"{first.name} and {entry.name} both lead to {entry.path}"
-            action = "Correct the file_name, or restore the other image."
-            findings.add("error", "shared_image_file", file, what, action, f"image {entry.id}")
-        elif first is not entry:
-            what = f"image {first.id} is also {entry.name}"
-            action = "Kept as two images, each with only its own boxes. Remove one record, or join them."
-            findings.add("warning", "repeated_image", file, what, action, f"image {entry.id}")
-    lent = {images.split_of(path) for path in users} - {split, "trainval", None}
-    if split in ("val", "test") and lent:
-        what = f"its images were found in a folder of the {min(map(str, lent))} split"
-        action = f"They are used. If they are other pictures of the same names, give data.{split}.images=FOLDER."
-        findings.add("warning", "images_of_another_split", file, what, action)
+FORMAT = Format("COCO", find_files, find_splits, open_split, holds_split=is_json, has_class_ids=True)

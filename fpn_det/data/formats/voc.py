@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpn_det.data.formats.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
+from fpn_det.data.formats.shared.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
 from fpn_det.data.read.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
-from fpn_det.data.read.folders import Tree
-from fpn_det.data.read.image_paths import Finder
+from fpn_det.data.read.format import Format, Source
 from fpn_det.data.read.parsing import (
     MAX_NAMES_BYTES,
     Element,
@@ -24,6 +23,7 @@ from fpn_det.data.read.parsing import (
     to_number,
     to_side,
 )
+from fpn_det.data.read.tree import Tree
 from fpn_det.data.verify.problems import Findings
 from fpn_det.progress import track
 
@@ -37,10 +37,13 @@ class _Box(NamedTuple):
     angle: float = 0  # of a `robndbox`
 
 
-def find_files(tree: Tree, images: Finder) -> list[str]:
+def find_files(source: Source) -> list[str]:
     """If any XML file looks like VOC, so does each that is named after an image: a damaged one must be named."""
-    files = tree.files(".xml")
-    return [f for f in files if images.has(f) or _looks_like_voc(f)] if any(map(_looks_like_voc, files)) else []
+    files = source.tree.files(".xml")
+    if not any(map(_looks_like_voc, files)):
+        return []
+    images = source.images
+    return [file for file in files if images.has(file) or _looks_like_voc(file)]
 
 
 def _looks_like_voc(file: str) -> bool:
@@ -54,11 +57,14 @@ def _name_within(file: str) -> str:
         return ""
 
 
-def pair_up(tree: Tree, files: Sequence[str], images: Finder) -> Pairs:
-    return Pairs(tree, files, images, _name_within)
+def open_split(source: Source, files: list[str], path: Path, split: str) -> Reader:
+    pairs = Pairs(source.tree, files, source.images, _name_within)
+    return partial(_read, source, pairs.given_as(path, split))
 
 
-def discover(pairs: Pairs, findings: Findings) -> dict[str, Reader]:
+def find_splits(source: Source, files: list[str]) -> dict[str, Reader]:
+    findings = source.request.findings
+    pairs = Pairs(source.tree, files, source.images, _name_within)
     lists = pairs.by_split_list(findings)
     # A year's archives may have been unpacked into folders of their own.
     of_2007, of_2012 = (
@@ -71,7 +77,7 @@ def discover(pairs: Pairs, findings: Findings) -> dict[str, Reader]:
         train = [pair for split in ("trainval", "train", "val") for pair in declared.get(split, [])]
         declared = {"train": unique(train), "test": of_2007["test"]}
     splits = assign_splits(pairs, declared, findings)
-    readers: dict[str, Reader] = {split: partial(read, members, pairs.tree) for split, members in splits.items()}
+    readers: dict[str, Reader] = {split: partial(_read, source, members) for split, members in splits.items()}
     if benchmark:
         readers["val"] = readers["test"]
         action = "Training uses both years' trainval, and `val` is the 2007 test split, as in the published results."
@@ -79,7 +85,8 @@ def discover(pairs: Pairs, findings: Findings) -> dict[str, Reader]:
     return readers
 
 
-def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
+def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
+    tree = source.tree
     for pair in pairs:
         if pair.image and not pair.label:
             # Labelling tools write no file for an image that nobody has looked at yet.
@@ -97,7 +104,8 @@ def read(pairs: Sequence[Pair], tree: Tree, findings: Findings) -> Draft:
         except Unreadable as error:
             findings.add("error", "unreadable_file", error.path, error.reason, error.cure)
             continue
-        entry.height, entry.width = to_side(root.findtext("size/height")), to_side(root.findtext("size/width"))
+        entry.height = to_side(root.findtext("size/height"))
+        entry.width = to_side(root.findtext("size/width"))
         for number, element in enumerate(root.findall("object"), 1):  # not `iter`: a part is no object
             try:
                 rows.append((owner, number, *_read_object(element)))
@@ -162,3 +170,6 @@ def _declared_names(tree: Tree) -> list[str]:
     files = [file for file in tree.files(".txt") if Path(file).name.casefold() == "labelmap.txt"]
     lines = [line for file in files for line in read_lines(file, MAX_NAMES_BYTES)]
     return [clean_name(line.rsplit(":", 3)[0]) for line in lines if line.count(":") >= 3 and not line.startswith("#")]
+
+
+FORMAT = Format("Pascal VOC", find_files, find_splits, open_split)

@@ -38,38 +38,38 @@ MEANINGS = {
 }
 
 
-class Row(NamedTuple):
+class SampledLine(NamedTuple):
     file: str
     line: int
     values: list[float]
 
 
-class Shape(NamedTuple):
+class Geometry(NamedTuple):
     box: tuple[float, ...]  # x1 y1 x2 y2, before it is turned
     polygon: Sequence[float] = ()
     degrees: float = 0
 
 
-class Reading(NamedTuple):
+class RowLayout(NamedTuple):
     kind: str  # among MEANINGS
     angle_column: int = 4
     scored: bool = False  # a polygon may be followed by one more value, a score or a track id
     tracked: bool = False  # a polygon is followed by both, even where the id is 0 or 1
 
-    def shape(self, values: list[float]) -> Shape:
+    def shape(self, values: list[float]) -> Geometry:
         if self.kind == "polygons":
             values = self.outline(values)
             if len(values) > 4:
                 points = np.reshape(values, (-1, 2))
-                return Shape((*points.min(0), *points.max(0)), values)
+                return Geometry((*points.min(0), *points.max(0)), values)
         x, y, width, height = values[:4]
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         if self.kind not in ("angles", "radians") or len(values) <= self.angle_column:
-            return Shape(box)
+            return Geometry(box)
         angle = values[self.angle_column]
         if not math.isfinite(angle):
             raise ValueError(f"its angle is {angle}")
-        return Shape(box, degrees=math.degrees(angle) if self.kind == "radians" else angle)
+        return Geometry(box, degrees=math.degrees(angle) if self.kind == "radians" else angle)
 
     def outline(self, values: list[float]) -> list[float]:
         """A polygon's or a box's values, without the score and the track id that a detector wrote after them."""
@@ -98,19 +98,24 @@ class RowReader:
                 length = 4 + math.prod(map(int, shape))
                 self._pose_lengths.update(range(length, length + 3))  # a score and a track id may follow
 
-    def read(self, line: str) -> tuple[int, Shape]:
+    def read(self, line: str) -> tuple[int, Geometry]:
         index, values = _parse(line)
-        return index, (self.reading if len(values) > 4 else Reading("boxes")).shape(values)
+        return index, (self.layout if len(values) > 4 else RowLayout("boxes")).shape(values)
 
     @property
     def guessed_poses(self) -> bool:
-        return not (self.chosen or self._pose_lengths) and "reading" in vars(self) and self.reading.kind == "poses"
+        return not (self.chosen or self._pose_lengths) and "layout" in vars(self) and self.layout.kind == "poses"
 
     @cached_property
-    def reading(self) -> Reading:
+    def layout(self) -> RowLayout:
         rows = self._sample()
         declared = self._pose_lengths and all(len(row.values) in self._pose_lengths for row in rows)
-        kinds = [self.chosen] if self.chosen else ["poses"] if declared else possible_kinds(rows)
+        if self.chosen:
+            kinds = [self.chosen]
+        elif declared:
+            kinds = ["poses"]
+        else:
+            kinds = possible_kinds(rows)
         if len(kinds) > 1:
             example = max(rows, key=lambda row: (len(row.values), abs(row.values[-1])))
             shown = " ".join(f"{value:g}" for value in example.values[:12]) + (" ..." if example.values[12:] else "")
@@ -120,22 +125,22 @@ class RowReader:
                 f"in more than one way. Choose with {choices}."
             )
         if kinds == ["polygons"]:
-            return _polygon_reading(rows)
+            return _polygon_layout(rows)
         # The angle may come after a score.
         angle_is_second = _are_scores(_column(rows, 4)) and not _are_scores(_column(rows, 5))
-        return Reading(kinds[0], 5 if angle_is_second and not _are_whole(_column(rows, 5)) else 4)
+        return RowLayout(kinds[0], 5 if angle_is_second and not _are_whole(_column(rows, 5)) else 4)
 
-    def _sample(self) -> list[Row]:
+    def _sample(self) -> list[SampledLine]:
         files = sorted(self._files)
         random.Random(0).shuffle(files)
-        rows: list[Row] = []
+        rows: list[SampledLine] = []
         for file in files:
             with suppress(Unreadable):  # this and a bad row are reported when their split is read
                 for number, line in label_lines(file):
                     with suppress(ValueError):
                         values = _parse(line)[1]
                         if len(values) > 4 and all(map(math.isfinite, values)):
-                            rows.append(Row(file, number, values))
+                            rows.append(SampledLine(file, number, values))
             if len(rows) >= SAMPLE:
                 break
         return sorted(rows)
@@ -155,7 +160,7 @@ def _parse(line: str) -> tuple[int, list[float]]:
     return int(index), values
 
 
-def possible_kinds(rows: Sequence[Row]) -> list[str]:
+def possible_kinds(rows: Sequence[SampledLine]) -> list[str]:
     """The readings that the rows leave open."""
     longest = max((len(row.values) for row in rows), default=0)
     if longest > 6:
@@ -163,7 +168,8 @@ def possible_kinds(rows: Sequence[Row]) -> list[str]:
     extras = [_column(rows, 4), _column(rows, 5)]
     if longest == 6 and all(map(_are_coordinates, extras)):
         sixes = np.array([row.values for row in rows if len(row.values) == 6])
-        fitting, ids = _boxes_fit(sixes).mean(), _are_whole(sixes[:, 5])
+        fitting = _boxes_fit(sixes).mean()
+        ids = _are_whole(sixes[:, 5])
         if not fitting or (fitting < 0.75 and not ids):
             return ["polygons"]
         return ["boxes"] if ids and fitting >= 0.75 and len(sixes) >= MANY else ["boxes", "polygons"]
@@ -182,7 +188,7 @@ def _kinds_of_angle(values: Table) -> list[str]:
     return [*kinds, "radians"] if abs(values).max() <= FULL_TURN and not _are_whole(values) else kinds
 
 
-def _are_track_ids(rows: Sequence[Row], column: int) -> bool:
+def _are_track_ids(rows: Sequence[SampledLine], column: int) -> bool:
     """Ids differ within an image, and either count up from the start or pass any angle. -1 stands for none."""
     values = _column(rows, column)
     ids = [(row.file, row.values[column]) for row in rows if len(row.values) > column and row.values[column] != -1]
@@ -192,23 +198,25 @@ def _are_track_ids(rows: Sequence[Row], column: int) -> bool:
     return bool(counted or values.max() > 360)
 
 
-def _poses_or_polygons(rows: Sequence[Row]) -> list[str]:
+def _poses_or_polygons(rows: Sequence[SampledLine]) -> list[str]:
     """All poses have one length, so rows are judged length by length."""
     by_length = defaultdict(list)
     for row in rows:
         if len(row.values) > 6:
             by_length[len(row.values)].append(row.values)
-    polygons = _polygon_reading(rows)
+    polygons = _polygon_layout(rows)
     votes: Counter[str | None] = Counter()
     for group in by_length.values():
-        votes[_judge(np.unique(group, axis=0), polygons)] += len(group)  # a repeated row is no further evidence
+        votes[_pose_or_polygon(np.unique(group, axis=0), polygons)] += len(
+            group
+        )  # a repeated row is no further evidence
     if votes["poses"] > votes.total() / 10:
         return ["poses", "polygons"] if votes["polygons"] else ["poses"]
     varied = max(by_length) - min(by_length) > 2
     return ["polygons"] if varied or votes["polygons"] >= votes[None] else ["poses", "polygons"]
 
 
-def _judge(table: Table, polygons: Reading) -> str | None:
+def _pose_or_polygon(table: Table, polygons: RowLayout) -> str | None:
     """Whether rows of one length are poses or polygons. None if both readings, or neither, make sense of them."""
     many = len(table) >= MANY
     fitting = np.zeros(len(table), np.bool_)
@@ -227,9 +235,9 @@ def _judge(table: Table, polygons: Reading) -> str | None:
     points = table[:, : table.shape[1] - tail].reshape(len(table), -1, 2)
     # Read as a pose, a polygon's first two points give a box that holds all its points, or fails to hold its keypoints.
     scattered = (fitting & ~_in_boxes(points, table).all(1)).mean()
-    tangled = _cross_themselves(np.hstack([points, points[:, :1]])[:, :POINTS_TRACED]).mean()
-    no_outlines = points.shape[1] >= 6 and tangled > 0.5
-    if many and fitting.mean() >= 0.9 and (no_outlines or (scattered > 0.5 and tangled > 0.1)):
+    self_crossing = _cross_themselves(np.hstack([points, points[:, :1]])[:, :POINTS_TRACED]).mean()
+    no_outlines = points.shape[1] >= 6 and self_crossing > 0.5
+    if many and fitting.mean() >= 0.9 and (no_outlines or (scattered > 0.5 and self_crossing > 0.1)):
         return "poses"
     if no_outlines:
         return None
@@ -240,7 +248,7 @@ def _judge(table: Table, polygons: Reading) -> str | None:
     # Any three points make an outline, and a few more may by chance.
     spare = points.shape[1] - 3
     convex = spare > 1 and all(cv2.isContourConvex(outline) for outline in points.astype(np.float32))
-    by_design = convex or (not tangled and spare * len(table) >= 4 * MANY)
+    by_design = convex or (not self_crossing and spare * len(table) >= 4 * MANY)
     return "polygons" if by_design and scattered < 0.2 else None
 
 
@@ -252,7 +260,7 @@ def _keypoint_layouts(table: Table) -> Iterator[Table]:
             yield from (values.reshape(len(table), -1, size) for size in (2, 3) if values.shape[1] % size == 0)
 
 
-def _polygon_reading(rows: Sequence[Row]) -> Reading:
+def _polygon_layout(rows: Sequence[SampledLine]) -> RowLayout:
     """A few polygons of an odd length are damaged. Where most are so, they end in a score."""
     even = [row.values for row in rows if len(row.values) % 2 == 0]
     tracked = bool(even) and all(values[-1].is_integer() for values in even)
@@ -260,7 +268,7 @@ def _polygon_reading(rows: Sequence[Row]) -> Reading:
     alone_on_edge = len(even) >= MANY and all(values[-1] not in values[1:-2:2] for values in even)
     tracked = tracked and (alone_on_edge or any(map(_ends_in_id, even)))
     odd = sum(len(row.values) % 2 for row in rows if len(row.values) > 5)
-    return Reading("polygons", scored=tracked or odd > max(len(even), 1), tracked=tracked)
+    return RowLayout("polygons", scored=tracked or odd > max(len(even), 1), tracked=tracked)
 
 
 def _ends_in_id(values: list[float]) -> bool:
@@ -268,7 +276,7 @@ def _ends_in_id(values: list[float]) -> bool:
     return values[-1].is_integer() and values[-1] not in (0, 1) and max(values[:-1]) <= 1 + POINT_MARGIN
 
 
-def _column(rows: Sequence[Row], index: int) -> Table:
+def _column(rows: Sequence[SampledLine], index: int) -> Table:
     return np.array([row.values[index] for row in rows if len(row.values) > index])
 
 
@@ -285,7 +293,8 @@ def _are_coordinates(values: Table) -> bool:
 
 
 def _boxes_fit(table: Table) -> Flags:
-    centres, sides = table[:, :2], table[:, 2:4]
+    centres = table[:, :2]
+    sides = table[:, 2:4]
     return np.asarray(((sides > 0) & (abs(centres - 0.5) + sides / 2 <= 0.5 + BOX_MARGIN)).all(1))
 
 
@@ -296,7 +305,8 @@ def _in_boxes(points: Table, table: Table) -> Flags:
 
 def _cross_themselves(points: Table) -> Flags:
     """[rows]: whether two edges of the line through the points cross."""
-    starts, edges = points[:, :-1, None], np.diff(points, axis=1)[:, :, None]
+    starts = points[:, :-1, None]
+    edges = np.diff(points, axis=1)[:, :, None]
     offsets = points[:, None] - starts
     sides = edges[..., 0] * offsets[..., 1] - edges[..., 1] * offsets[..., 0]  # of each point, from each edge
     straddles = sides[..., :-1] * sides[..., 1:] < -1e-18

@@ -155,7 +155,9 @@ def align_labels(
 ) -> tuple[Classes, dict[str, int]]:
     """Make the draft's labels index `names`. Return those classes under its own ids, and each id's label."""
     label_of = {name: label for label, name in enumerate(names)}
-    boxes, placeholders, unwanted = _box_counts(draft), _placeholders(draft), _unwanted(draft, settings)
+    boxes = _box_counts(draft)
+    placeholders = _placeholders(draft)
+    unwanted = _unwanted(draft, settings)
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
         name, own, _ = draft.categories[index]
@@ -167,7 +169,9 @@ def align_labels(
             findings.add("warning", "class_not_in_training", draft.source, what, action)
     labels[unwanted] = -1
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
-    known = ", ".join(map(repr, names[:3])) + ", ..." * (len(names) > 3)
+    known = ", ".join(map(repr, names[:3]))
+    if len(names) > 3:
+        known += ", ..."
     reason = f"of classes that the model does not have (it has {known}; data.rename maps the data's names to those)"
     draft.drop_objects(labels[draft.objects.labels] < 0, reason)
     draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])

@@ -15,6 +15,9 @@ from fpn_det.data.verify.problems import Findings, Severity
 from fpn_det.records import Id, Objects
 
 FULL_TURN = 6.29  # in radians, rounded up; a larger angle is in degrees
+# In characters. A split holds its images' names and ids in columns as wide as the longest.
+MAX_NAME = 4096
+MAX_ID = 255
 
 
 def clean_name(name: str) -> str:
@@ -77,7 +80,9 @@ class Draft:
     def drop_objects(self, rows: NDArray[np.bool_], reason: str) -> None:
         if rows.any():
             self.removed[reason] += int(rows.sum())
-            self.objects, self.owners, self.marks = self.objects[~rows], self.owners[~rows], self.marks[~rows]
+            self.objects = self.objects[~rows]
+            self.owners = self.owners[~rows]
+            self.marks = self.marks[~rows]
             self.segmentations = None if self.segmentations is None else self.segmentations[~rows]
 
     def select(self, images: NDArray[np.bool_]) -> "Draft":
@@ -121,8 +126,10 @@ def make_objects(
 def enclose_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
     """Replace each box that is turned about its centre by the upright box around it."""
     turned = np.nan_to_num(degrees, posinf=0, neginf=0) % 180 != 0
-    boxes, angles = draft.objects.boxes[turned], np.radians(degrees[turned, None])
-    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+    boxes = draft.objects.boxes[turned]
+    angles = np.radians(degrees[turned, None])
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    sides = boxes[:, 2:] - boxes[:, :2]
     halves = (sides * abs(np.cos(angles)) + sides[:, ::-1] * abs(np.sin(angles))) / 2
     draft.objects.boxes[turned] = np.hstack([centres - halves, centres + halves]).round(9)
     action = "The upright box that encloses it is used."

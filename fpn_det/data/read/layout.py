@@ -1,21 +1,21 @@
 """From the user's paths to a format and a reader for each split."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fpn_det.data.formats import coco, voc, yolo
-from fpn_det.data.formats.pairing import Pairs
-from fpn_det.data.formats.yolo_rows import RowReader
+import numpy as np
+
+from fpn_det.data.formats import all_formats
 from fpn_det.data.read.draft import Reader
-from fpn_det.data.read.folders import Tree, named_split, plain_split, surroundings
-from fpn_det.data.read.image_paths import Finder
-from fpn_det.data.read.parsing import peek
+from fpn_det.data.read.format import Request, Source
+from fpn_det.data.read.split_names import canonical, plain_split, surroundings
+from fpn_det.data.read.tree import Tree
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
+from fpn_det.records import Split
 from fpn_det.schema.data import SPLITS, DataSettings
 
 
@@ -25,6 +25,10 @@ class Layout:
     name: str
     readers: dict[str, Reader]
     train_overlaps_val: bool  # by design, as trainval does, so that val is to be taken out of it
+
+    @property
+    def has_class_ids(self) -> bool:
+        return all_formats()[self.format].has_class_ids
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -39,117 +43,150 @@ class Layout:
             raise UserError(f"{self.name} has no split called {split}; it has {', '.join(self.readers)}. {cure}")
 
 
-class _Search:
-    """The listings made while one data set is opened, so that no folder is walked twice."""
-
-    def __init__(self, settings: DataSettings, need_images: bool, masks: bool, findings: Findings) -> None:
-        self.settings, self.need_images, self.masks, self.findings = settings, need_images, masks, findings
-        self.yolo_rows = RowReader(settings.yolo_rows)
-        self.tree = tree = cache(Tree)
-        self.images = cache(
-            lambda folder, stands_for=None: Finder(tree(folder), tree(folder).files("image"), stands_for)
-        )
-
-    def label_files(self, tree: Tree, images: Callable[[], Finder]) -> tuple[str, list[str]] | None:
-        """The one format of the annotations in a tree, and its files."""
-        finders = {
-            "coco": lambda: coco.find_files(tree),
-            "voc": lambda: voc.find_files(tree, images()) if tree.files(".xml") else [],
-            "yolo": lambda: yolo.find_files(tree, images()) if tree.files(".txt") else [],
-        }
-        found = {
-            name: files for name, find in finders.items() if self.settings.format in (name, None) and (files := find())
-        }
-        if len(found) > 1:
-            readings = " and ".join(f"{name.upper()} ({files[0]})" for name, files in found.items())
-            cures = " or ".join(f"data.format={name}" for name in found)
-            raise UserError(f"{tree.top} holds annotations in more than one format: {readings}. Choose with {cures}.")
-        return next(iter(found.items()), None)
-
-    def discover(self, root: Path, folder: Path | None, given: set[Path]) -> tuple[str, dict[str, Reader]]:
-        """Find everything from a folder, or from a YOLO YAML file in it. `folder` holds the images, if known."""
-        top = root if root.is_dir() else yolo.find_folder(root)
-        tree, images = self.tree(top), partial(self.images, folder or top)
-        if not (found := self.label_files(tree, images)):
-            if given:
-                return "", {}
-            raise UserError(_nothing_in("data.root", tree))
-        format, files = found
-        if format == "coco":
-            files = [file for file in files if Path(file) not in given or tree.split_of(file)]
-            return format, coco.discover(tree, files, images if self.need_images else None, self.masks, self.findings)
-        if format == "voc":
-            return format, voc.discover(voc.pair_up(tree, files, images()), self.findings)
-        names = yolo.find_names(tree, None if root.is_dir() else root)
-        return format, yolo.discover(Pairs(tree, files, images()), names, self.yolo_rows, self.masks, self.findings)
-
-    def explicit(self, split: str, path: Path, folder: Path | None, root: Path | None) -> tuple[str, Reader]:
-        """Read all of a COCO file or a folder of label files, or what a list names, as one split."""
-        around = root if root and root.is_dir() else surroundings(path)
-        if folder:
-            images = partial(self.images, folder, path if path.is_dir() else path.parent)
-        else:
-            images = partial(self.images, around)
-        if path.is_file() and (path.suffix.lower() == ".json" or peek(str(path), 64).startswith(b"{")):
-            own_split = named_split(path.stem) or named_split(path.parent.name)
-            return "coco", partial(coco.read, str(path), images if self.need_images else None, own_split, self.masks)
-        tree = self.tree(path if path.is_dir() else around)
-        if not (found := self.label_files(tree, images)):
-            raise UserError(_nothing_in(f"data.{split}.annotations", tree))
-        format, files = found
-        if format == "coco":
-            if len(files) > 1 or path.is_file():
-                raise UserError(f"data.{split}.annotations: give one COCO file, such as {' or '.join(files[:3])}.")
-            return self.explicit(split, Path(files[0]), folder, root)
-        pairs = voc.pair_up(tree, files, images()) if format == "voc" else Pairs(tree, files, images())
-        members = pairs.with_neighbours(pairs.by_label.values()) if path.is_dir() else pairs.listed(str(path), split)
-        if format == "voc":
-            return format, partial(voc.read, members, tree)
-        names = yolo.find_names(tree) or yolo.find_names(self.tree(around))
-        return format, yolo.reader(members, tree, names, self.yolo_rows, self.masks)
-
-
 def find_layout(
     settings: DataSettings, wanted: set[str], need_images: bool, findings: Findings, masks: bool = False
 ) -> Layout:
     """Explicit paths come first. The root is searched for what they leave open."""
-    search = _Search(settings, need_images, masks, findings)
+    request = Request(settings, need_images, masks, findings)
     root = _existing("data.root", settings.root, None)
-    files, folders = _explicit_paths(settings, "annotations", root), _explicit_paths(settings, "images", root)
-    bare = root is not None and root.is_file() and root.suffix.lower() not in (".yaml", ".yml")
-    if root and bare and root.suffix.lower() != ".json":
+    annotations = _explicit_paths(settings, "annotations", root)
+    image_folders = _explicit_paths(settings, "images", root)
+    top = _folder_to_search(root) if root else None
+    if root and not top:  # one file is whichever split is asked for
+        annotations.setdefault("train" if "train" in wanted else min(wanted), root)
+    if not root and not annotations:
+        raise UserError("No data was given. Add data.root=FOLDER, or data.train.annotations and data.train.images.")
+
+    formats = []
+    explicit = {}
+    for split, path in annotations.items():
+        format, explicit[split] = _open_explicit(request, split, path, image_folders.get(split), root)
+        formats.append(format)
+    found: dict[str, Reader] = {}
+    if root and top and not wanted <= annotations.keys():
+        source = Source(request, top, top, top, description=None if root == top else root)
+        format, found = _search_root(source, annotations, image_folders)
+        formats.append(format)
+    if root and plain_split(root.name) == "test" and wanted == {"test"} and found.keys() == {"train"}:
+        found = {"test": found["train"]}  # the root is the test split's own folder
+
+    trains_on_trainval = "train" not in found and "trainval" in found
+    overlap = "train" not in explicit and ("val" in explicit or trains_on_trainval)
+    if trains_on_trainval:
+        found["train"] = found["trainval"]
+    home = root if root and root.is_dir() else surroundings(root or next(iter(annotations.values())))
+    return Layout(formats[0], home.name, found | explicit, overlap)
+
+
+def locate_images(split: Split, settings: DataSettings) -> Split:
+    """Give a split that was opened without its images their paths, for a report. No image is opened or checked."""
+    name = canonical(split.name)
+    paths = {}
+    # An annotation file alone says nothing of images, and the folders around it may be vast.
+    if (settings.root and Path(settings.root).is_dir()) or getattr(getattr(settings, name, None), "images", None):
+        with suppress(UserError):
+            readers = find_layout(settings, {name}, True, Findings()).readers
+            draft = (readers.get(name) or readers["train"])(Findings())
+            paths = {str(entry.id): os.fsencode(entry.path) for entry in draft.entries if entry.path}
+    located = [paths.get(str(id), path) for id, path in zip(split.ids.tolist(), split.paths, strict=True)]
+    return replace(split, paths=np.array(located, np.bytes_))
+
+
+def _folder_to_search(root: Path) -> Path | None:
+    """The root itself, or the folder that it describes. None for a file of annotations."""
+    if root.is_dir():
+        return root
+    for format in all_formats().values():
+        if folder := format.described_folder(root):
+            return folder
+    if not _format_of_file(root):
         raise UserError(
             f"data.root: {root} is a file. Give a folder (unpack an archive first), or a JSON or YAML file."
         )
-    if root and bare:  # one file is whichever split is asked for
-        files.setdefault("train" if "train" in wanted else min(wanted), root)
-    if not root and not files:
-        raise UserError("No data was given. Add data.root=FOLDER, or data.train.annotations and data.train.images.")
-    explicit = {split: search.explicit(split, path, folders.get(split), root) for split, path in files.items()}
-    formats = [format for format, _ in explicit.values()]
+    return None
 
+
+def _search_root(
+    source: Source, annotations: dict[str, Path], image_folders: dict[str, Path]
+) -> tuple[str, dict[str, Reader]]:
+    """One search for each folder of images that was given, and last one for the splits that have none."""
+    given = set(map(str, annotations.values()))
+    folders = [folder for split, folder in image_folders.items() if split not in annotations]
+    formats = []
     readers: dict[str, Reader] = {}
-    if root and not bare and not wanted <= files.keys():
-        # One search for each folder of images that was given, and last one for the splits that have none.
-        for folder in dict.fromkeys([*(folders[split] for split in folders if split not in files), None]):
-            try:
-                format, found = search.discover(root, folder, set(files.values()))
-            except UserError as error:
-                if folder or "train" not in {*files, *folders}:
-                    raise
-                if not readers:
-                    findings.add("warning", "root_not_searched", root, str(error), "Only the explicit paths are read.")
-                break
-            formats.append(format)
-            readers = found | readers | {split: found[split] for split in found if folders.get(split) == folder}
-    if root and plain_split(root.name) == "test" and wanted == {"test"} and readers.keys() == {"train"}:
-        readers = {"test": readers["train"]}  # the root is the test split's own folder
-    overlap = "train" not in files and ("val" in files or ("train" not in readers and "trainval" in readers))
-    if "trainval" in readers:
-        readers.setdefault("train", readers["trainval"])
-    readers |= {split: reader for split, (_, reader) in explicit.items()}
-    home = root or next(iter(files.values()))
-    return Layout(formats[0], (home if home == root and home.is_dir() else surroundings(home)).name, readers, overlap)
+    for folder in dict.fromkeys([*folders, None]):
+        try:
+            format, found = _find_splits(replace(source, image_folder=folder or source.folder), given)
+        except UserError as error:
+            if folder or "train" not in {*annotations, *image_folders}:
+                raise
+            if not readers:
+                root = source.description or source.folder
+                action = "Only the explicit paths are read."
+                source.request.findings.add("warning", "root_not_searched", root, str(error), action)
+            break
+        formats.append(format)
+        own = {split: reader for split, reader in found.items() if image_folders.get(split) == folder}
+        readers = found | readers | own
+    return next(iter(formats), ""), readers
+
+
+def _find_splits(source: Source, given: set[str]) -> tuple[str, dict[str, Reader]]:
+    """A file that was `given` for one split serves for no other, unless its name says so."""
+    if not (found := _recognise(source)):
+        if given:
+            return "", {}
+        raise UserError(_nothing_in("data.root", source.tree))
+    name, files = found
+    files = [file for file in files if file not in given or source.tree.split_of(file)]
+    return name, all_formats()[name].find_splits(source, files)
+
+
+def _open_explicit(
+    request: Request, split: str, path: Path, image_folder: Path | None, root: Path | None
+) -> tuple[str, Reader]:
+    """Read all of an annotation file or a folder of label files, or what a list names, as one split."""
+    around = root if root and root.is_dir() else surroundings(path)
+    source = Source(request, path if path.is_dir() else around, around, around)
+    if image_folder:
+        source = replace(source, image_folder=image_folder, stands_for=path if path.is_dir() else path.parent)
+    if path.is_file() and (name := _format_of_file(path)):
+        return name, all_formats()[name].open_split(source, [str(path)], path, split)
+    if not (found := _recognise(source)):
+        raise UserError(_nothing_in(f"data.{split}.annotations", source.tree))
+    name, files = found
+    format = all_formats()[name]
+    if not format.holds_split:
+        return name, format.open_split(source, files, path, split)
+    if len(files) > 1 or path.is_file():
+        raise UserError(f"data.{split}.annotations: give one {format.title} file, such as {' or '.join(files[:3])}.")
+    return _open_explicit(request, split, Path(files[0]), image_folder, root)
+
+
+def _format_of_file(file: Path) -> str | None:
+    formats = all_formats().items()
+    return next((name for name, format in formats if format.holds_split and format.holds_split(file)), None)
+
+
+def _recognise(source: Source) -> tuple[str, list[str]] | None:
+    """The one format of the annotations in a folder, and its files."""
+    formats = all_formats()
+    chosen = source.request.settings.format
+    found = {name: files for name in ([chosen] if chosen else formats) if (files := formats[name].find_files(source))}
+    if len(found) > 1:
+        readings = " and ".join(f"{formats[name].title} ({files[0]})" for name, files in found.items())
+        cures = " or ".join(f"data.format={name}" for name in found)
+        raise UserError(f"{source.folder} holds annotations in more than one format: {readings}. Choose with {cures}.")
+    return next(iter(found.items()), None)
+
+
+def _nothing_in(key: str, tree: Tree) -> str:
+    *others, last = (format.title for format in all_formats().values())
+    counts = ", ".join(f"{len(tree.files(kind)):,} {kind}" for kind in ("image", ".json", ".xml", ".txt", ".zip"))
+    return (
+        f"{key}: no {', '.join(others)} or {last} annotations were found in {tree.top} (files: {counts}). "
+        "Give the folder of an unzipped export in such a format, or data.train.annotations and data.train.images."
+    )
 
 
 def _explicit_paths(settings: DataSettings, key: str, root: Path | None) -> dict[str, Path]:
@@ -165,11 +202,3 @@ def _existing(key: str, text: str | None, root: Path | None) -> Path | None:
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
             return Path(os.path.abspath(path))  # noqa: PTH100
     raise UserError(f"{key}: {text} does not exist. Give the path of a folder or file that does.")
-
-
-def _nothing_in(key: str, tree: Tree) -> str:
-    counts = ", ".join(f"{len(tree.files(kind)):,} {kind}" for kind in ("image", ".json", ".xml", ".txt", ".zip"))
-    return (
-        f"{key}: no COCO, Pascal VOC or YOLO annotations were found in {tree.top} (files: {counts}). "
-        "Give the folder of an unzipped export in such a format, or data.train.annotations and data.train.images."
-    )

@@ -16,33 +16,39 @@ from fpn_det.records import Rles
 
 def draw_masks(draft: Draft, required: bool, findings: Findings) -> None:
     """Give the objects their masks, if any has one. The images' sizes must be settled."""
-    rles, extents, faults = [b""] * len(draft.objects), np.zeros((len(draft.objects), 4)), {}
+    rles = [b""] * len(draft.objects)
+    extents = np.zeros((len(draft.objects), 4))
+    faults = {}
     for row, text in enumerate(track([] if draft.segmentations is None else draft.segmentations, "Reading masks")):
         entry = draft.entries[draft.owners[row]]
         size = entry.height, entry.width
         try:
             if rle := to_rle(text, size, entry.drawn_on, draft.objects.areas[row]):
-                rles[row], extents[row] = rle, hotcoco.mask.toBbox({"size": list(size), "counts": rle})
+                rles[row] = rle
+                extents[row] = hotcoco.mask.toBbox({"size": list(size), "counts": rle})
         except ValueError as error:
             faults[row] = str(error)
-    masks, draft.segmentations = Rles.of(rles), None
+    masks = Rles.of(rles)
+    draft.segmentations = None
     faulty = np.isin(np.arange(len(masks)), list(faults))
     draft.report(findings, faulty, "error", "bad_mask", faults.__getitem__, "Mend the mask, or export the data again.")
 
-    single, drawn = ~draft.objects.crowd & ~faulty, extents[:, 2] > 0
+    single = ~draft.objects.crowd & ~faulty
+    drawn = extents[:, 2] > 0
     if not (drawn & single).any():
         if required and single.any():
             _refuse_boxes_alone(draft, int((masks.given & single).sum()), int(single.sum()), findings)
         return
     draft.objects = replace(draft.objects, masks=masks)
-    action = "Only its box is taught. Mask AP leaves it out, with the detections inside its box."
+    action = "Only its box is trained on. Mask AP leaves it out, with the detections inside its box."
     what = "it has no RLE, nor a polygon of three points or more"
     draft.report(findings, single & ~masks.given, "warning", "object_without_mask", lambda _: what, action)
-    action = "Only its box is taught. In mask AP it counts as missed, so mend or remove it."
+    action = "Only its box is trained on. In mask AP it counts as missed, so mend or remove it."
     empty = single & masks.given & ~drawn
     draft.report(findings, empty, "warning", "empty_mask", lambda _: "its mask covers no pixel of the image", action)
 
-    boxes, extents[:, 2:] = draft.objects.boxes, extents[:, :2] + extents[:, 2:]
+    boxes = draft.objects.boxes
+    extents[:, 2:] += extents[:, :2]
     overhang = np.maximum(boxes[:, :2] - extents[:, :2], extents[:, 2:] - boxes[:, 2:])
     astray = single & drawn & (overhang > reach(boxes[:, 2:] - boxes[:, :2])).any(1)
 

@@ -19,6 +19,7 @@ Value = TypeVar("Value")
 Element: TypeAlias = etree._Element
 
 MB = 2**20
+GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
 MAX_JSON_BYTES = 8192 * MB
 MAX_LIST_BYTES = 512 * MB
 MAX_LABEL_BYTES = 8 * MB  # one image's XML or text
@@ -30,7 +31,8 @@ class Unreadable(UserError):
 
     def __init__(self, path: str | Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}. {self.cure}")
-        self.path, self.reason = str(path), reason
+        self.path = str(path)
+        self.reason = reason
 
 
 @contextmanager

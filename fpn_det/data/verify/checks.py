@@ -50,7 +50,8 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
             action = "The labels are taken to be of the first. To use the others, save each page as a file."
             findings.add("warning", "several_pages", entry.path, f"it has {facts.pages:,} pages", action)
         if draft.relative:
-            scales[index], entry.drawn_on = (facts.width, facts.height), (1, 1)
+            scales[index] = facts.width, facts.height
+            entry.drawn_on = 1, 1
         elif entry.height and entry.width and (entry.height, entry.width) != (facts.height, facts.width):
             what = f"the image is {facts.width}×{facts.height}, but {entry.file} says {entry.width}×{entry.height}"
             if settings.rescale_boxes:
@@ -90,7 +91,8 @@ def check_boxes(draft: Draft, findings: Findings) -> None:
     for entry in draft.entries:
         if not (entry.height and entry.width):
             entry.height = entry.width = UNBOUNDED
-    boxes, limits = draft.objects.boxes, draft.sizes[draft.owners, ::-1]
+    boxes = draft.objects.boxes
+    limits = draft.sizes[draft.owners, ::-1]
     with np.errstate(all="ignore"):
         sides = boxes[:, 2:] - boxes[:, :2]
         areas = draft.objects.areas
@@ -150,18 +152,23 @@ def _suspect_convention(
     findings: Findings,
 ) -> None:
     """Boxes written in another convention are wrong even where they happen to fit, so that stops the run."""
-    boxes, count = draft.objects.boxes, len(odd)
+    boxes = draft.objects.boxes
+    count = len(odd)
     many = odd.sum() >= min(MANY, count) and odd.sum() > count / 4
     if count and not draft.relative and (sides > 0).any() and np.nanmax(sides) <= 1.01 and np.nanmax(boxes) <= 2:
-        certain, what = True, "every box lies within two pixels of the corner: they look normalised to 0–1"
+        certain = True
+        what = "every box lies within two pixels of the corner: they look normalised to 0–1"
     elif many:
         what = f"{odd.sum():,} of {count:,} boxes are empty or far outside their images"
         if draft.relative:
-            certain, what = lost.sum() > count / 2, f"{what}: YOLO wants shares of the image's sides, not pixels"
+            certain = lost.sum() > count / 2
+            what = f"{what}: YOLO wants shares of the image's sides, not pixels"
         elif ((sides > boxes[:, :2]) & (sides <= limits + 1)).all(1).mean() > 0.95:
-            certain, what = True, f"{what}, but they fit if read as xyxy (x1 y1 x2 y2) in place of x y w h"
+            certain = True
+            what = f"{what}, but they fit if read as xyxy (x1 y1 x2 y2) in place of x y w h"
         else:
-            certain, what = lost.sum() > count / 2, f"{what}: they may be xyxy, centred or normalised coordinates"
+            certain = lost.sum() > count / 2
+            what = f"{what}: they may be xyxy, centred or normalised coordinates"
         certain = certain and odd.sum() >= MANY
     else:
         return
@@ -170,7 +177,8 @@ def _suspect_convention(
 
 
 def check_counts(split: Split, draft: Draft, findings: Findings) -> None:
-    usable, crowd = split.usable, split.objects.crowd
+    usable = split.usable
+    crowd = split.objects.crowd
     labels = split.objects.labels[usable & ~crowd]
     if not len(labels):
         removed = {**draft.removed, "without area in their images": (~usable).sum(), "crowds": (usable & crowd).sum()}
@@ -196,9 +204,11 @@ def check_validated(train: Split, val: Split, draft: Draft, findings: Findings) 
 
 def check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
     """CVAT marks every object that was drawn as a mask as a crowd."""
-    labels, size = split.objects.labels, len(split.classes)
-    crowds, totals = np.bincount(labels[split.objects.crowd], minlength=size), np.bincount(labels, minlength=size)
-    action = "They are neither taught nor scored. If they are single objects, add data.crowds_as_objects=true."
+    labels = split.objects.labels
+    size = len(split.classes)
+    crowds = np.bincount(labels[split.objects.crowd], minlength=size)
+    totals = np.bincount(labels, minlength=size)
+    action = "They are neither trained on nor scored. If they are single objects, add data.crowds_as_objects=true."
     for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
         what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
         findings.add("warning", "many_crowds", draft.source, what, action)

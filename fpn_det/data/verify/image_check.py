@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fpn_det.data.decoding.jpeg import CutShort
 from fpn_det.data.decoding.raster import Unsuited
 from fpn_det.data.images import decode, read_raster, to_grey
-from fpn_det.data.read.folders import common_folder
+from fpn_det.data.read.tree import common_folder
 from fpn_det.data.split.appearance import summarise
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder

@@ -1,70 +1,16 @@
-"""The files under a folder, and what the names of folders and files say about splits."""
+"""The files under a folder, by kind, and the split that each path lies in."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 
 from fpn_det.data.images import HEIC_SUFFIXES, IMAGE_SUFFIXES
+from fpn_det.data.read.split_names import SPLIT_WORDS, canonical, named_split, only_mention_splits, place, plain_split
 from fpn_det.errors import UserError
 
 MAX_ENTRIES = 10_000_000
 MAX_DEPTH = 32
-
-SPLIT_WORDS = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "validate", "eval", "evaluation"], "val")
-# Folders that say what kind of file they hold, and nothing about which part of the data it is.
-ROLES = re.compile(r"(jpeg|png)?images?|imgs?|labels?|annotations?|anns?|xmls?|imagesets|main|\.*")
-
-
-def _words(name: str) -> list[str]:
-    name = re.sub(r"train[-_ ]val", "trainval", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    return [word.removesuffix("set") for word in re.findall(r"[^\W\d_]+", name)]
-
-
-def named_split(name: str) -> str | None:
-    """The split that a name mentions last: `instances_val2017`, `obj_Train_data`, `trainset`."""
-    return next((SPLIT_WORDS[word] for word in reversed(_words(name)) if word in SPLIT_WORDS), None)
-
-
-def _only_mention_splits(siblings: list[str]) -> list[str]:
-    """The folders in whose names a split's word means something else, as in `test_tube` beside `beaker`."""
-    named = {name: split for name in siblings if (split := named_split(name))}
-    if len(set(named.values())) != 1:
-        return []
-
-    def subject(name: str) -> list[str]:
-        fillers = {"", "data", "obj", "split", *SPLIT_WORDS}
-        return [word for word in _words(name) if word not in fillers and not ROLES.fullmatch(word)]
-
-    # `val_images` is about nothing else, and `cells_val` is a part of the `cells` beside it.
-    wholes = [[], *(subject(name) for name in siblings if name not in named)]
-    return [name for name in named if subject(name) not in wholes]
-
-
-def plain_split(name: str) -> str | None:
-    """The split that a name is, and nothing more: `valid`, `val2017`."""
-    return SPLIT_WORDS.get(re.sub(r"[\W\d_]", "", name.casefold()))
-
-
-def canonical(split: str) -> str:
-    return plain_split(split) or split
-
-
-@lru_cache(4096)
-def place(folder: str) -> tuple[str, ...]:
-    """A folder's path without its roles, and so the same for `images/train` and `labels/train`."""
-    return tuple(part for part in re.split(r"[/\\]", folder.casefold()) if not ROLES.fullmatch(part))
-
-
-def surroundings(path: Path) -> Path:
-    """The data set that a file or folder is part of: the nearest folder above that is not a role or a split."""
-    folder = path if path.is_dir() else path.parent
-    while folder.name and (ROLES.fullmatch(folder.name.casefold()) or plain_split(folder.name)):
-        folder = folder.parent
-    return folder
 
 
 def by_folder(files: Iterable[str]) -> dict[str, list[str]]:
@@ -87,7 +33,8 @@ def _is_alias(entry: os.DirEntry[str]) -> bool:
     """A link to the folder beside it that means the same: `valid` to `val`, or `images` to `JPEGImages`."""
     if not entry.is_symlink():
         return False
-    link, target = Path(entry.path), Path(entry.path).resolve()
+    link = Path(entry.path)
+    target = link.resolve()
     return target.parent == link.parent.resolve() and place(canonical(link.name)) == place(canonical(target.name))
 
 
@@ -136,7 +83,7 @@ class Tree:
                     self._split_folders[Path(folder)].add(split)
                 inner.append(entry.name)
                 self._walk(entry.path, (*above, real), depth + 1)
-        self._no_splits.update(Path(folder, name) for name in _only_mention_splits(inner))
+        self._no_splits.update(Path(folder, name) for name in only_mention_splits(inner))
 
     def _add(self, entry: os.DirEntry[str]) -> None:
         suffix = "." + entry.name.rpartition(".")[2].lower()
@@ -157,7 +104,9 @@ class Tree:
         """The split named by the deepest part of a path that names one. But `val/train_station` stays in val."""
         if not Path(path).is_relative_to(self._wrapper):
             return None
-        folder, split, elsewhere = self._wrapper, None, set[str]()
+        folder = self._wrapper
+        split = None
+        elsewhere: set[str] = set()  # the splits that have a folder of their own further up
         for part in Path(path).relative_to(self._wrapper).parts:
             named = None if folder / part in self._no_splits else named_split(part)
             if named and (named not in elsewhere or part.lower().endswith(".json")):

@@ -1,4 +1,4 @@
-"""What VOC and YOLO share: a label file for each image, split by lists or by folders."""
+"""Formats with a label file for each image: pairing the two, and splitting the pairs by lists or by folders."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.data.read.draft import Entry
-from fpn_det.data.read.folders import SPLIT_WORDS, Tree, by_folder, common_folder, plain_split
-from fpn_det.data.read.image_paths import Finder, base_name
+from fpn_det.data.read.file_index import FileIndex, base_name
 from fpn_det.data.read.parsing import MAX_LIST_BYTES, read_lines
+from fpn_det.data.read.split_names import SPLIT_WORDS, plain_split
+from fpn_det.data.read.tree import Tree, by_folder, common_folder
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 
@@ -32,10 +33,12 @@ class Pairs:
     """Every label file under a folder, with its image."""
 
     def __init__(
-        self, tree: Tree, labels: Sequence[str], images: Finder, name_within: Callable[[str], str] = lambda _: ""
+        self, tree: Tree, labels: Sequence[str], images: FileIndex, name_within: Callable[[str], str] = lambda _: ""
     ) -> None:
         """`name_within` reads the image's name from a label file. It may be stale, so it comes second."""
-        self.tree, self.images, self._labels = tree, images, Finder(tree, labels)
+        self.tree = tree
+        self.images = images
+        self._labels = FileIndex(tree, labels)
         self.by_label: dict[str, Pair] = {}
         self.by_image: dict[str, Pair] = {}
         for folder, files in by_folder(labels).items():
@@ -71,6 +74,10 @@ class Pairs:
         labelled = list(labelled)
         folders = by_folder(pair.image for pair in labelled if pair.image)
         return labelled + [pair for pair in self.in_folders(folders) if not pair.label]
+
+    def given_as(self, path: Path, split: str) -> list[Pair]:
+        """The pairs of a path that the user gave for a split: all those of a folder, or those that a list names."""
+        return self.with_neighbours(self.by_label.values()) if path.is_dir() else self.listed(str(path), split)
 
     def by_split_folder(self) -> dict[str | None, list[Pair]]:
         splits = defaultdict(list)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fpn_det.data.images import IMAGE_SUFFIXES
-from fpn_det.data.read.folders import ROLES, Tree, by_folder, place
+from fpn_det.data.read.split_names import ROLES, place
+from fpn_det.data.read.tree import Tree, by_folder
 from fpn_det.errors import UserError
 
 KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".txt"}
@@ -39,12 +40,13 @@ def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-class Finder:
+class FileIndex:
     """Chooses folders for a whole group of names, so that a missing `val/1.jpg` never becomes `train/1.jpg`."""
 
     def __init__(self, tree: Tree, files: Sequence[str], stands_for: Path | None = None) -> None:
         """`stands_for` is the folder of annotations whose images the user has said are in `tree`."""
-        self.tree, self._stands_for = tree, stands_for
+        self.tree = tree
+        self._stands_for = stands_for
         self.folders = by_folder(files)
         self._splits = {folder: tree.split_of(folder) for folder in self.folders}
         self._named_splits = set(map(tree.split_of, tree.folders))
@@ -68,25 +70,29 @@ class Finder:
     def find(self, names: Sequence[str], origin: str, split: str | None) -> list[Match]:
         """Look up names, with or without folders and suffixes, that were written in the folder `origin`."""
         if self._stands_for:
-            origin, split = os.path.normpath(Path(self.tree.top, os.path.relpath(origin, self._stands_for))), None
+            origin = os.path.normpath(Path(self.tree.top, os.path.relpath(origin, self._stands_for)))
+            split = None
         groups = defaultdict(list)
         for index, name in enumerate(names):
             hint, _, name = name.replace("\\", "/").rpartition("/")
             groups[hint].append((index, name, bare_name(name)))
         matches = [Match((), ())] * len(names)
         for hint, members in groups.items():
-            homes, tried = self._settle({key for _, _, key in members}, hint, origin, split)
+            homes, tried = self._choose_folders({key for _, _, key in members}, hint, origin, split)
             for index, name, key in members:
                 matches[index] = Match(_best(self._named[key][homes[key]], name) if key in homes else (), tried)
         return matches
 
-    def _settle(self, keys: set[str], hint: str, origin: str, split: str | None) -> tuple[dict[str, str], list[str]]:
+    def _choose_folders(
+        self, keys: set[str], hint: str, origin: str, split: str | None
+    ) -> tuple[dict[str, str], list[str]]:
         """The folder of each name that has one, and the folders that were used or expected."""
         written = os.path.normpath(Path(origin, hint))
         expected, candidates = self._candidates(keys, hint, written, origin, split)
 
         def rank(folder: str) -> tuple[int, ...]:
-            here, there = place(folder), place(origin)
+            here = place(folder)
+            there = place(origin)
             return (
                 folder == written,
                 self._splits[folder] == split,
