@@ -9,13 +9,14 @@ from annotated_types import Gt, Lt
 from fpn_det.schema.section import Natural, Section
 
 SPLITS = ("train", "val", "test")  # the sections of `data` that take explicit paths
-FormatName = Literal["coco", "voc", "yolo"]  # each is a module of data/formats
+# Each is a module of data/formats.
+FormatName = Literal["coco", "voc", "yolo", "labelme", "cvat", "label_studio", "csv", "png_masks"]
 
 
 @dataclass
 class SplitSettings(Section):
     annotations: str | None = None
-    """For a layout that is not recognised: a COCO file, a folder of VOC or YOLO files, or a list of image names."""
+    """For a layout that is not recognised: an annotation file, a folder of label files, or a list of image names."""
     images: str | None = None
     """The folder of the split's images."""
 
@@ -23,7 +24,7 @@ class SplitSettings(Section):
 @dataclass
 class DataSettings(Section):
     root: str | None = None
-    """The data set's folder. Its format, splits and classes are found from there."""
+    """The data set's folder, or a zip of it. Its format, splits and classes are found from there."""
     format: FormatName | None = None
     """Which annotations to read, where the folder holds more than one kind."""
     yolo_rows: Literal["boxes", "angles", "radians", "poses", "polygons"] | None = None

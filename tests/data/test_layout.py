@@ -372,9 +372,10 @@ def test_what_is_absent_is_named_with_its_key(tmp_path):
         open_dataset(DataSettings(root="~no-such-user"), 0)
     with pytest.raises(UserError, match=r"data\.root: .*nowhere does not exist"):
         load(tmp_path / "nowhere")
-    with pytest.raises(UserError, match="unpack an archive"):
-        load(write(tmp_path / "export.zip", b"PK"))
-    with pytest.raises(UserError, match="no COCO, Pascal VOC or YOLO annotations"):
+    with pytest.raises(UserError, match=r"export\.tar is an archive.*Unpack it"):
+        load(write(tmp_path / "export.tar", b""))
+    (tmp_path / "export.tar").unlink()
+    with pytest.raises(UserError, match=r"no annotations were found.*COCO, Pascal VOC, YOLO, labelme"):
         load(tmp_path)
     with pytest.raises(UserError, match=r"no split called test; it has train, val.*data\.split"):
         load(write_coco(tmp_path), ["test"])

@@ -1,6 +1,8 @@
 """The annotation formats, each in the module that bears its name in `data.format`.
 
 To add one, write a module here that defines `FORMAT`, and add its name to `FormatName` in `schema/data.py`.
+Start from `cvat` if one file labels many images, or from `labelme` if each image has a file of its own.
+`unread` lists the formats that are only named.
 """
 
 from functools import cache

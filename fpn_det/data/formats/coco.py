@@ -1,14 +1,17 @@
-"""COCO: one JSON file for each split. This finds the files, and `coco_json` reads one."""
+"""COCO: a JSON file for each split, or several. This finds the files, and `coco_json` reads one."""
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from fpn_det.data.formats import coco_json
+from fpn_det.data.formats.unread import explain_file
 from fpn_det.data.read.draft import Draft, Reader
 from fpn_det.data.read.format import Format, Source
-from fpn_det.data.read.parsing import GLIMPSE, peek
+from fpn_det.data.read.join import join_drafts
+from fpn_det.data.read.parsing import GLIMPSE, Unreadable, peek
 from fpn_det.data.read.split_names import named_split
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
@@ -61,16 +64,21 @@ def _read_split(source: Source, files: list[str], split: str, findings: Findings
     for is_better in (_has_lists, _has_labels, _is_for_detection):
         if len(files) > 1:
             files = list(filter(is_better, files)) or files
-    if len(files) > 1:
-        raise UserError(
-            f"The {split} split could be {' or '.join(files[:10])}. Choose with data.{split}.annotations=FILE."
-        )
-    return _read(source, files[0], source.tree.split_of(files[0]), findings)
+    if len(files) == 1:
+        return _read(source, files[0], source.tree.split_of(files[0]), findings)
+    # Only the images' paths show whether two files speak of the same ones.
+    source = replace(source, request=replace(source.request, need_images=True))
+    return join_drafts([_read(source, file, source.tree.split_of(file), findings) for file in files], split, findings)
 
 
 def _read(source: Source, file: str, split: str | None, findings: Findings) -> Draft:
     request = source.request
-    return coco_json.read(file, source if request.need_images else None, split, request.masks, findings)
+    try:
+        return coco_json.read(file, source if request.need_images else None, split, request.masks, findings)
+    except Unreadable:
+        if explanation := explain_file(file):
+            raise UserError(explanation) from None
+        raise
 
 
 def _has_lists(file: str) -> bool:

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fpn_det.data.formats.shared import shapes
 from fpn_det.data.formats.shared.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
+from fpn_det.data.formats.shared.png import VOID, read_labelmap, read_png, split_objects
 from fpn_det.data.read.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
 from fpn_det.data.read.format import Format, Source
 from fpn_det.data.read.parsing import (
-    MAX_NAMES_BYTES,
     Element,
     Unreadable,
     peek,
-    read_lines,
     read_xml,
     to_flag,
     to_number,
     to_side,
 )
-from fpn_det.data.read.tree import Tree
 from fpn_det.data.verify.problems import Findings
 from fpn_det.progress import track
 
@@ -113,7 +113,7 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
                 findings.add("error", "bad_record", entry.file, str(error), Unreadable.cure, f"object {number}")
 
     owners, marks, names, boxes, difficult, turns = zip(*rows, strict=True) if rows else [()] * 6
-    label_of = {name: label for label, name in enumerate(dict.fromkeys([*_declared_names(tree), *sorted(set(names))]))}
+    label_of = {name: label for label, name in enumerate(dict.fromkeys([*read_labelmap(tree), *sorted(set(names))]))}
     objects = make_objects([box.corners for box in boxes], [label_of[name] for name in names], difficult=difficult)
     from_one = np.array([box.from_one for box in boxes], np.bool_)
     objects.boxes[from_one, :2] = (objects.boxes[from_one, :2] - 1).clip(0)  # tools that count from 0 write a 0
@@ -124,7 +124,35 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
     angles = np.array([box.angle for box in boxes], np.float64)
     degrees = angles if (abs(angles) > FULL_TURN).any() else np.degrees(angles)
     enclose_rotated(draft, np.where(from_one, np.array(turns, np.float64), degrees), findings)
+    if source.request.masks:
+        draft.segmentations = _read_masks(draft, findings)
     return draft
+
+
+def _read_masks(draft: Draft, findings: Findings) -> NDArray[np.object_]:
+    """In `SegmentationObject`, which VOC has for some images, the value n marks the XML file's nth object."""
+    segmentations = np.full(len(draft.objects), b"", object)
+    starts = np.searchsorted(draft.owners, np.arange(len(draft.entries) + 1))
+    for owner, entry in enumerate(track(draft.entries, "Reading masks")):
+        label = Path(entry.file)
+        file = label.parent.parent / "SegmentationObject" / f"{label.stem}.png"
+        if not file.is_file():
+            continue
+        rows = {int(draft.marks[row]): row for row in range(starts[owner], starts[owner + 1])}
+        try:
+            mask = read_png(str(file))
+            size = mask.values.shape[0], mask.values.shape[1]
+            patches = split_objects(mask)
+            patches.pop(VOID, None)
+            if not patches.keys() <= rows.keys():
+                raise ValueError(f"its values are not the numbers of the {len(rows)} objects in {label.name}")
+        except ValueError as error:
+            action = "Its objects get no masks. To read the masks without the XML files, add data.format=png_masks."
+            findings.add("warning", "unused_mask", file, str(error), action)
+            continue
+        for number, patch in patches.items():
+            segmentations[rows[number]] = shapes.bitmap(patch, size).segmentation(size)
+    return segmentations
 
 
 def _read_annotation(file: str) -> Element:
@@ -163,13 +191,6 @@ def _read_box(element: Element) -> _Box:
 def _numbers(parent: Element | None, tags: Sequence[str]) -> list[float]:
     texts = {} if parent is None else {child.tag: child.text for child in reversed(parent)}
     return [to_number(texts.get(tag)) for tag in tags]
-
-
-def _declared_names(tree: Tree) -> list[str]:
-    """The classes in `labelmap.txt`, whose lines are `name:colour:parts:actions`."""
-    files = [file for file in tree.files(".txt") if Path(file).name.casefold() == "labelmap.txt"]
-    lines = [line for file in files for line in read_lines(file, MAX_NAMES_BYTES)]
-    return [clean_name(line.rsplit(":", 3)[0]) for line in lines if line.count(":") >= 3 and not line.startswith("#")]
 
 
 FORMAT = Format("Pascal VOC", find_files, find_splits, open_split)

@@ -3,6 +3,7 @@
 Finding the files:
     layout       the entry: from `data.root` and the explicit paths to a format, and a reader for each split
     format       what a format declares, and what it is given to search
+    archive      a zip file becomes a folder
     tree         the listing of a folder
     split_names  what a name such as `valid` or `instances_train2017` says
     file_index   from a name in an annotation to the file that it means
@@ -10,5 +11,6 @@ Finding the files:
 Reading them:
     parsing      JSON, XML, YAML and text, within limits
     draft        what every reader returns
+    join         several annotation files as one split
     classes, masks, federated: the steps from a draft to a split
 """

@@ -11,13 +11,12 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.read.draft import Category, Draft, clean_name
+from fpn_det.data.read.draft import ONE_CLASS, Category, Draft, clean_name
 from fpn_det.data.split.history import History
 from fpn_det.data.verify.problems import Findings
 from fpn_det.records import Classes, Id
 from fpn_det.schema.data import DataSettings
 
-ONE_CLASS = "object"
 _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
 # Soft hyphens, spaces of no width and marks of direction. Joiners are left out, since they change how a word looks.
 _INVISIBLE = re.compile(r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")

@@ -14,6 +14,7 @@ from fpn_det.data.verify.image_check import Facts
 from fpn_det.data.verify.problems import Findings, Severity
 from fpn_det.records import Id, Objects
 
+ONE_CLASS = "object"  # the name of the class, where there is no other
 FULL_TURN = 6.29  # in radians, rounded up; a larger angle is in degrees
 # In characters. A split holds its images' names and ids in columns as wide as the longest.
 MAX_NAME = 4096
@@ -132,5 +133,10 @@ def enclose_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findin
     sides = boxes[:, 2:] - boxes[:, :2]
     halves = (sides * abs(np.cos(angles)) + sides[:, ::-1] * abs(np.sin(angles))) / 2
     draft.objects.boxes[turned] = np.hstack([centres - halves, centres + halves]).round(9)
+    report_rotated(draft, np.where(turned, degrees, 0), findings)
+
+
+def report_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
+    turned = degrees % 180 != 0
     action = "The upright box that encloses it is used."
     draft.report(findings, turned, "note", "rotated_box", lambda row: f"turned by {degrees[row]:g}°", action)

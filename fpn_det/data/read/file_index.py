@@ -14,7 +14,7 @@ from fpn_det.data.read.split_names import ROLES, place
 from fpn_det.data.read.tree import Tree, by_folder
 from fpn_det.errors import UserError
 
-KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".txt"}
+KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".txt", ".json"}
 
 
 class Match(NamedTuple):
@@ -142,7 +142,7 @@ def _best(files: list[str], name: str) -> list[str]:
     """Among files of one bare name, those whose spelling is nearest."""
     if len(files) == 1:
         return files
-    stem = re.sub(r"\.(xml|txt)$", "", name, flags=re.IGNORECASE)
+    stem = re.sub(r"\.(xml|txt|json)$", "", name, flags=re.IGNORECASE)
     return (
         [file for file in files if base_name(file) == stem]
         or [file for file in files if base_name(file).casefold() == stem.casefold()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -59,6 +60,14 @@ def _index_images(tree: Tree, stands_for: Path | None) -> FileIndex:
     return FileIndex(tree, tree.files("image"), stands_for)
 
 
+class Precedence(IntEnum):
+    """A folder is searched for the formats of one rank only if it holds none of the ranks before."""
+
+    EXPORT = 1  # what people convert to, and then train on
+    TOOL = 2  # a labelling tool's own files, which often stay beside the converted ones
+    BY_NAME = 3  # known only by the names of files and folders
+
+
 @dataclass(frozen=True)
 class Format:
     title: str
@@ -74,3 +83,4 @@ class Format:
     """The folder of the data, if a file that the user gave as the root describes a data set of this format."""
     has_class_ids: bool = False
     """Whether its files number the classes. If not, they are counted from 1."""
+    precedence: Precedence = Precedence.EXPORT

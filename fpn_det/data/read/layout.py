@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from fpn_det.data.formats import all_formats
+from fpn_det.data.formats.unread import explain_file, explain_folder
+from fpn_det.data.read.archive import unpack
 from fpn_det.data.read.draft import Reader
-from fpn_det.data.read.format import Request, Source
+from fpn_det.data.read.format import Precedence, Request, Source
 from fpn_det.data.read.split_names import canonical, plain_split, surroundings
-from fpn_det.data.read.tree import Tree
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
@@ -65,7 +66,9 @@ def find_layout(
     found: dict[str, Reader] = {}
     if root and top and not wanted <= annotations.keys():
         source = Source(request, top, top, top, description=None if root == top else root)
-        format, found = _search_root(source, annotations, image_folders)
+        # Beside the export that was given for train, a tool's own files are no further splits.
+        last = all_formats()[formats[0]].precedence if "train" in explicit else Precedence.BY_NAME
+        format, found = _search_root(source, annotations, image_folders, last)
         formats.append(format)
     if root and plain_split(root.name) == "test" and wanted == {"test"} and found.keys() == {"train"}:
         found = {"test": found["train"]}  # the root is the test split's own folder
@@ -100,14 +103,13 @@ def _folder_to_search(root: Path) -> Path | None:
         if folder := format.described_folder(root):
             return folder
     if not _format_of_file(root):
-        raise UserError(
-            f"data.root: {root} is a file. Give a folder (unpack an archive first), or a JSON or YAML file."
-        )
+        unknown = f"{root} is of no known format. Give a folder, a zip, an annotation file or a YAML file."
+        raise UserError(f"data.root: {explain_file(str(root)) or unknown}")
     return None
 
 
 def _search_root(
-    source: Source, annotations: dict[str, Path], image_folders: dict[str, Path]
+    source: Source, annotations: dict[str, Path], image_folders: dict[str, Path], last: Precedence
 ) -> tuple[str, dict[str, Reader]]:
     """One search for each folder of images that was given, and last one for the splits that have none."""
     given = set(map(str, annotations.values()))
@@ -116,7 +118,7 @@ def _search_root(
     readers: dict[str, Reader] = {}
     for folder in dict.fromkeys([*folders, None]):
         try:
-            format, found = _find_splits(replace(source, image_folder=folder or source.folder), given)
+            format, found = _find_splits(replace(source, image_folder=folder or source.folder), given, last)
         except UserError as error:
             if folder or "train" not in {*annotations, *image_folders}:
                 raise
@@ -131,12 +133,12 @@ def _search_root(
     return next(iter(formats), ""), readers
 
 
-def _find_splits(source: Source, given: set[str]) -> tuple[str, dict[str, Reader]]:
+def _find_splits(source: Source, given: set[str], last: Precedence) -> tuple[str, dict[str, Reader]]:
     """A file that was `given` for one split serves for no other, unless its name says so."""
-    if not (found := _recognise(source)):
+    if not (found := _recognise(source, last)):
         if given:
             return "", {}
-        raise UserError(_nothing_in("data.root", source.tree))
+        raise UserError(_nothing_in("data.root", source))
     name, files = found
     files = [file for file in files if file not in given or source.tree.split_of(file)]
     return name, all_formats()[name].find_splits(source, files)
@@ -153,7 +155,7 @@ def _open_explicit(
     if path.is_file() and (name := _format_of_file(path)):
         return name, all_formats()[name].open_split(source, [str(path)], path, split)
     if not (found := _recognise(source)):
-        raise UserError(_nothing_in(f"data.{split}.annotations", source.tree))
+        raise UserError(_nothing_in(f"data.{split}.annotations", source))
     name, files = found
     format = all_formats()[name]
     if not format.holds_split:
@@ -164,28 +166,41 @@ def _open_explicit(
 
 
 def _format_of_file(file: Path) -> str | None:
-    formats = all_formats().items()
+    """The tools' formats are asked first, since an export's may take any file with its suffix."""
+    formats = sorted(all_formats().items(), key=lambda item: item[1].precedence, reverse=True)
     return next((name for name, format in formats if format.holds_split and format.holds_split(file)), None)
 
 
-def _recognise(source: Source) -> tuple[str, list[str]] | None:
-    """The one format of the annotations in a folder, and its files."""
+def _recognise(source: Source, last: Precedence = Precedence.BY_NAME) -> tuple[str, list[str]] | None:
+    """The one format of the annotations in a folder, and its files. No rank after `last` is looked for."""
     formats = all_formats()
+    if chosen := source.request.settings.format:
+        ranks: list[list[str]] = [[chosen]]
+    else:
+        ranks = [[name for name in formats if formats[name].precedence == rank] for rank in Precedence if rank <= last]
+    for names in ranks:
+        found = {name: files for name in names if (files := formats[name].find_files(source))}
+        if len(found) > 1:
+            readings = " and ".join(f"{formats[name].title} ({files[0]})" for name, files in found.items())
+            cures = " or ".join(f"data.format={name}" for name in found)
+            raise UserError(
+                f"{source.folder} holds annotations in more than one format: {readings}. Choose with {cures}."
+            )
+        if found:
+            return found.popitem()
+    return None
+
+
+def _nothing_in(key: str, source: Source) -> str:
+    tree = source.tree
     chosen = source.request.settings.format
-    found = {name: files for name in ([chosen] if chosen else formats) if (files := formats[name].find_files(source))}
-    if len(found) > 1:
-        readings = " and ".join(f"{formats[name].title} ({files[0]})" for name, files in found.items())
-        cures = " or ".join(f"data.format={name}" for name in found)
-        raise UserError(f"{source.folder} holds annotations in more than one format: {readings}. Choose with {cures}.")
-    return next(iter(found.items()), None)
-
-
-def _nothing_in(key: str, tree: Tree) -> str:
-    *others, last = (format.title for format in all_formats().values())
-    counts = ", ".join(f"{len(tree.files(kind)):,} {kind}" for kind in ("image", ".json", ".xml", ".txt", ".zip"))
+    if not chosen and (explanation := explain_folder(tree)):
+        return f"{key}: {explanation}"
+    titles = ", ".join(format.title for name, format in all_formats().items() if chosen in (name, None))
+    counts = ", ".join(f"{len(tree.files(kind)):,} {kind}" for kind in ("image", ".json", ".xml", ".txt", ".csv"))
     return (
-        f"{key}: no {', '.join(others)} or {last} annotations were found in {tree.top} (files: {counts}). "
-        "Give the folder of an unzipped export in such a format, or data.train.annotations and data.train.images."
+        f"{key}: no annotations were found in {tree.top} (formats looked for: {titles}; files: {counts}). "
+        "Give the folder or the zip of an export in such a format, or data.train.annotations and data.train.images."
     )
 
 
@@ -195,10 +210,14 @@ def _explicit_paths(settings: DataSettings, key: str, root: Path | None) -> dict
 
 
 def _existing(key: str, text: str | None, root: Path | None) -> Path | None:
-    """A path as typed, or else relative to the root. Links are kept, because their names may say the split."""
+    """A path as typed, or else relative to the root. Links are kept, because their names may say the split.
+
+    A zip file stands for the folder of its content.
+    """
     if not text:
         return None
     for path in [user_path(text), *([root / text] if root else [])]:
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
-            return Path(os.path.abspath(path))  # noqa: PTH100
+            path = Path(os.path.abspath(path))  # noqa: PTH100
+            return unpack(path) if path.suffix.lower() == ".zip" and path.is_file() else path
     raise UserError(f"{key}: {text} does not exist. Give the path of a folder or file that does.")

@@ -1,5 +1,7 @@
 """Turning a user's files into values, within limits. Whatever fails raises `Unreadable`."""
 
+import csv
+import io
 import json
 import math
 import re
@@ -21,6 +23,7 @@ Element: TypeAlias = etree._Element
 MB = 2**20
 GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
 MAX_JSON_BYTES = 8192 * MB
+MAX_TABLE_BYTES = 512 * MB
 MAX_LIST_BYTES = 512 * MB
 MAX_LABEL_BYTES = 8 * MB  # one image's XML or text
 MAX_NAMES_BYTES = 1 * MB
@@ -55,9 +58,9 @@ def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
         raise Unreadable(path, f"it is not valid {language} ({' '.join(str(error).split())})") from None
 
 
-def read_json(path: str | Path, shape: type[Value]) -> Value:
+def read_json(path: str | Path, shape: type[Value], limit: int = MAX_JSON_BYTES) -> Value:
     """Decode into `shape`, a msgspec type. Fields that it lacks, such as polygons, are skipped and cost no memory."""
-    with _reading(path, MAX_JSON_BYTES, "JSON"):
+    with _reading(path, limit, "JSON"):
         data = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill several times faster
         try:
             return msgspec.json.decode(data, type=shape)
@@ -78,15 +81,27 @@ def read_lines(path: str | Path, limit: int) -> list[str]:
         return [line.strip() for line in _text(path).splitlines()]
 
 
+def read_table(path: str | Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The line and the cells of each row that is not empty."""
+    with _reading(path, MAX_TABLE_BYTES, "CSV"):
+        rows = csv.reader(io.StringIO(_text(path), newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for row in rows:
+                if any(cells := [cell.strip() for cell in row]):
+                    yield rows.line_num, cells
+        except csv.Error as error:
+            raise ValueError(f"line {rows.line_num}: {error}") from None
+
+
 def read_yaml(path: str | Path) -> Any:
     """Every scalar stays text, so that classes may be called `no` or `010`."""
     with _reading(path, MAX_NAMES_BYTES, "YAML"):
         return yaml.load(_text(path), yaml.BaseLoader)
 
 
-def read_xml(path: str | Path) -> Element:
+def read_xml(path: str | Path, limit: int = MAX_LABEL_BYTES) -> Element:
     """lxml reads any encoding that a file declares, where the standard parser refuses those of several bytes."""
-    with _reading(path, MAX_LABEL_BYTES, "XML, in UTF-8 or the encoding that it declares"):
+    with _reading(path, limit, "XML, in UTF-8 or the encoding that it declares"):
         data = Path(path).read_bytes()
         if b"<!DOCTYPE" in data.replace(b"\0", b""):
             raise ValueError("a DOCTYPE is refused, because its entities can expand without bound")

@@ -102,14 +102,17 @@ class Tree:
 
     def split_of(self, path: str) -> str | None:
         """The split named by the deepest part of a path that names one. But `val/train_station` stays in val."""
-        if not Path(path).is_relative_to(self._wrapper):
-            return None
         folder = self._wrapper
+        # Tables have no say in the wrapper, so that a stray one changes nothing.
+        if path.lower().endswith((".csv", ".tsv")):
+            folder = Path(os.path.commonpath([folder, Path(path).parent]))
+        if not Path(path).is_relative_to(folder):
+            return None
         split = None
         elsewhere: set[str] = set()  # the splits that have a folder of their own further up
-        for part in Path(path).relative_to(self._wrapper).parts:
+        for part in Path(path).relative_to(folder).parts:
             named = None if folder / part in self._no_splits else named_split(part)
-            if named and (named not in elsewhere or part.lower().endswith(".json")):
+            if named and (named not in elsewhere or part.lower().endswith((".json", ".csv", ".tsv"))):
                 split = named
             if plain_split(part):
                 beside = self._split_folders.get(folder, set())

@@ -55,11 +55,11 @@ def check_paths(entries: Sequence[Entry], file: str, images: FileIndex, split: s
         if first.name != entry.name:
             what = f"{first.name} and {entry.name} both lead to {entry.path}"
             action = "Correct the file's name, or restore the other image."
-            findings.add("error", "shared_image_file", file, what, action, f"image {entry.id}")
+            findings.add("error", "shared_image_file", entry.file, what, action, f"image {entry.id}")
         elif first is not entry:
             what = f"image {first.id} is also {entry.name}"
             action = "Kept as two images, each with only its own boxes. Remove one record, or join them."
-            findings.add("warning", "repeated_image", file, what, action, f"image {entry.id}")
+            findings.add("warning", "repeated_image", entry.file, what, action, f"image {entry.id}")
     borrowed = {images.split_of(path) for path in users} - {split, "trainval", None}
     if split in ("val", "test") and borrowed:
         what = f"its images were found in a folder of the {min(map(str, borrowed))} split"

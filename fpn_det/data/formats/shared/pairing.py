@@ -3,13 +3,15 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from fpn_det.data.images import IMAGE_SUFFIXES
-from fpn_det.data.read.draft import Entry
+from fpn_det.data.read.draft import Draft, Entry, Reader
 from fpn_det.data.read.file_index import FileIndex, base_name
+from fpn_det.data.read.format import Format, Precedence, Source
 from fpn_det.data.read.parsing import MAX_LIST_BYTES, read_lines
 from fpn_det.data.read.split_names import SPLIT_WORDS, plain_split
 from fpn_det.data.read.tree import Tree, by_folder, common_folder
@@ -33,9 +35,18 @@ class Pairs:
     """Every label file under a folder, with its image."""
 
     def __init__(
-        self, tree: Tree, labels: Sequence[str], images: FileIndex, name_within: Callable[[str], str] = lambda _: ""
+        self,
+        tree: Tree,
+        labels: Sequence[str],
+        images: FileIndex,
+        name_within: Callable[[str], str] = lambda _: "",
+        task: str = "main",
     ) -> None:
-        """`name_within` reads the image's name from a label file. It may be stale, so it comes second."""
+        """`name_within` reads the image's name from a label file. It may be stale, so it comes second.
+
+        `task` is the folder in VOC's `ImageSets` whose lists are preferred.
+        """
+        self._task = task
         self.tree = tree
         self.images = images
         self._labels = FileIndex(tree, labels)
@@ -110,8 +121,7 @@ class Pairs:
     def by_split_list(self, findings: Findings) -> dict[str, dict[str, list[Pair]]]:
         """The splits that lists define, for each folder of lists."""
         files = [file for file in self.tree.files(".txt") if file not in self.by_label]
-        # VOC keeps the lists for its other tasks beside `Main`.
-        files = [file for file in files if Path(file).parent.name.casefold() == "main"] or files
+        files = [file for file in files if Path(file).parent.name.casefold() == self._task] or files
         found: dict[str, dict[str, list[Pair]]] = {}
         for folder, members in by_folder(files).items():
             stems = {file: Path(file).stem for file in members}
@@ -134,6 +144,27 @@ class Pairs:
             if splits:
                 found[folder] = splits
         return found
+
+
+def paired_format(
+    title: str,
+    find_files: Callable[[Source], list[str]],
+    pair_up: Callable[[Source, list[str]], Pairs],
+    read: Callable[[Source, Sequence[Pair], Findings], Draft],
+    precedence: Precedence,
+) -> Format:
+    """A format with a file for each image, whose splits come from lists or else from folders."""
+
+    def find_splits(source: Source, files: list[str]) -> dict[str, Reader]:
+        findings = source.request.findings
+        pairs = pair_up(source, files)
+        splits = assign_splits(pairs, merge_lists(pairs.by_split_list(findings).values()), findings)
+        return {split: partial(read, source, members) for split, members in splits.items()}
+
+    def open_split(source: Source, files: list[str], path: Path, split: str) -> Reader:
+        return partial(read, source, pair_up(source, files).given_as(path, split))
+
+    return Format(title, find_files, find_splits, open_split, precedence=precedence)
 
 
 def _identity(pair: Pair) -> str:
