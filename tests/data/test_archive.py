@@ -4,9 +4,11 @@ from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZipFile
 
 import pytest
 
+from fpn_det.data.dataset import open_dataset
 from fpn_det.data.read import archive
+from fpn_det.data.read.layout import locate_images
 from fpn_det.errors import UserError
-from fpn_det.schema.data import SplitSettings
+from fpn_det.schema.data import DataSettings, SplitSettings
 from tests.data.exports import BOTH, TRAIN, VAL, WRITERS, coco, contents, load, write_coco, write_images
 
 
@@ -36,6 +38,12 @@ def test_a_zip_reads_as_its_folder_and_nothing_is_written_beside_it(tmp_path, fo
     dataset = load(file)
     assert (dataset.name, contents(dataset), dataset.problems) == ("pets", BOTH, [])
     assert files_in(file.parent) == before
+
+
+def test_a_report_finds_the_images_in_a_zip(tmp_path):
+    settings = DataSettings(root=str(pack(tmp_path / "pets.zip", files_in(write_coco(tmp_path / "data")))))
+    split = locate_images(open_dataset(settings, 0, ["val"], need_images=False).splits["val"], settings)
+    assert [record.path.is_file() for record in split] == [True, True]
 
 
 def test_it_is_unpacked_once_and_again_when_it_changes(tmp_path):

@@ -372,7 +372,7 @@ def test_what_is_absent_is_named_with_its_key(tmp_path):
         open_dataset(DataSettings(root="~no-such-user"), 0)
     with pytest.raises(UserError, match=r"data\.root: .*nowhere does not exist"):
         load(tmp_path / "nowhere")
-    with pytest.raises(UserError, match=r"export\.tar is an archive.*Unpack it"):
+    with pytest.raises(UserError, match=r"export\.tar: it is an archive.*Unpack it"):
         load(write(tmp_path / "export.tar", b""))
     (tmp_path / "export.tar").unlink()
     with pytest.raises(UserError, match=r"no annotations were found.*COCO, Pascal VOC, YOLO, labelme"):

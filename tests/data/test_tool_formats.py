@@ -178,6 +178,14 @@ def test_labelme_groups_circles_and_shapes_that_are_no_objects(tmp_path):
     assert problems(dataset, "unlabelled_image")[0].record == "image unseen.jpg"
 
 
+def test_a_damaged_labelme_file_in_a_split_is_not_taken_for_coco(tmp_path):
+    for split, images in BOTH.items():
+        tools.write_labelme(tmp_path / split, tools.as_drawn(images))
+    write(tmp_path / "val/d.json", '{"version": "5.5.0", "fl')
+    with pytest.raises(UserError, match=r"d\.json: it is not valid JSON"):
+        contents(load(tmp_path))
+
+
 def test_labelme_images_within_the_files_go_to_the_cache(tmp_path):
     for version in ("first", "second"):
         data = write_image(tmp_path / f"{version}.jpg").read_bytes()
@@ -299,6 +307,8 @@ def test_voc_takes_its_masks_from_segmentation_object(tmp_path):
     dataset = read_whole(tmp_path, masks=True)
     assert list(dataset.splits["train"].objects.masks) == [*map(expected_mask, bitmaps), b""]
     assert problems(dataset, "unused_mask")[0].file.endswith("b.png")
+    write(tmp_path / "SegmentationObject/a.png", tools.png(tools.paint(bitmaps, [2, 1]), palette=True))
+    assert read_whole(tmp_path, masks=True).splits["train"].objects.masks is None
 
 
 def test_masks_in_colour_take_their_classes_from_the_labelmap(tmp_path):
@@ -358,11 +368,13 @@ NOISE = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH), np.uint8)
         ("all.csv", HEADER.replace("class", "species"), "no column called class"),
         ("masks/a.png", tools.png(NOISE), "scattered"),
         ("masks/a.png", tools.png(NOISE)[:200], "no sound PNG"),
+        ("all.xml", "", "an empty file"),
+        ("all.json", "// mine\n[]", "not JSON from its first"),
         ("train.tfrecord", b"", "TFRecord.*Export as COCO"),
         ("all.json", [{"image": "a.jpg", "annotations": [{"coordinates": {}}]}], "CreateML.*Export as COCO"),
         ("all.json", {"a.jpg1": {"regions": [{"shape_attributes": {}}]}}, "VIA.*as COCO"),
         ("a.jpg.json", {"objects": [{"classTitle": "cat"}]}, "Supervisely.*COCO"),
-        ("default.json", {"items": [{"annotations": [{"label_id": 0, "bbox": []}]}]}, "Datumaro.*as COCO"),
+        ("default.json", {"items": [{"annotations": [{"label_id": 0, "bbox": []}]}]}, "Datumaro"),
         ("all.csv", "a.jpg,1,2,9,9,cat\n", "without a header.*add the first line"),
     ],
     ids=lambda value: json.dumps(value, default=str)[:24],

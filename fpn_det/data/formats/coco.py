@@ -14,7 +14,6 @@ from fpn_det.data.read.join import join_drafts
 from fpn_det.data.read.parsing import GLIMPSE, Unreadable, peek
 from fpn_det.data.read.split_names import named_split
 from fpn_det.data.verify.problems import Findings
-from fpn_det.errors import UserError
 
 _RECORDS = re.compile(rb'"(images|annotations)"\s*:\s*\[|"image_id"')
 _LISTS = re.compile(rb'"(images|categories)"')
@@ -29,8 +28,11 @@ def find_files(source: Source) -> list[str]:
         glimpse = peek(file, GLIMPSE)
         if glimpse.startswith(b"["):  # results, not annotations
             return False
+        if _RECORDS.search(glimpse):
+            return True
         cut_short = not glimpse.rstrip().endswith(b"}")
-        return bool(_RECORDS.search(glimpse) or (cut_short and source.tree.split_of(file)))
+        # One that is named after an image holds that image's labels, in another format.
+        return bool(cut_short and source.tree.split_of(file) and not source.images.has(file))
 
     return list(filter(is_coco, source.tree.files(".json")))
 
@@ -75,9 +77,9 @@ def _read(source: Source, file: str, split: str | None, findings: Findings) -> D
     request = source.request
     try:
         return coco_json.read(file, source if request.need_images else None, split, request.masks, findings)
-    except Unreadable:
-        if explanation := explain_file(file):
-            raise UserError(explanation) from None
+    except Unreadable:  # other formats have `annotations` too
+        if peek(file, 64).startswith((b"{", b"[")) and (explanation := explain_file(file)):
+            raise explanation from None
         raise
 
 

@@ -17,11 +17,8 @@ from fpn_det.masks.rle import Patch
 MAX_BYTES = 512 * MB
 MAX_FRAMES = 10_000_000
 _AREAS = ("box", "polygon", "ellipse", "mask")
+_EXPORT_IMAGES = 'Export as "CVAT for images", with "Save images" on.'
 _LABELS_OF_AREAS = ("any", "rectangle", "polygon", "ellipse", "mask")
-
-
-class _NeedsImageExport(Unreadable):
-    cure = 'Export as "CVAT for images", with "Save images" on.'
 
 
 def recognises(file: str) -> bool:
@@ -59,7 +56,7 @@ def _read_image(element: Element, file: str) -> LabelledImage:
 def _read_tracks(root: Element, file: str, files: FileIndex) -> list[LabelledImage]:
     """CVAT writes a track's shape for every frame, so nothing is left to interpolate."""
     if len(root.findall("meta/project/tasks/task")) > 1:
-        raise _NeedsImageExport(file, "its tracks are of several videos, and do not name their frames' files")
+        raise Unreadable(file, "its tracks are of several videos, and do not name their frames' files", _EXPORT_IMAGES)
     height = to_side(root.findtext("meta//original_size/height"))
     width = to_side(root.findtext("meta//original_size/width"))
     first = to_side(root.findtext("meta//start_frame"))
@@ -80,7 +77,8 @@ def _read_tracks(root: Element, file: str, files: FileIndex) -> list[LabelledIma
                 number = int(shape.get("frame", ""))
                 _add_shape(frames.setdefault(number, blank(number)), shape, track)
     if not any(files.has(frame.name) for frame in frames.values()):
-        raise _NeedsImageExport(file, "its tracks need the frames as images, such as frame_000000.png; none was found")
+        reason = "its tracks need the frames as images, such as frame_000000.png, and none was found"
+        raise Unreadable(file, reason, _EXPORT_IMAGES)
     return [frames[number] for number in sorted(frames)]
 
 

@@ -135,7 +135,7 @@ def _outline(region: Region, image: LabelledImage) -> shapes.Shape | None:
     width, height = (1, 1) if image.relative else (image.width, image.height)
 
     def pair(across: str, down: str) -> tuple[float, float]:
-        return to_number(str(region.get(across, ""))) * width / 100, to_number(str(region.get(down, ""))) * height / 100
+        return _number(region, across) * width / 100, _number(region, down) * height / 100
 
     if "rle" in region:
         return shapes.bitmap(_decode_brush(region["rle"], image.size), image.size)
@@ -151,6 +151,12 @@ def _outline(region: Region, image: LabelledImage) -> shapes.Shape | None:
         box_width, box_height = pair("width", "height")
         return shapes.rectangle(x, y, x + box_width, y + box_height, degrees, pivot=(x, y))
     return None
+
+
+def _number(region: Region, key: str) -> float:
+    if not isinstance(value := region.get(key), int | float | str):
+        raise ValueError(f"its {key} is not a number")
+    return to_number(value)
 
 
 def _decode_brush(rle: Any, size: tuple[int, int]) -> Patch:

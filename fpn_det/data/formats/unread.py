@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from fpn_det.data.read.parsing import peek
+from fpn_det.data.read.parsing import Unreadable, peek
 from fpn_det.data.read.tree import Tree
 
 GLIMPSE = 16384  # bytes of each end of a file
@@ -19,6 +19,7 @@ class Unread(NamedTuple):
 
 
 UNREAD = [
+    Unread("an empty file", (".json", ".xml", ".csv"), (rb"\A\Z",), "Export it again."),
     Unread("a TFRecord file", (".tfrecord", ".tfrecords", ".record"), (), "Export as COCO or as TensorFlow's CSV."),
     Unread("CreateML's JSON", (".json",), (rb"\A\[", rb'"annotations?"', rb'"coordinates"'), "Export as COCO."),
     Unread("VIA's JSON", (".json",), (rb'"shape_attributes"|"_via_',), "In VIA, export the annotations as COCO."),
@@ -42,18 +43,19 @@ UNREAD = [
         (),
         "Boxes need a header with filename, class, xmin, ymin, xmax and ymax.",
     ),
+    Unread("text that is not JSON from its first character", (".json",), (rb"\A[^\[{]",), "Remove what comes first."),
     Unread("a spreadsheet", (".xlsx", ".xls", ".ods"), (), "Save it as CSV UTF-8."),
     Unread("an archive", (".zip",), (), "Give that file itself."),
     Unread("an archive", (".tar", ".gz", ".tgz", ".7z", ".rar", ".xz", ".bz2"), (), "Unpack it, and give the folder."),
 ]
 
 
-def explain_file(file: str) -> str | None:
+def explain_file(file: str) -> Unreadable | None:
     """What a file is and what to do about it, if it is of a format that is not read."""
     return next(filter(None, (_explain(file, format) for format in UNREAD)), None)
 
 
-def explain_folder(tree: Tree) -> str | None:
+def explain_folder(tree: Tree) -> Unreadable | None:
     for format in UNREAD:
         for file in tree.files(*format.suffixes)[:FILES_TRIED]:
             if explanation := _explain(file, format):
@@ -61,10 +63,10 @@ def explain_folder(tree: Tree) -> str | None:
     return None
 
 
-def _explain(file: str, format: Unread) -> str | None:
+def _explain(file: str, format: Unread) -> Unreadable | None:
     if Path(file).suffix.lower() not in format.suffixes:
         return None
     glimpse = peek(file, GLIMPSE)
     if not all(re.search(sign, glimpse) for sign in format.signs):
         return None
-    return f"{file} is {format.what}, which is not read. {format.cure}"
+    return Unreadable(file, f"it is {format.what}, which is not read", format.cure)

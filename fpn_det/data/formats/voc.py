@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fpn_det.data.formats.shared import shapes
 from fpn_det.data.formats.shared.pairing import Pair, Pairs, assign_splits, make_entries, merge_lists, unique
-from fpn_det.data.formats.shared.png import VOID, read_labelmap, read_png, split_objects
+from fpn_det.data.formats.shared.png import read_labelmap
+from fpn_det.data.formats.voc_masks import read_masks
 from fpn_det.data.read.draft import FULL_TURN, Category, Draft, Reader, clean_name, enclose_rotated, make_objects
 from fpn_det.data.read.format import Format, Source
 from fpn_det.data.read.parsing import (
@@ -125,34 +124,8 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
     degrees = angles if (abs(angles) > FULL_TURN).any() else np.degrees(angles)
     enclose_rotated(draft, np.where(from_one, np.array(turns, np.float64), degrees), findings)
     if source.request.masks:
-        draft.segmentations = _read_masks(draft, findings)
+        draft.segmentations = read_masks(draft, findings)
     return draft
-
-
-def _read_masks(draft: Draft, findings: Findings) -> NDArray[np.object_]:
-    """In `SegmentationObject`, which VOC has for some images, the value n marks the XML file's nth object."""
-    segmentations = np.full(len(draft.objects), b"", object)
-    starts = np.searchsorted(draft.owners, np.arange(len(draft.entries) + 1))
-    for owner, entry in enumerate(track(draft.entries, "Reading masks")):
-        label = Path(entry.file)
-        file = label.parent.parent / "SegmentationObject" / f"{label.stem}.png"
-        if not file.is_file():
-            continue
-        rows = {int(draft.marks[row]): row for row in range(starts[owner], starts[owner + 1])}
-        try:
-            mask = read_png(str(file))
-            size = mask.values.shape[0], mask.values.shape[1]
-            patches = split_objects(mask)
-            patches.pop(VOID, None)
-            if not patches.keys() <= rows.keys():
-                raise ValueError(f"its values are not the numbers of the {len(rows)} objects in {label.name}")
-        except ValueError as error:
-            action = "Its objects get no masks. To read the masks without the XML files, add data.format=png_masks."
-            findings.add("warning", "unused_mask", file, str(error), action)
-            continue
-        for number, patch in patches.items():
-            segmentations[rows[number]] = shapes.bitmap(patch, size).segmentation(size)
-    return segmentations
 
 
 def _read_annotation(file: str) -> Element:

@@ -85,9 +85,10 @@ def locate_images(split: Split, settings: DataSettings) -> Split:
     """Give a split that was opened without its images their paths, for a report. No image is opened or checked."""
     name = canonical(split.name)
     paths = {}
-    # An annotation file alone says nothing of images, and the folders around it may be vast.
-    if (settings.root and Path(settings.root).is_dir()) or getattr(getattr(settings, name, None), "images", None):
-        with suppress(UserError):
+    with suppress(UserError):
+        root = _existing("data.root", settings.root, None)
+        # An annotation file alone says nothing of images, and the folders around it may be vast.
+        if (root and root.is_dir()) or getattr(getattr(settings, name, None), "images", None):
             readers = find_layout(settings, {name}, True, Findings()).readers
             draft = (readers.get(name) or readers["train"])(Findings())
             paths = {str(entry.id): os.fsencode(entry.path) for entry in draft.entries if entry.path}

@@ -32,10 +32,11 @@ MAX_NAMES_BYTES = 1 * MB
 class Unreadable(UserError):
     cure = "Mend the file, or export it again."
 
-    def __init__(self, path: str | Path, reason: str) -> None:
-        super().__init__(f"{path}: {reason}. {self.cure}")
+    def __init__(self, path: str | Path, reason: str, cure: str = cure) -> None:
+        super().__init__(f"{path}: {reason}. {cure}")
         self.path = str(path)
         self.reason = reason
+        self.cure = cure
 
 
 @contextmanager
