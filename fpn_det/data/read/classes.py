@@ -11,13 +11,12 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.read.draft import Category, Draft, clean_name
+from fpn_det.data.read.draft import ONE_CLASS, Category, Draft, clean_name
 from fpn_det.data.split.history import History
 from fpn_det.data.verify.problems import Findings
 from fpn_det.records import Classes, Id
 from fpn_det.schema.data import DataSettings
 
-ONE_CLASS = "object"
 _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
 # Soft hyphens, spaces of no width and marks of direction. Joiners are left out, since they change how a word looks.
 _INVISIBLE = re.compile(r"[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
@@ -155,7 +154,9 @@ def align_labels(
 ) -> tuple[Classes, dict[str, int]]:
     """Make the draft's labels index `names`. Return those classes under its own ids, and each id's label."""
     label_of = {name: label for label, name in enumerate(names)}
-    boxes, placeholders, unwanted = _box_counts(draft), _placeholders(draft), _unwanted(draft, settings)
+    boxes = _box_counts(draft)
+    placeholders = _placeholders(draft)
+    unwanted = _unwanted(draft, settings)
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
         name, own, _ = draft.categories[index]
@@ -167,7 +168,9 @@ def align_labels(
             findings.add("warning", "class_not_in_training", draft.source, what, action)
     labels[unwanted] = -1
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
-    known = ", ".join(map(repr, names[:3])) + ", ..." * (len(names) > 3)
+    known = ", ".join(map(repr, names[:3]))
+    if len(names) > 3:
+        known += ", ..."
     reason = f"of classes that the model does not have (it has {known}; data.rename maps the data's names to those)"
     draft.drop_objects(labels[draft.objects.labels] < 0, reason)
     draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
