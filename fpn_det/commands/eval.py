@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fpn_det.data.dataset import Dataset, open_dataset
-from fpn_det.data.read.folders import canonical
-from fpn_det.data.read.locate_images import locate_images
+from fpn_det.data.read.layout import locate_images
+from fpn_det.data.read.split_names import canonical
 from fpn_det.errors import UserError
 from fpn_det.evaluation.analysis.report import Evaluation, analyse, with_unseen_score
 from fpn_det.evaluation.metrics.scoring import Metrics, score

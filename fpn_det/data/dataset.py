@@ -9,7 +9,6 @@ import numpy as np
 
 from fpn_det.data.generated import generate
 from fpn_det.data.read.classes import (
-    ONE_CLASS,
     align_labels,
     choose_classes,
     keep_numbers,
@@ -17,11 +16,11 @@ from fpn_det.data.read.classes import (
     rename_categories,
     unify_spellings,
 )
-from fpn_det.data.read.draft import Draft
+from fpn_det.data.read.draft import ONE_CLASS, Draft
 from fpn_det.data.read.federated import federate
-from fpn_det.data.read.folders import canonical
 from fpn_det.data.read.layout import find_layout
 from fpn_det.data.read.masks import draw_masks
+from fpn_det.data.read.split_names import canonical
 from fpn_det.data.split.groups import name_groups
 from fpn_det.data.split.history import History, Mask, Pictures, Seen
 from fpn_det.data.split.splits import make_val, read_splits
@@ -158,7 +157,7 @@ def open_dataset(
     found = {name: replace(built[source], name=name) for name, source in sources.items() if source in built}
     pixels = hashlib.sha256("".join(digest for draft in drafts.values() for digest in draft.digests).encode())
     own_classes = next((split.classes for split in built.values()), Classes((), ()))
-    if history and layout.format == "voc" and settings.classes is None:  # its ids are our own count of the classes
+    if history and not layout.has_class_ids and settings.classes is None:  # its ids are our own count of the classes
         own_classes = replace(own_classes, ids=tuple(sorted(own_classes.ids)))
     pictures = {name: pictures[source] for name, source in sources.items() if source in pictures}
     twins = {name: twins[source] for name, source in sources.items() if source in twins}

@@ -12,11 +12,10 @@ from urllib.parse import unquote
 
 import msgspec
 
-from fpn_det.data.formats.coco import own_id
-from fpn_det.data.read.classes import ONE_CLASS
-from fpn_det.data.read.draft import clean_name
-from fpn_det.data.read.folders import canonical, plain_split
-from fpn_det.data.read.image_paths import bare_name, shared_start
+from fpn_det.data.formats.coco_json import own_id
+from fpn_det.data.read.draft import ONE_CLASS, clean_name
+from fpn_det.data.read.file_index import bare_name, shared_start
+from fpn_det.data.read.split_names import canonical, plain_split
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema.data import DataSettings

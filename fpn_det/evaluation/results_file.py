@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.formats.coco import GLIMPSE, own_id
-from fpn_det.data.read.parsing import Unreadable, peek, read_json, to_number
+from fpn_det.data.formats.coco_json import own_id
+from fpn_det.data.read.parsing import GLIMPSE, Unreadable, peek, read_json, to_number
 from fpn_det.errors import UserError
 from fpn_det.evaluation.by_name import Category, Image, match_categories, match_images
 from fpn_det.geometry.boxes import Boxes, overlaps, to_xywh

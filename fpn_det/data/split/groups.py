@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.data.read.draft import Draft, Entry
-from fpn_det.data.read.folders import ROLES
+from fpn_det.data.read.split_names import ROLES
 from fpn_det.data.split.appearance import THUMBNAIL_SIDE, Links, Thumbnails, find_copies, find_scenes, resemblance
 from fpn_det.data.verify.problems import Findings
 

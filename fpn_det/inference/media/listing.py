@@ -16,10 +16,10 @@ from typing import Literal
 
 from PIL import Image
 
-from fpn_det.data.formats.yolo import NAMES_FILE
+from fpn_det.data.formats.yolo_names import NAMES_FILE
 from fpn_det.data.images import IMAGE_SUFFIXES, UNSET, count_pages
-from fpn_det.data.read.folders import Tree
-from fpn_det.data.read.image_paths import bare_name
+from fpn_det.data.read.file_index import bare_name
+from fpn_det.data.read.tree import Tree
 from fpn_det.errors import UserError
 from fpn_det.inference.media.video import VIDEO_SUFFIXES, VideoReader
 from fpn_det.inference.sources import Pixels, read_ahead, to_rgb

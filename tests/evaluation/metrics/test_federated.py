@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fpn_det.data.dataset import open_dataset
-from fpn_det.data.formats import coco
+from fpn_det.data.formats import coco_json
 from fpn_det.data.read.federated import federate
 from fpn_det.data.verify.problems import Findings
 from fpn_det.evaluation.metrics.bootstrap import mean_over_classes, weighted_ap
@@ -41,7 +41,7 @@ def as_lvis(split, negative, partial):
 
 
 def with_lists(split, content, folder):
-    draft = coco.read(str(write(folder / "lvis.json", content)), None, None, False, Findings())
+    draft = coco_json.read(str(write(folder / "lvis.json", content)), None, None, False, Findings())
     return replace(split, federated=federate(draft.entries, split.category_labels))
 
 
