@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from tests.weights.test_format_1 import write_boxes
+from tests.weights.test_format_2 import write_boxes
 
 import fpn_det
 from fpn_det.cli import main
