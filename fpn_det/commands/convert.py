@@ -13,7 +13,7 @@ from fpn_det.weights.adoption import values_of
 from fpn_det.weights.checkpoint import read_checkpoint
 from fpn_det.weights.importers.foreign import find_model
 from fpn_det.weights.importers.published import PREFIX
-from fpn_det.weights.importing import import_model, is_checkpoint, open_source
+from fpn_det.weights.importers.reading import import_model, is_checkpoint, open_source
 
 log = logging.getLogger(__name__)
 

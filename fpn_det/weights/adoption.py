@@ -14,7 +14,7 @@ from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import AnchorSettings, ModelSettings, NeckSettings
 from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse
-from fpn_det.weights.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of, serves_all_classes
+from fpn_det.weights.importers.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of, serves_all_classes
 from fpn_det.weights.importers.layouts import Weights
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import read_checkpoint
+from fpn_det.weights.importers.reading import read_weights
 from fpn_det.weights.importers.unpickling import as_tensor, load_inert
-from fpn_det.weights.importing import read_weights
 from tests.weights import peers
 
 MM3 = """

@@ -18,7 +18,7 @@ from fpn_det.schema.changes import describe_changes
 from fpn_det.weights.adoption import ANCHOR_KEYS, adopt_architecture, adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint
 from fpn_det.weights.importers.layouts import Weights
-from fpn_det.weights.importing import read_weights
+from fpn_det.weights.importers.reading import read_weights
 
 log = logging.getLogger(__name__)
 

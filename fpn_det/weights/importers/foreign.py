@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fpn_det.errors import UserError
-from fpn_det.weights.class_layers import ANCHOR_SCORES, SCORES
+from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, SCORES
 from fpn_det.weights.importers.layouts import FIRST_FC, LAYOUTS, TORCHVISION, Layout, Weights
 from fpn_det.weights.importers.unpickling import Inert, as_tensor
 

@@ -15,8 +15,8 @@ from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
-from fpn_det.weights.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
 from fpn_det.weights.importers import published
+from fpn_det.weights.importers.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
 from fpn_det.weights.importers.conventions import (
     NORM_EPS,
     Conventions,
