@@ -34,7 +34,7 @@ class Targets(NamedTuple):
 class Batch(NamedTuple):
     images: Images
     targets: Targets
-    seeds: Tensor  # [B] int64: the model's only source of chance, so a step is a function of its batch
+    seeds: Tensor  # [B] int64: the model's only source of randomness, so a step is a function of its batch
 
 
 class Proposals(NamedTuple):

@@ -30,7 +30,7 @@ def run_ablations(config: str | Path | None, overrides: Sequence[str], train: Ca
         raise UserError("ablate sets model.neck.kind for each row, and continues by itself. Leave out that key")
     settings = compose(config or "paper/fpn", given)
     if settings.eval.protocol != "coco":
-        raise UserError("the paper's table has COCO's figures. Add eval.protocol=coco")
+        raise UserError("the paper's table has COCO's metrics. Add eval.protocol=coco")
     if settings.train.max_minutes:
         log.warning("With train.max_minutes, a slower row takes fewer steps. For equal steps, use train.max_steps.")
     output = Path(settings.output or Path("runs", f"ablations-{data_name(settings.data)}"))

@@ -11,9 +11,8 @@ from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.weights.adoption import values_of
 from fpn_det.weights.checkpoint import read_checkpoint
-from fpn_det.weights.importers.foreign import find_model
 from fpn_det.weights.importers.published import PREFIX
-from fpn_det.weights.importers.reading import import_model, is_checkpoint, open_source
+from fpn_det.weights.importers.reading import convert_weights
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +24,8 @@ def run_conversion(source: Path, settings: Settings, chosen: Collection[str] = (
         raise UserError(f"output={output} must name a file that ends in .pt, such as output=model.pt.")
     if output.exists() and not _is_conversion(output):
         raise UserError(f"{output} exists, and is not from an earlier conversion. Choose another `output`.")
-    content = open_source(source)
-    if is_checkpoint(content):
-        raise UserError(f"{source} is already an fpn_det checkpoint. Use it as it is.")
     told = values_of(settings, [key for key in chosen if key.startswith(("model.", "input."))])
-    model = find_model(content, source, masks=told.get("model.kind") != "faster_rcnn")
-    replace(import_model(model, settings.convert, told), path=output).write()
+    replace(convert_weights(source, settings.convert, told), path=output).write()
     log.info(f"Wrote {output}. To try it: fpn-det predict {shlex.quote(str(output))} IMAGE")
     return output
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from numpy.typing import NDArray
 
 from fpn_det.data.sizes import Resized, resize_objects
 from fpn_det.data.tiles import detection_cap, in_tiles
-from fpn_det.models.build import build_anchors, with_detection_cap
+from fpn_det.models.build import build_anchors, spec_of, with_detection_cap
+from fpn_det.models.spec import DetectorSpec
 from fpn_det.ops.boxes import pairwise_iou
 from fpn_det.ops.resize import COARSEST_STRIDE
-from fpn_det.ops.roi_align import assign_levels
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import PYRAMID_LEVELS, AnchorSettings
+from fpn_det.schema.model import AnchorSettings
 
 COVERED_IOU = 0.5
 CHUNK = 1 << 15  # boxes at a time, to stay in the cache
@@ -27,44 +26,46 @@ CHUNK = 1 << 15  # boxes at a time, to stay in the cache
 @dataclass(frozen=True)
 class Fit:
     objects: Resized
-    anchor_iou: NDArray[np.float32]  # [N] with each object's best anchor
-    levels: NDArray[np.int64]  # [N] the k of the Pk that pools it or, where nothing is pooled, has its best anchor
-    pyramid: tuple[int, ...]  # the levels to choose among
+    spec: DetectorSpec
+    anchor_iou: NDArray[np.float32] | None  # [N] with each object's best anchor, where the detector has anchors
+    levels: NDArray[np.int64]  # [N] the k of the Pk that each object belongs to
     tiles: Split  # what the model takes as images
     caps: dict[str, tuple[int, int]]  # each key's value as it is set, and as training will raise it
-
-    @property
-    def covered(self) -> NDArray[np.bool_]:
-        return self.anchor_iou >= COVERED_IOU
 
     @cached_property
     def per_image(self) -> NDArray[np.int64]:
         return objects_per_image(self.tiles)
 
-    def figures(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
+        coverage = None
+        if self.anchor_iou is not None:
+            coverage = int((self.anchor_iou >= COVERED_IOU).mean() * 1000) / 1000  # rounded down, so 100% means all
         return {
             "median_side": float(np.median(self.objects.sides)),
             "tiny_objects": int(self.objects.tiny.sum()),
-            "anchor_coverage": int(self.covered.mean() * 1000) / 1000,  # rounded down, so that 100% means all
-            "levels": {f"P{level}": float((self.levels == level).mean()) for level in self.pyramid},
+            "anchor_coverage": coverage,
+            "levels": {f"P{level}": float((self.levels == level).mean()) for level in self.spec.levels},
             "most_objects": int(self.per_image.max()),
             "max_detections": self.caps["model.detect.max_detections"][1],
         }
 
 
 def measure_fit(train: Split, val: Split, settings: Settings) -> Fit:
-    model, tiles = settings.model, in_tiles(train, settings.input)
+    model = settings.model
+    spec = spec_of(model)
+    tiles = in_tiles(train, settings.input)
     raised = with_detection_cap(model, max(tiles.detection_cap, detection_cap(val, settings.input)))
-    earlier = ["rpn.test_proposals", "rpn.train_proposals"] if model.has_rpn else ["retina.candidates"]
-    keys = ["detect.max_detections", *earlier]
-    caps = {f"model.{key}": (attrgetter(key)(model), attrgetter(key)(raised)) for key in keys}
+    caps = {"model.detect.max_detections": (model.detect.max_detections, raised.detect.max_detections)}
+    for given, used in zip(spec.caps, spec_of(raised).caps, strict=True):
+        caps[given.key] = given.value, used.value
 
-    objects, pyramid = resize_objects(train, settings.input, model.neck.first_level), model.neck.levels
-    iou, levels = best_anchors(objects.boxes, objects.shapes, model.anchors, pyramid)
-    if model.has_box_head:
-        pyramid, boxes = model.neck.pooled_levels, torch.from_numpy(objects.boxes)
-        levels = assign_levels(boxes, model.roi.canonical_side, pyramid[-1], pyramid[0]).numpy()
-    return Fit(objects, iou, levels, pyramid, tiles, caps)
+    objects = resize_objects(train, settings.input, model.neck.first_level)
+    iou = None
+    if spec.anchors:
+        iou, levels = best_anchors(objects.boxes, objects.shapes, spec.anchors, model.neck.levels)
+    if spec.by_size:
+        levels = spec.by_size.assign(torch.from_numpy(objects.boxes)).numpy()
+    return Fit(objects, spec, iou, levels, tiles, caps)
 
 
 def objects_per_image(split: Split) -> NDArray[np.int64]:
@@ -75,7 +76,7 @@ def best_anchors(
     boxes: NDArray[np.float32],
     shapes: NDArray[np.int64],
     settings: AnchorSettings,
-    levels: Sequence[int] = PYRAMID_LEVELS,
+    levels: Sequence[int],
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """The IoU and the level of each [N, 4] box's best anchor in its image, which has the [N, 2] height and width.
 

@@ -48,7 +48,8 @@ class Report:
     def verdict(self) -> str:
         if self.trainable:
             return "This data can be trained on."
-        return f"This data cannot be trained on yet: mend the {self.errors:,} error{'s' * (self.errors > 1)} first."
+        noun = "errors" if self.errors > 1 else "error"
+        return f"This data cannot be trained on yet: mend the {self.errors:,} {noun} first."
 
     @property
     def command(self) -> str:
@@ -69,7 +70,7 @@ class Report:
             "splits": splits,
             "val_images": [str(record.path) for record in self.dataset.splits["val"]] if self.dataset.held_out else [],
             "pixel_range": self.settings.input.pixel_range,
-            "fit": self.fit and self.fit.figures(),
+            "fit": self.fit and self.fit.summary(),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
             "command": self.command,
             "problems": [vars(problem) for problem in self.problems],
@@ -82,21 +83,27 @@ class Report:
             describe_problems((each for each in self.problems if each.severity != "error"), WARNINGS_SHOWN),
         ]
         if self.fit:
-            figures = self.fit.figures()
-            levels = ", ".join(f"{level} {share:.0%}" for level, share in figures["levels"].items())
-            where = "They are pooled from" if self.settings.model.has_box_head else "Their best anchors are on"
-            parts.append(
-                f"After resizing, the median object is {figures['median_side']:.0f} px a side.\n"
-                f"Anchors cover {figures['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.\n"
-                f"{where} {levels}.\n"
-                f"The fullest {'tile' if self.settings.input.tile else 'image'} has {figures['most_objects']:,}; "
-                f"the cap on detections is {figures['max_detections']:,}."
-            )
+            parts.append(_describe_fit(self.fit, self.settings.input))
         parts += [f"Suggested: {shlex.join(each.overrides)}\n  {each.reason}" for each in self.suggestions]
         # Errors come last, where the eye lands.
         parts.append(describe_problems((each for each in self.problems if each.severity == "error"), ERRORS_SHOWN))
         parts.append(f"{self.verdict}\n  {self.command}" if self.trainable else self.verdict)
         return "\n\n".join(filter(None, parts))
+
+
+def _describe_fit(fit: Fit, sizes: InputSettings) -> str:
+    summary = fit.summary()
+    lines = [f"After resizing, the median object is {summary['median_side']:.0f} px a side."]
+    if fit.spec.anchors:
+        lines.append(f"Anchors cover {summary['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.")
+    levels = ", ".join(f"{level} {share:.0%}" for level, share in summary["levels"].items())
+    where = f"They are {fit.spec.by_size.verb}" if fit.spec.by_size else "Their best anchors are on"
+    lines.append(f"{where} {levels}.")
+    lines.append(
+        f"The fullest {'tile' if sizes.tile else 'image'} has {summary['most_objects']:,}; "
+        f"the cap on detections is {summary['max_detections']:,}."
+    )
+    return "\n".join(lines)
 
 
 def examine(settings: Settings, arguments: list[str]) -> Report:
@@ -158,7 +165,8 @@ def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Pr
     for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True)):
         record, (x1, y1, x2, y2) = split[objects.images[rows[first]]], objects.boxes[rows[first]]
         what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
-        what += f", one of {count:,} under {objects.tiny_side} px a side" * (count > 1)
+        if count > 1:
+            what += f", one of {count:,} under {objects.tiny_side} px a side"
         place = str(record.path), f"image {record.id}"
         problems.append(Problem("tiny_object", "warning", split.name, *place, what, cure))
     return problems

@@ -8,10 +8,11 @@ import numpy as np
 from fpn_det.data.sizes import Resized, input_for_tiny, resize_objects, scale_input
 from fpn_det.data.tiles import in_tiles
 from fpn_det.data_check.fit import COVERED_IOU, Fit, best_anchors, objects_per_image
+from fpn_det.models.spec import DetectorSpec
 from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.model import AnchorSettings, InputSettings, ModelSettings
+from fpn_det.schema.model import AnchorSettings, InputSettings
 
 WORTHWHILE = 0.05  # the share of the objects that a change must help
 COMFORTABLE_SIDE = 32
@@ -30,7 +31,8 @@ def suggest(train: Split, fit: Fit, settings: Settings) -> list[Suggestion]:
     found = [Suggestion(overrides_between("input", settings.input, sizes), why)] if sizes != settings.input else []
     # Anchors are fitted to the objects as they will be once the first suggestion is taken.
     objects, tiles = (resize_objects(train, sizes), in_tiles(train, sizes)) if found else (fit.objects, fit.tiles)
-    others = _anchors(objects, settings.model), _roi_samples(tiles, settings), _length(tiles, settings)
+    anchors = _anchors(objects, fit.spec.anchors, settings.model.neck.levels) if fit.spec.anchors else None
+    others = anchors, _roi_samples(tiles, fit.spec), _length(tiles, settings)
     return [*found, *filter(None, others)]
 
 
@@ -51,13 +53,12 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
     return (factor <= 0.75 and scale_input(objects, current, factor)) or current, why
 
 
-def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
-    current = model.anchors
+def _anchors(objects: Resized, current: AnchorSettings, levels: tuple[int, ...]) -> Suggestion | None:
     rows = np.random.default_rng(0).permutation(len(objects.boxes))[:FITTING_SAMPLE]
     boxes, shapes = objects.boxes[rows], objects.shapes[rows]
 
     def coverage(anchors: AnchorSettings) -> float:
-        return float((best_anchors(boxes, shapes, anchors, model.neck.levels)[0] >= COVERED_IOU).mean())
+        return float((best_anchors(boxes, shapes, anchors, levels)[0] >= COVERED_IOU).mean())
 
     widths, heights = (boxes[:, 2:] - boxes[:, :2]).clip(1).T
     fitted = sorted({float(f"{ratio:.2g}") for ratio in np.quantile(heights / widths, [0.1, 0.5, 0.9])})
@@ -75,13 +76,16 @@ def _anchors(objects: Resized, model: ModelSettings) -> Suggestion | None:
     return Suggestion(overrides_between("model.anchors", current, candidates[best]), why)
 
 
-def _roi_samples(train: Split, settings: Settings) -> Suggestion | None:
-    roi, usual = settings.model.roi, math.ceil(np.median(objects_per_image(train)))
-    room = int(roi.samples * roi.positive_fraction)
-    if not (settings.model.has_box_head and 0 < room < usual):
+def _roi_samples(train: Split, spec: DetectorSpec) -> Suggestion | None:
+    if not spec.roi_samples:
         return None
-    why = f"Half the images have {usual} objects or more, and a step teaches the box head at most {room} an image."
-    return Suggestion([f"model.roi.samples={roi.samples * math.ceil(usual / room)}"], why)
+    key, samples = spec.roi_samples
+    usual = math.ceil(np.median(objects_per_image(train)))
+    room = int(samples * spec.positive_fraction)
+    if not 0 < room < usual:
+        return None
+    why = f"Half the images have {usual} objects or more, and the box head trains on at most {room} an image in a step."
+    return Suggestion([f"{key}={samples * math.ceil(usual / room)}"], why)
 
 
 def _length(train: Split, settings: Settings) -> Suggestion | None:

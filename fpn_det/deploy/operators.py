@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from onnx import TensorProto
 from onnxscript import opset18
-from onnxscript.function_libs.torch_lib.ops.core import aten_expand
 from torch import Tensor
 
 from fpn_det.ops.resize import COARSEST_STRIDE
@@ -102,7 +101,11 @@ def _expand(values: Any, size: Sequence[Any], implicit: bool = False) -> Any:
     """New axes are added apart, since OpenVINO drops an Expand that repeats nothing, and those axes with it."""
     if new := len(size) - len(values.shape):
         values = op.Unsqueeze(values, _ints(*range(new)))
-    return aten_expand(values, size)
+    sides = [1 if isinstance(side, int) and side == -1 else side for side in size]  # ONNX keeps an axis by 1
+    if all(isinstance(side, int) for side in sides):
+        return op.Expand(values, _ints(*sides)) if sides else op.Identity(values)
+    shape = [_ints(side) if isinstance(side, int) else op.Reshape(side, _ints(-1)) for side in sides]
+    return op.Expand(values, op.Concat(*shape, axis=0))
 
 
 TRANSLATIONS[torch.ops.aten.expand.default] = _expand

@@ -15,7 +15,7 @@ from fpn_det.deploy.swin import OnnxSwinBlock
 from fpn_det.errors import UserError
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.box_head import BoxHead
-from fpn_det.models.dense import Guesses
+from fpn_det.models.dense import DenseOutputs
 from fpn_det.models.detector import Selection
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN
@@ -72,9 +72,9 @@ class OnnxRPNHead(RPNHead):
         for name, parameter in self.both.named_parameters():
             parameter.data = torch.cat([self.objectness.get_parameter(name), parameter])
 
-    def read_out(self, hidden: Tensor) -> Guesses:
+    def read_out(self, hidden: Tensor) -> DenseOutputs:
         both, anchors = self.both(hidden).permute(0, 2, 3, 1), self.objectness.out_channels
-        return Guesses(both[..., :anchors].flatten(1), both[..., anchors:].reshape(1, -1, 4))
+        return DenseOutputs(both[..., :anchors].flatten(1), both[..., anchors:].reshape(1, -1, 4))
 
 
 class OnnxBoxHead(BoxHead):

@@ -11,8 +11,12 @@ APART = -100.0  # what timm adds to the attention between pixels that only the s
 
 
 class OnnxSwinBlock(SwinTransformerBlock):
-    def _attn(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """[1, H, W, C], in and out."""
+        x = x + self.attend(self.norm1(x))
+        return x + self.mlp(self.norm2(x.flatten(1, 2))).view_as(x)
+
+    def attend(self, x: Tensor) -> Tensor:
         axes = map(_windows_along, x.shape[1:3], self.window_size, self.shift_size)
         (rows, late_rows, rows_back), (columns, late_columns, columns_back) = axes
         down, across, channels = rows.shape[0], columns.shape[0], x.shape[3]

@@ -43,7 +43,7 @@ class Kernels:
     def stem(self, backbone: Any, images: Images, layer: Convolution) -> Tensor:
         """A ResNet from the pixels to its first stage. `layer` is the first convolution with its frozen BatchNorm."""
         # ReLU and the maximum commute, and the pooled map is a quarter of the size.
-        return backbone.body.maxpool(self.convolve(backbone.normalise(images), layer, None, False)).relu_()
+        return F.max_pool2d(self.convolve(backbone.normalise(images), layer, None, False), 3, 2, 1).relu_()
 
     def group_norm(self, x: Tensor, layer: nn.GroupNorm) -> Tensor:
         return nn.GroupNorm.forward(layer, x)

@@ -14,15 +14,23 @@ from fpn_det.structures import Images
 
 
 class Backbone(nn.Module):
+    """It declares the `channels` and `strides` of its maps, and the `depths` of its body's weights."""
+
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, frozen_stages: int = 2, frozen_norm: bool = True, stride_in_1x1: bool = False):
+    def __init__(self, body: Body | str, frozen_stages: int = 2, frozen_norm: bool = True, stride_in_1x1: bool = False):
         super().__init__()
-        body = _create(name)
-        self.body, self.stages, self.channels = body.network, body.stages, body.channels
-        self.channels_last, self.unnormalised = body.channels_last, body.unnormalised
-        self.last_stage, self.last_stage_name = nn.Sequential(), body.last_stage  # empty unless the body ends at C4
+        body = _create(body) if isinstance(body, str) else body
+        self.body = body.network
+        self.stages = body.stages
+        self.channels = body.channels
+        self.strides = body.strides
+        self.depths = body.depths()
+        self.channels_last = body.channels_last
+        self.unnormalised = body.unnormalised
+        self.last_stage = nn.Sequential()  # empty unless the body ends at C4
+        self.last_stage_name = body.last_stage
         self.register_buffer("mean", 255 * torch.tensor(body.mean, dtype=torch.float32))
         self.register_buffer("std", 255 * torch.tensor(body.std, dtype=torch.float32))
         if stride_in_1x1:
@@ -31,9 +39,9 @@ class Backbone(nn.Module):
                 if type(block).__name__ == "Bottleneck" and hasattr(block, "bn3"):  # ours, or timm's
                     block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
 
-        for stage in body.weights[:frozen_stages]:
-            for weight in stage:
-                weight.requires_grad_(False)
+        for name, depth in self.depths.items():
+            if depth < frozen_stages:
+                self.body.get_parameter(name).requires_grad_(False)
         for path, layer in list(self.body.named_modules()):
             if isinstance(layer, nn.BatchNorm2d) and (frozen_norm or (layer.affine and not layer.weight.requires_grad)):
                 self.body.set_submodule(path, frozen(layer))
@@ -57,7 +65,9 @@ class Backbone(nn.Module):
         delattr(self.body, name)
         if keep_last_stage:
             self.last_stage.add_module(name, stage)
-        self.stages, self.last_stage_channels = self.stages[:-1], self.channels.pop()
+        self.stages = self.stages[:-1]
+        self.strides = self.strides[:-1]
+        self.last_stage_channels = self.channels.pop()
 
     def run_last_stage(self, rois: Tensor) -> Tensor:
         """A method, so that a head can call the stage without also listing its weights."""

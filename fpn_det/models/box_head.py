@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.models.layers import convolution
+from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.ops.boxes import full_precision
 from fpn_det.schema.model import RoISettings
 
@@ -18,8 +19,12 @@ class BoxPredictor(nn.Module):
         self.num_classes = num_classes
         self.classes = nn.Linear(width, num_classes + settings.unused_classes + 1)
         self.deltas = nn.Linear(width, 4 if settings.class_agnostic else 4 * num_classes)
-        for layer, spread in (self.classes, 0.01), (self.deltas, 0.001):
-            nn.init.normal_(layer.weight, std=spread)
+        self.output_layers: dict[str, Output] = {
+            "classes": ClassOutput(background=True),
+            "deltas": ClassOutput(per_class=4, class_agnostic=settings.class_agnostic),
+        }
+        for layer, std in (self.classes, 0.01), (self.deltas, 0.001):
+            nn.init.normal_(layer.weight, std=std)
             nn.init.zeros_(layer.bias)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:

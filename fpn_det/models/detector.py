@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.models.backbone import Backbone
+from fpn_det.models.dense import TopCandidates
+from fpn_det.models.spec import DetectorSpec
 from fpn_det.ops.boxes import is_larger, take
 from fpn_det.ops.nms import NMS
-from fpn_det.schema.model import BACKBONE_LEVELS, DetectSettings
+from fpn_det.schema.model import DetectSettings, ModelSettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 
@@ -15,7 +17,8 @@ class Selection(nn.Module):
 
     def __init__(self, settings: DetectSettings) -> None:
         super().__init__()
-        self.settings, self.nms = settings, NMS(settings.nms_iou)
+        self.settings = settings
+        self.nms = NMS(settings.nms_iou)
 
     def forward(self, candidates: Detections) -> Detections:
         boxes, scores, labels, settings = candidates.boxes, candidates.scores, candidates.labels, self.settings
@@ -25,13 +28,38 @@ class Selection(nn.Module):
 
 
 class PyramidDetector(nn.Module):
-    def __init__(self, backbone: Backbone, neck: nn.Module, first_level: int, select: Selection) -> None:
+    """A subclass supplies `spec`, `losses` and `find`. Code outside `models/` asks only what this class offers."""
+
+    def __init__(self, backbone: Backbone, neck: nn.Module, levels: tuple[int, ...], select: Selection) -> None:
         super().__init__()
-        self.backbone, self.neck, self.first_level, self.select = backbone, neck, first_level, select
+        self.backbone = backbone
+        self.neck = neck
+        self.select = select
+        self.strides = tuple(2**level for level in levels)  # of the pyramid's maps
+
+    @classmethod
+    def spec(cls, settings: ModelSettings) -> DetectorSpec:
+        """The stages and caps that the detector has under these settings."""
+        raise NotImplementedError
+
+    @property
+    def first_stage(self) -> NMS | TopCandidates | None:
+        """The module that applies the spec's cap on proposals or on candidates. The report watches it."""
+        return next((module for module in self.modules() if isinstance(module, TopCandidates)), None)
+
+    @property
+    def scores_per_pixel(self) -> float:
+        """How many class scores a dense head gives for each pixel of the input. Many make a batch smaller."""
+        return 0
+
+    @property
+    def rois_per_image(self) -> int:
+        """How many RoIs a second stage pools at inference. Many make a batch smaller."""
+        return 0
 
     def pyramid(self, images: Images) -> list[Tensor]:
         """P2 to P6, P3 to P7, or the one map of a single-scale model."""
-        return self.neck(self.backbone(images)[BACKBONE_LEVELS.index(self.first_level) :])
+        return self.neck(self.backbone(images)[self.backbone.strides.index(self.strides[0]) :])
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses, in training and in evaluation mode alike."""

@@ -1,13 +1,16 @@
 """A backbone's first weights, from the hub or from a local file."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fpn_det.errors import UserError, in_brief
 from fpn_det.files import user_path
 from fpn_det.models import resnet
 from fpn_det.models.backbone import Backbone
+from fpn_det.models.custom_body import CustomNetwork
 from fpn_det.schema.model import BackboneSettings
 
 
@@ -18,6 +21,9 @@ def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> Non
     file = user_path(settings.weights) if settings.weights else None
     if file and not file.is_file():
         raise UserError(f"model.backbone.weights: {file} is not a file. Give the path of the ImageNet weights.")
+    if isinstance(backbone.body, CustomNetwork):
+        _load_custom(backbone.body.network, file)
+        return
     try:
         trained = _read(settings.name, file)
     except Exception as error:  # whatever the network, the hub or the file's reader raised
@@ -28,6 +34,32 @@ def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> Non
         ) from error
     for part in backbone.body, backbone.last_stage:
         part.load_state_dict({key: trained[key] for key in part.state_dict()})
+
+
+def _load_custom(network: Any, file: Path | None) -> None:
+    """From a file of its state dict, or else from its own `pretrained_weights()`."""
+    name = type(network).__name__
+    if not (file or hasattr(network, "pretrained_weights")):
+        raise UserError(
+            f"model.backbone.pretrained is true, and {name} has no method pretrained_weights. "
+            "Give its state dict with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
+        )
+    try:
+        trained = _read_state_dict(file) if file else network.pretrained_weights()
+        # A classifier's further layers are left out.
+        network.load_state_dict({key: trained[key] for key in network.state_dict()})
+    except Exception as error:  # whatever the file's reader or the user's method raised
+        source = file or "its method pretrained_weights"
+        raise UserError(
+            f"The weights of {name} could not be read from {source} ({in_brief(error)}). "
+            "Give a state dict that has each of its layers, or go without: model.backbone.pretrained=false."
+        ) from error
+
+
+def _read_state_dict(file: Path) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
 
 
 def _read(name: str, file: Path | None) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.models.layers import convolution
+from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.ops.boxes import full_precision, take
 from fpn_det.schema.model import MaskSettings
 
@@ -18,6 +19,7 @@ class MaskHead(nn.Module):
         self.convs = nn.ModuleList(convolution(count, width, 3, settings.norm) for count in inputs)
         self.enlarge = nn.ConvTranspose2d(width, width, 2, stride=2)
         self.masks = nn.Conv2d(width, 1 if settings.class_agnostic else num_classes, 1)
+        self.output_layers: dict[str, Output] = {"masks": ClassOutput(class_agnostic=settings.class_agnostic)}
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")

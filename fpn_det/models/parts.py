@@ -1,4 +1,4 @@
-"""Necks and heads from outside the package."""
+"""Backbones, necks, heads and detectors from outside the package."""
 
 import inspect
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.errors import UserError
+from fpn_det.models.outputs import output_weights
+from fpn_det.schema.model import CustomSettings
 
 Part = TypeVar("Part", bound=type[nn.Module])
 
@@ -21,38 +23,65 @@ def part(module: Part) -> Part:
     return module
 
 
-def chosen(name: str | None, built_in: Any, *trial: Any) -> Callable[..., Any]:
-    """What builds the offered class of that name, or else the built-in one.
+class Custom:
+    """The class that one of the `model.custom` keys names, with the arguments that the settings give it."""
+
+    def __init__(self, settings: CustomSettings, key: str) -> None:
+        self.key = key
+        self.name: str = getattr(settings, key)
+        self.arguments: dict[str, Any] = getattr(settings.arguments, key)
+        if self.name not in _offered:
+            raise UserError(
+                f"model.custom.{key}: {self.name!r} is not among the classes marked with @fpn_det.part "
+                f"({', '.join(_offered) or 'there are none'}). "
+                "Import the file that defines it first, or run the command through that file."
+            )
+
+    def refusal(self, reason: str) -> UserError:
+        return UserError(f"model.custom.{self.key}: {self.name} must {reason}. See docs/extending.md.")
+
+    def subclass_of(self, base: type) -> Any:
+        if not issubclass(_offered[self.name], base):
+            raise self.refusal(f"derive from {base.__module__}.{base.__name__}")
+        return _offered[self.name]
+
+    def create(self, base: type, *given: Any, takes: str = "", **named: Any) -> Any:
+        """An instance. `takes` names what the package passes to it, for the message."""
+        offered = self.subclass_of(base)
+        try:
+            inspect.signature(offered).bind(*given, **named, **self.arguments)
+        except TypeError as error:
+            wanted = " and ".join(filter(None, [takes, f"what model.custom.arguments.{self.key} holds"]))
+            raise self.refusal(f"take {wanted} ({error})") from None
+        module = offered(*given, **named, **self.arguments)
+        try:
+            output_weights(module)
+        except AttributeError as error:
+            raise self.refusal(f"list only its own layers in the dict `output_layers` ({error})") from None
+        return module
+
+
+def chosen(settings: CustomSettings, key: str, built_in: Any, *trial: Any) -> Callable[..., Any]:
+    """What builds the class that `key` names, or else the built-in one.
 
     Given the `trial` inputs, both must answer in the same shapes: maps in another order would train, but badly.
     """
-    if name is None:
+    if getattr(settings, key) is None:
         return built_in
-    if name not in _offered:
-        raise UserError(
-            f"model.custom: {name!r} is not among the classes marked with @fpn_det.part "
-            f"({', '.join(_offered) or 'there are none'}). "
-            "Import the file that defines it first, or run the command through that file."
-        )
-    offered, base = _offered[name], built_in.__base__
+    custom = Custom(settings, key)
 
-    def refusal(reason: str) -> UserError:
-        return UserError(
-            f"model.custom: to stand in for {built_in.__name__}, {name} must {reason}. See docs/extending.md."
+    def build(*given: Any, **named: Any) -> nn.Module:
+        module = custom.create(
+            built_in.__base__, *given, takes=", ".join(inspect.signature(built_in).parameters), **named
         )
-
-    def build(*arguments: Any, **options: Any) -> nn.Module:
-        if not issubclass(offered, base):
-            raise refusal(f"derive from {base.__module__}.{base.__name__}")
-        try:
-            inspect.signature(offered).bind(*arguments, **options)
-        except TypeError as error:
-            raise refusal(f"take {', '.join(inspect.signature(built_in).parameters)} ({error})") from None
-        module = offered(*arguments, **options)
+        ours = built_in(*given, **named)
         with torch.no_grad():
-            given, wanted = (_shapes(own.eval()(*trial)) for own in (module, built_in(*arguments, **options)))
-        if given != wanted:
-            raise refusal(f"turn the shapes {_shapes(trial)[1:-1]} into {wanted}, but it gives {given}")
+            found, wanted = (_shapes(own.eval()(*trial)) for own in (module, ours))
+        if found != wanted:
+            raise custom.refusal(f"turn the shapes {_shapes(trial)[1:-1]} into {wanted}, but it gives {found}")
+        if not output_weights(module):  # then a layer that is named as ours is has the same role
+            roles = getattr(ours, "output_layers", {})
+            module.output_layers = {name: roles[name] for name, _ in module.named_children() if name in roles}
         return module.train()
 
     return build

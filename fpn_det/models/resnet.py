@@ -1,5 +1,7 @@
 """The paper's backbone (He et al., 2016). Its weights have the names that timm and torchvision give them."""
 
+from typing import Any, NamedTuple
+
 from torch import Tensor, nn
 
 from fpn_det.models.body import Body
@@ -15,7 +17,9 @@ RESNETS = {
 # Built here, because importing timm takes as long as importing torch. It has the same networks under other tags.
 NAMES = {f"{name}{tag}" for name in RESNETS for tag in ("", ".tv_in1k", ".a1_in1k")}
 STAGES = ["layer1", "layer2", "layer3", "layer4"]
-WIDTHS, EXPANSION = (64, 128, 256, 512), 4
+STEM = ["conv1", "bn1", "act1", "maxpool"]
+WIDTHS = 64, 128, 256, 512
+EXPANSION = 4
 
 
 class BasicBlock(nn.Module):
@@ -59,16 +63,35 @@ class ResNet(nn.ModuleDict):
         return maps
 
 
+class ResNetLayers(NamedTuple):
+    conv: Any
+    norm: Any
+    activation: Any
+    pool: Any
+    stages: list[Any]
+
+
+def resnet_layers(network: nn.Module, maps: int) -> ResNetLayers | None:
+    """The layers of a body that gives this many maps, if it is laid out as a ResNet, ours or timm's."""
+    children = dict(network.named_children())
+    if list(children) != STEM + STAGES[:maps]:
+        return None
+    conv, norm, activation, pool, *stages = children.values()
+    return ResNetLayers(conv, norm, activation, pool, stages)
+
+
 def resnet(name: str) -> Body:
     depths, bottlenecks = RESNETS[name.partition(".")[0]]
     block, expansion = (Bottleneck, EXPANSION) if bottlenecks else (BasicBlock, 1)
-    inputs, channels = WIDTHS[0], [expansion * width for width in WIDTHS]
+    inputs = WIDTHS[0]
+    channels = [expansion * width for width in WIDTHS]
     conv, norm = _conv_and_norm(3, inputs, 7, 2)
     network = ResNet({"conv1": conv, "bn1": norm, "act1": nn.ReLU(inplace=True), "maxpool": nn.MaxPool2d(3, 2, 1)})
     weights = [set(network.parameters())]
     for stage, depth, outputs, stride in zip(STAGES, depths, channels, (1, 2, 2, 2), strict=True):
         blocks = [block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1))]
-        network[stage], inputs = nn.Sequential(*blocks), outputs
+        network[stage] = nn.Sequential(*blocks)
+        inputs = outputs
         weights.append(set(network[stage].parameters()))
     return Body(network, [0, 1, 2, 3], channels, weights, STAGES[-1])
 

@@ -7,15 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpn_det.models.dense import DenseHead, Guesses, best_of_levels
+from fpn_det.models.dense import DenseHead, DenseOutputs, TopCandidates
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.layers import convolution
 from fpn_det.models.losses import BoxLoss, FocalLoss
+from fpn_det.models.outputs import ClassOutput, Output
+from fpn_det.models.spec import Cap, DetectorSpec
 from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
-from fpn_det.schema.model import RetinaSettings
+from fpn_det.schema.model import ModelSettings, RetinaSettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 PRIOR = 0.01  # every score starts here, or the background's loss would swamp the first steps (section 4.1)
@@ -33,16 +35,17 @@ class RetinaHead(DenseHead):
         )
         self.classes = convolution(channels, anchors_per_position * num_classes, 3)
         self.deltas = convolution(channels, anchors_per_position * 4, 3)
+        self.output_layers = {"classes": ClassOutput(anchors=anchors_per_position), "deltas": Output()}
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.normal_(layer.weight, std=0.01)
                 if layer.bias is not None:
                     nn.init.constant_(layer.bias, math.log(PRIOR / (1 - PRIOR)) if layer is self.classes else 0)
 
-    def guess(self, level: int, features: Tensor) -> Guesses:
+    def guess(self, level: int, features: Tensor) -> DenseOutputs:
         logits = self.tower(features, self.class_convs, self.classes).reshape(len(features), -1, self.num_classes)
         deltas = self.tower(features, self.box_convs, self.deltas).reshape(len(features), -1, 4)
-        return Guesses(logits, full_precision(deltas))  # the logits are many, so their readers convert them
+        return DenseOutputs(logits, full_precision(deltas))  # the logits are many, so their readers convert them
 
     def tower(self, features: Tensor, convs: nn.ModuleList, output: nn.Conv2d) -> Tensor:
         """[B, C, H, W] -> [B, H, W, outputs]"""
@@ -52,12 +55,26 @@ class RetinaHead(DenseHead):
 
 
 class RetinaNet(PyramidDetector):
-    def __init__(self, *shared: Any, head: DenseHead, anchors: Anchors, settings: RetinaSettings) -> None:
+    def __init__(self, *shared: Any, head: DenseHead, anchors: Anchors, num_classes: int, settings: RetinaSettings):
         super().__init__(*shared)
-        self.head, self.anchors, self.settings, self.coder = head, anchors, settings, BoxCoder()
+        self.head = head
+        self.anchors = anchors
+        self.num_classes = num_classes
+        self.settings = settings
+        self.coder = BoxCoder()
+        self.top_candidates = TopCandidates()
         self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
         self.class_loss = FocalLoss(settings.focal_alpha, settings.focal_gamma)
         self.box_loss = BoxLoss(self.coder, settings.box_weight, settings.box_loss, settings.smooth_l1_beta)
+
+    @classmethod
+    def spec(cls, settings: ModelSettings) -> DetectorSpec:
+        candidates = Cap("model.retina.candidates", settings.retina.candidates)
+        return DetectorSpec(settings.neck.levels, anchors=settings.anchors, candidates=candidates)
+
+    @property
+    def scores_per_pixel(self) -> float:
+        return self.num_classes * self.anchors.per_position * sum(stride**-2 for stride in self.strides)
 
     def losses(self, pyramid: list[Tensor], batch: Batch) -> dict[str, Tensor]:
         """Each image's losses are divided by its number of positive anchors."""
@@ -72,14 +89,11 @@ class RetinaNet(PyramidDetector):
         }
 
     def find(self, pyramid: list[Tensor], images: Images) -> tuple[Proposals, Detections]:
-        """The candidates are each level's best pairs of anchor and class. They lie among its best anchors."""
         anchors, counts = self.anchors.over(pyramid, images)
         logits, deltas = self.head(pyramid)
-        highest, classes, most = full_precision(logits.amax(2)), logits.shape[2], self.settings.candidates
-        index = torch.cat(best_of_levels(highest, counts, most), 1)
-        boxes = clip_boxes(self.coder.decode(take(deltas, index), take(anchors, index)), images.sizes)
-        logits = full_precision(take(logits, index)).flatten(1)
-        pairs = torch.cat(best_of_levels(logits, [classes * min(most, count) for count in counts], most), 1)
-        every = torch.ones_like(pairs, dtype=torch.bool)
-        candidates = Detections(take(boxes, pairs // classes), take(logits, pairs).sigmoid(), pairs % classes, every)
-        return Proposals(boxes, take(highest, index), torch.ones_like(index, dtype=torch.bool)), self.select(candidates)
+
+        def decode(index: Tensor) -> Tensor:
+            return clip_boxes(self.coder.decode(take(deltas, index), take(anchors, index)), images.sizes)
+
+        considered, candidates = self.top_candidates(logits, counts, decode, self.settings.candidates)
+        return considered, self.select(candidates)

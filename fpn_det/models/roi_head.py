@@ -40,13 +40,13 @@ class RoIHead(nn.Module):
         valid = torch.cat([proposals.valid, targets.valid], 1)
         matches = self.matcher(boxes, targets)
         matches = matches._replace(negative=matches.negative & valid)
-        # The inverted seeds give other lots than the RPN drew.
+        # The inverted seeds give other random keys than the RPN drew.
         sample = sample_matches(matches, ~batch.seeds, settings.samples, settings.positive_fraction)
         objects, labels = take(targets.boxes, sample.target), take(targets.labels, sample.target)
         return Regions(take(boxes, sample.chosen), objects, labels, sample)
 
-    def forward(self, pyramid: Sequence[Tensor], regions: Regions) -> dict[str, Tensor]:
-        """This stage's losses."""
+    def forward(self, pyramid: Sequence[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:
+        """This stage's losses. The batch is for a head with further stages, which match their boxes anew."""
         rois, objects, labels, sample = regions
         logits, deltas = self.head(self.pool(pyramid, rois))
         own_class = torch.where(sample.positive, labels, 0)
@@ -69,7 +69,7 @@ class RoIHead(nn.Module):
 class ProposalsOnly(RoIHead):
     """No second stage, as in the paper's table 1: nothing to learn, and the proposals are the candidates."""
 
-    def forward(self, pyramid: Sequence[Tensor], regions: Regions) -> dict[str, Tensor]:
+    def forward(self, pyramid: Sequence[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:
         return {}
 
     def candidates(self, pyramid: Sequence[Tensor], proposals: Proposals, images: Images) -> Detections:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fpn_det.models.dense import DenseHead, Guesses, best_of_levels
+from fpn_det.models.dense import DenseHead, DenseOutputs, best_of_levels
 from fpn_det.models.losses import BoxLoss, objectness_loss, sample_mean
+from fpn_det.models.outputs import Output
 from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, is_larger, take
 from fpn_det.ops.coder import BoxCoder
@@ -28,6 +29,7 @@ class RPNHead(DenseHead):
         self.more_convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs - 1))
         self.objectness = nn.Conv2d(channels, anchors_per_position, 1)
         self.deltas = nn.Conv2d(channels, anchors_per_position * 4, 1)
+        self.output_layers = {"objectness": Output(), "deltas": Output()}
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01) if name.endswith("weight") else nn.init.zeros_(parameter)
 
@@ -35,7 +37,7 @@ class RPNHead(DenseHead):
     def convs(self) -> list[nn.Conv2d]:
         return cast(list[nn.Conv2d], [self.conv, *self.more_convs])
 
-    def guess(self, level: int, features: Tensor) -> Guesses:
+    def guess(self, level: int, features: Tensor) -> DenseOutputs:
         return self.read_out(self.hidden(features))
 
     def hidden(self, features: Tensor) -> Tensor:
@@ -43,10 +45,10 @@ class RPNHead(DenseHead):
             features = F.relu(conv(features))
         return features
 
-    def read_out(self, hidden: Tensor) -> Guesses:
+    def read_out(self, hidden: Tensor) -> DenseOutputs:
         logits = self.objectness(hidden).permute(0, 2, 3, 1).flatten(1)
         deltas = self.deltas(hidden).permute(0, 2, 3, 1).reshape(len(hidden), -1, 4)
-        return Guesses(full_precision(logits), full_precision(deltas))
+        return DenseOutputs(full_precision(logits), full_precision(deltas))
 
 
 class SeparateHeads(DenseHead):
@@ -56,7 +58,7 @@ class SeparateHeads(DenseHead):
         super().__init__()
         self.levels = nn.ModuleList(heads)
 
-    def guess(self, level: int, features: Tensor) -> Guesses:
+    def guess(self, level: int, features: Tensor) -> DenseOutputs:
         return self.levels[level]([features])
 
 
@@ -75,12 +77,12 @@ class RPN(nn.Module):
         anchors, counts = self.anchors.over(pyramid, batch.images)
         matches = self.matcher(anchors, batch.targets)
         sample = sample_matches(matches, batch.seeds, settings.samples, settings.positive_fraction)
-        guesses, sampled = self.head.with_sample(pyramid, sample.chosen)
+        outputs, sampled = self.head.with_sample(pyramid, sample.chosen)
         objects = take(batch.targets.boxes, sample.target)
         box = self.box_loss(sampled.deltas, take(anchors, sample.chosen), objects, sample.positive)
         losses = {"rpn_class": objectness_loss(sampled.logits, sample), "rpn_box": sample_mean(box, sample)}
         caps = settings.train_candidates, settings.train_proposals
-        return self._select(guesses, anchors, counts, batch.images, *caps), losses
+        return self._select(outputs, anchors, counts, batch.images, *caps), losses
 
     def propose(self, pyramid: Sequence[Tensor], images: Images) -> Proposals:
         anchors, counts = self.anchors.over(pyramid, images)
@@ -89,13 +91,13 @@ class RPN(nn.Module):
 
     @torch.no_grad()
     def _select(
-        self, guesses: Guesses, anchors: Tensor, counts: list[int], images: Images, candidates: int, cap: int
+        self, outputs: DenseOutputs, anchors: Tensor, counts: list[int], images: Images, candidates: int, cap: int
     ) -> Proposals:
         """Decode the best `candidates` of each level, and keep the best `cap` that survive NMS in their level."""
-        best = best_of_levels(guesses.logits, counts, candidates)
+        best = best_of_levels(outputs.logits, counts, candidates)
         levels = torch.cat([torch.full_like(index, level) for level, index in enumerate(best)], 1)
         index = torch.cat(best, 1)
-        scores = take(guesses.logits, index)
-        boxes = clip_boxes(self.coder.decode(take(guesses.deltas, index), take(anchors, index)), images.sizes)
+        scores = take(outputs.logits, index)
+        boxes = clip_boxes(self.coder.decode(take(outputs.deltas, index), take(anchors, index)), images.sizes)
         kept, valid = self.nms(boxes, scores, levels, is_larger(boxes, self.settings.min_side), cap)
         return Proposals(torch.where(valid[..., None], take(boxes, kept), 0), take(scores, kept), valid)

@@ -10,10 +10,9 @@ from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
 
 from fpn_det.errors import UserError, in_brief
-from fpn_det.models.body import STRIDES, Body
+from fpn_det.models.body import STRIDES, Body, freeze_unused, try_out, weights_behind
 from fpn_det.models.resnet import BasicBlock, Bottleneck
 
-TRIAL_SIZES = (32, 96), (160, 64)  # padded sides are multiples of 32
 STEM = re.compile(r"(model\.)?(stem|patch_embed)")
 BLOCKS: dict[type, type] = {timm_resnet.BasicBlock: BasicBlock, timm_resnet.Bottleneck: Bottleneck}
 
@@ -28,21 +27,21 @@ def timm_body(name: str) -> Body:
         network = _features(name)
     except Exception as error:  # each family fails in its own way
         raise _refusal(f"timm cannot build {name} as a backbone for any image size ({in_brief(error)})") from error
-    strides, widths = network.feature_info.reduction(), network.feature_info.channels()
+    strides = network.feature_info.reduction()
+    widths = network.feature_info.channels()
     if not set(STRIDES) <= set(strides):
         raise _refusal(f"{name} has maps at strides {strides}, and the pyramid needs 4, 8, 16 and 32")
     last_at = {stride: place for place, stride in enumerate(strides)}
     stages = [last_at[stride] for stride in STRIDES]
     channels = [widths[stage] for stage in stages]
-    maps, channels_last = _trial(name, network, stages, channels)
+    maps, channels_last = try_out(network, stages, channels, STRIDES, lambda reason: _refusal(f"{name} {reason}"))
 
-    weights = [_weights_behind(maps[stage]) for stage in stages]
+    weights = [weights_behind(maps[stage]) for stage in stages]
     if 2 in last_at:
-        stem = _weights_behind(maps[last_at[2]])
+        stem = weights_behind(maps[last_at[2]])
     else:
         stem = weights[0] & {weight for path, weight in network.named_parameters() if STEM.match(path)}
-    for unused in set(network.parameters()).difference(*weights):
-        unused.requires_grad_(False)  # several processes would wait for its gradient
+    freeze_unused(network, weights)
     for block in network.modules():
         if type(block) in BLOCKS and _is_plain(block):
             block.__class__ = BLOCKS[type(block)]  # the same maths, and the fast path knows ours
@@ -67,33 +66,6 @@ def _features(name: str, **options: Any) -> Any:
     if name.startswith(("swin", "swinv2")):  # or it takes only the size that it was trained at
         options["strict_img_size"] = False
     return timm.create_model(name, features_only=True, **options)
-
-
-def _trial(name: str, network: nn.Module, stages: list[int], channels: list[int]) -> tuple[list[Tensor], bool]:
-    """The maps of the last image, and whether their channels come last."""
-    found, wanted = [], []
-    network.eval()
-    for height, width in TRIAL_SIZES:
-        try:
-            maps = network(torch.zeros(1, 3, height, width))
-        except Exception as error:
-            raise _refusal(f"{name} does not take images of any size ({in_brief(error)})") from error
-        found += [tuple(maps[stage].shape[1:]) for stage in stages]
-        wanted += [(c, height // stride, width // stride) for c, stride in zip(channels, STRIDES, strict=True)]
-    network.train()
-    if found not in (wanted, [(h, w, c) for c, h, w in wanted]):
-        raise _refusal(f"the maps of {name} do not cover the image at strides 4 to 32, so anchors would be misplaced")
-    return maps, found != wanted
-
-
-def _weights_behind(result: Tensor) -> set[nn.Parameter]:
-    """Read from autograd's graph, since a model need not list its layers in the order in which they run."""
-    nodes: list[Any] = [result.grad_fn]
-    seen = {None, *nodes}
-    for node in filter(None, nodes):
-        nodes += (new := {earlier for earlier, _ in node.next_functions} - seen)
-        seen |= new
-    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def _is_plain(block: nn.Module) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fpn_det.ops.resize import ceil_divide
 from fpn_det.structures import Images
 
 Shape = tuple[int, int]
@@ -19,7 +20,7 @@ class Anchors(nn.Module):
         self,
         sizes: Sequence[Sequence[float]],
         ratios: Sequence[float],
-        strides: Sequence[int] = (4, 8, 16, 32, 64),
+        strides: Sequence[int],
         like_torchvision: bool = False,
     ) -> None:
         super().__init__()
@@ -38,7 +39,7 @@ class Anchors(nn.Module):
 
     def forward(self, padded: Shape, grids: Sequence[Shape] | None = None) -> list[Tensor]:
         """One [H * W * anchors per position, 4] tensor a level, for an image of the padded height and width."""
-        grids = grids or [(-(-padded[0] // stride), -(-padded[1] // stride)) for stride in self.strides]
+        grids = grids or [(ceil_divide(padded[0], stride), ceil_divide(padded[1], stride)) for stride in self.strides]
         levels = []
         for shapes, stride, (rows, columns) in zip(self.shapes, self.strides, grids, strict=True):
             step_y, step_x = (padded[0] // rows, padded[1] // columns) if self.like_torchvision else (stride, stride)

@@ -30,8 +30,12 @@ def resized_shape(height: int, width: int, short_side: int, max_side: int, round
     return max(height, 1), max(width, 1)
 
 
+def ceil_divide(length: int, step: int) -> int:
+    return (length + step - 1) // step
+
+
 def padded_shape(height: int, width: int, multiple: int = COARSEST_STRIDE) -> tuple[int, int]:
-    return -(-height // multiple) * multiple, -(-width // multiple) * multiple
+    return ceil_divide(height, multiple) * multiple, ceil_divide(width, multiple) * multiple
 
 
 def resize(image: Tensor, shape: tuple[int, int], antialias: bool = False) -> Tensor:

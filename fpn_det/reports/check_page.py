@@ -12,7 +12,6 @@ from fpn_det.data_check.fit import COVERED_IOU, Fit
 from fpn_det.data_check.report import Report
 from fpn_det.drawing import colour
 from fpn_det.reports.pages import render
-from fpn_det.schema.model import ModelSettings
 
 EXAMPLES = 100  # of each kind of problem
 MOST_CLASSES = 2000
@@ -35,7 +34,7 @@ def render_page(report: Report) -> str:
         groups=groups,
         leaks=[problem for problem in report.problems if problem.kind == LEAK],
         classes=_class_rows(report),
-        charts=report.fit and _charts(report.fit, report.settings.model),
+        charts=report.fit and _charts(report.fit),
         examples=EXAMPLES,
         covered_iou=COVERED_IOU,
     )
@@ -56,24 +55,24 @@ def _class_rows(report: Report) -> list[dict[str, Any]]:
     ]
 
 
-def _charts(fit: Fit, model: ModelSettings) -> dict[str, list[Bar]]:
+def _charts(fit: Fit) -> dict[str, list[Bar]]:
     sides = fit.objects.sides
     size_edges = [0, *(2**power for power in range(2, 11))]
     iou_edges = [0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]
     crowd_edges = [0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
-    if model.has_box_head:
-        spans = _ranges([0, *(model.roi.canonical_side * 2 ** (level - 4) for level in fit.pyramid[1:])])
-    else:
-        spans = [f"stride {2**level}" for level in fit.pyramid]
-    return {
+    spec = fit.spec
+    spans = _ranges([0, *spec.by_size.bounds]) if spec.by_size else [f"stride {2**level}" for level in spec.levels]
+    charts = {
         "sizes": _histogram(sides, size_edges, fit.objects.tiny),
-        "anchors": _histogram(fit.anchor_iou, iou_edges, ~fit.covered),
         "levels": [
             Bar(f"P{level}: {label} px", int((fit.levels == level).sum()))
-            for level, label in zip(fit.pyramid, spans, strict=True)
+            for level, label in zip(spec.levels, spans, strict=True)
         ],
-        "crowding": _histogram(fit.per_image, crowd_edges, fit.per_image > fit.figures()["max_detections"], whole=True),
+        "crowding": _histogram(fit.per_image, crowd_edges, fit.per_image > fit.summary()["max_detections"], whole=True),
     }
+    if fit.anchor_iou is not None:
+        charts["anchors"] = _histogram(fit.anchor_iou, iou_edges, fit.anchor_iou < COVERED_IOU)
+    return charts
 
 
 def _histogram(values: NDArray[Any], edges: list[Any], marked: NDArray[np.bool_], whole: bool = False) -> list[Bar]:

@@ -37,4 +37,4 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         if self.eval.proposals and not self.model.has_rpn:
-            raise ValueError(f"eval.proposals scores an RPN, and model.kind={self.model.kind} has none")
+            raise ValueError(f"eval.proposals scores an RPN, and {self.model.choice} has none")

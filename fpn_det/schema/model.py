@@ -1,7 +1,7 @@
 """Settings of the network and of its input: all that a checkpoint needs to rebuild it."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Len, MinLen
 
@@ -14,6 +14,8 @@ Norm = Literal["frozen", "batch", "group"]
 
 BACKBONE_LEVELS = (2, 3, 4, 5)  # the k of each Ck, whose stride is 2 ** k
 PYRAMID_LEVELS = (2, 3, 4, 5, 6)
+DETECTOR_KEYS = "model.kind", "model.custom.detector"  # those that choose the detector
+TITLES = {"faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN", "retinanet": "RetinaNet", "rpn": "lone RPN"}
 
 
 @dataclass
@@ -246,17 +248,49 @@ class DetectSettings(Section):
 
 
 @dataclass
+class ArgumentSettings(Section):
+    backbone: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for the class that `model.custom.backbone` names."""
+    neck: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.neck`."""
+    rpn_head: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.rpn_head`."""
+    box_head: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.box_head`."""
+    roi_head: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.roi_head`."""
+    mask_head: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.mask_head`."""
+    retina_head: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.retina_head`."""
+    detector: dict[str, Any] = field(default_factory=dict)
+    """The same for `model.custom.detector`."""
+
+
+@dataclass
 class CustomSettings(Section):
+    backbone: str | None = None
+    """The name of a class of yours, marked with `@fpn_det.part`, to stand in for `model.backbone.name`."""
     neck: str | None = None
-    """The name of a class of yours, marked with `@fpn_det.part`, to stand in for `FPN`."""
+    """The same for `FPN`."""
     rpn_head: str | None = None
     """The same for `RPNHead`."""
     box_head: str | None = None
     """The same for `BoxHead`."""
+    roi_head: str | None = None
+    """The same for `RoIHead`: the whole second stage, with its sampling and its losses."""
     mask_head: str | None = None
     """The same for `MaskHead`."""
     retina_head: str | None = None
     """The same for `RetinaHead`."""
+    detector: str | None = None
+    """The same for `model.kind`: all that comes after the pyramid."""
+    arguments: ArgumentSettings = field(default_factory=ArgumentSettings)
+
+    def __post_init__(self) -> None:
+        for part, arguments in vars(self.arguments).items():
+            if arguments and not getattr(self, part):
+                raise ValueError(f"arguments.{part} is for a class of yours. Name one in model.custom.{part}")
 
 
 @dataclass
@@ -276,30 +310,49 @@ class ModelSettings(Section):
     def __post_init__(self) -> None:
         if self.roi.head == "conv5" and self.neck.kind != "c4":
             raise ValueError("roi.head=conv5 continues from C4, so it needs neck.kind=c4")
-        for part, name in vars(self.custom).items():
-            if name and (choice := self.why_unused(f"custom.{part}")):
+        if self.custom.detector and self.kind in ("mask_rcnn", "rpn"):
+            raise ValueError(f"custom.detector takes the place of kind={self.kind}, and finds boxes. Leave one out")
+        for part in vars(self.custom.arguments):
+            if (name := getattr(self.custom, part)) and (choice := self.why_unused(f"custom.{part}")):
                 raise ValueError(f"custom.{part}={name} would not be used, as {choice} has no such part. Leave it out")
 
     def why_unused(self, key: str) -> str | None:
         """The choice that leaves one of this section's keys, such as `rpn.nms_iou`, without effect, if any does."""
-        kind, neck = f"model.kind={self.kind}", f"model.neck.kind={self.neck.kind}"
+        custom = self.custom
+        built_in = not custom.detector  # a detector from outside may read any section
+        neck = f"model.neck.kind={self.neck.kind}"
+        conv5_lacks = "roi.convs roi.norm roi.fcs roi.hidden custom.box_head custom.roi_head"
         rules = [
-            (kind, not self.has_rpn, "rpn. custom.rpn_head"),
-            (kind, not self.has_box_head, "roi. custom.box_head"),
-            (kind, not self.has_masks, "mask. custom.mask_head"),
-            (kind, self.has_rpn, "retina. custom.retina_head"),
+            (self.choice, built_in and not self.has_rpn, "rpn. custom.rpn_head"),
+            (self.choice, built_in and not self.has_box_head, "roi. custom.box_head custom.roi_head"),
+            (self.choice, not self.has_masks, "mask. custom.mask_head"),
+            (self.choice, self.has_rpn, "retina. custom.retina_head"),
+            (self.choice, not built_in, "custom.rpn_head custom.box_head custom.roi_head custom.retina_head"),
+            (f"model.custom.backbone={custom.backbone}", custom.backbone, "backbone.name backbone.stride_in_1x1"),
+            (f"model.custom.roi_head={custom.roi_head}", custom.roi_head, "custom.box_head"),
             (neck, self.neck.kind in ("c4", "c5"), "neck.channels neck.upsample neck.p6 neck.norm custom.neck"),
-            ("model.roi.head=conv5", self.roi.head == "conv5", "roi.convs roi.norm roi.fcs roi.hidden custom.box_head"),
+            ("model.roi.head=conv5", self.roi.head == "conv5", conv5_lacks),
         ]
         return next((choice for choice, holds, keys in rules if holds and key.startswith(tuple(keys.split()))), None)
 
     @property
+    def choice(self) -> str:
+        """The override that chooses this detector, for messages."""
+        return f"model.custom.detector={self.custom.detector}" if self.custom.detector else f"model.kind={self.kind}"
+
+    @property
+    def title(self) -> str:
+        return self.custom.detector or TITLES[self.kind]
+
+    @property
     def has_rpn(self) -> bool:
-        return self.kind != "retinanet"
+        return self.kind != "retinanet" and not self.custom.detector
 
     @property
     def has_box_head(self) -> bool:
-        return self.kind in ("faster_rcnn", "mask_rcnn")
+        return self.has_rpn and not self.proposals_only
+
+    # What follows is for code that must also serve an exported file, and so cannot ask the detector's class.
 
     @property
     def has_masks(self) -> bool:
@@ -307,7 +360,19 @@ class ModelSettings(Section):
 
     @property
     def proposals_only(self) -> bool:
+        """Whether the detections are proposals, which are judged by their recall."""
         return self.kind == "rpn"
+
+    @property
+    def max_proposals(self) -> int | None:
+        return self.rpn.test_proposals if self.has_rpn else None
+
+    @property
+    def merging_nms(self) -> tuple[float, int]:
+        """The IoU and the cap of an NMS that joins the detections of several passes over one image."""
+        if self.proposals_only:
+            return self.rpn.nms_iou, self.rpn.test_proposals
+        return self.detect.nms_iou, self.detect.max_detections
 
     @property
     def usual_threshold(self) -> float:

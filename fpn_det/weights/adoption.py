@@ -3,70 +3,27 @@
 import json
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor, nn
+
 from fpn_det.errors import UserError
+from fpn_det.models.components import Component, components_of, owner_of
+from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.outputs import ClassOutput, output_weights
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.schema.model import AnchorSettings, ModelSettings, NeckSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse
-from fpn_det.weights.importers.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of, serves_all_classes
 from fpn_det.weights.importers.layouts import Weights
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Part:
-    """What one kind of detector may share with another."""
-
-    name: str
-    weights: tuple[str, ...]  # how their names begin
-    keys: tuple[str, ...]  # its layers, and what they were trained to expect; all else is the new run's own recipe
-
-
-def _keys(sections: dict[str, str]) -> tuple[str, ...]:
-    return tuple(f"{section}.{name}" for section, names in sections.items() for name in names.split())
-
-
-ANCHOR_KEYS = tuple(f"model.anchors.{field.name}" for field in fields(AnchorSettings))
-PYRAMID_KEYS = (*(f"model.neck.{field.name}" for field in fields(NeckSettings)), *ANCHOR_KEYS, "model.custom.neck")
-BACKBONE = Part(
-    "backbone",
-    ("backbone.",),
-    _keys({"model.backbone": "name stride_in_1x1", "input": "rounding antialias bands"}),
-)
-RPN = Part(
-    "pyramid and RPN",
-    ("neck.", "rpn."),
-    PYRAMID_KEYS + _keys({"model.rpn": "convs shared", "model.custom": "rpn_head"}),
-)
-BOX_HEAD = Part(
-    "box head",
-    ("roi_head.", "backbone.last_stage."),
-    _keys({"model.roi": "pool_size sampling_ratio aligned canonical_side"})
-    + _keys({"model.roi": "head convs norm fcs hidden class_agnostic", "model.custom": "box_head"}),
-)
-MASK_HEAD = Part(
-    "mask head",
-    ("mask_head.",),
-    _keys({"model.mask": "pool_size convs channels norm class_agnostic paste", "model.custom": "mask_head"}),
-)
-RETINA = Part(
-    "pyramid and RetinaNet head",
-    ("neck.", "head."),
-    PYRAMID_KEYS + _keys({"model.retina": "convs norm", "model.custom": "retina_head"}),
-)
-PARTS = {
-    "rpn": [BACKBONE, RPN],
-    "faster_rcnn": [BACKBONE, RPN, BOX_HEAD],
-    "mask_rcnn": [BACKBONE, RPN, BOX_HEAD, MASK_HEAD],
-    "retinanet": [BACKBONE, RETINA],
-}
+CLASSES_NAMED = 10  # in a message
 
 
 def values_of(settings: Settings, keys: Iterable[str]) -> dict[str, Any]:
@@ -81,44 +38,81 @@ def with_values(settings: Settings, values: dict[str, Any], source: Path) -> Set
     return parse(Settings, tree, source)
 
 
+def shared_components(model: ModelSettings, source: Checkpoint) -> list[Component]:
+    return [component for component in components_of(model) if component in components_of(source.model_settings)]
+
+
 def adopt_architecture(settings: Settings, source: Checkpoint, chosen: Collection[str]) -> Settings:
     """The settings with the source's architecture, but for the kind of detector and the keys that the user chose."""
     theirs = _architecture(source, settings.model)
-    return with_values(settings, {key: value for key, value in theirs.items() if key not in chosen}, source.path)
+    ours = values_of(settings, theirs)
+    taken = {key: value for key, value in theirs.items() if key not in chosen}
+    for part in vars(settings.model.custom.arguments):
+        name, arguments = f"model.custom.{part}", f"model.custom.arguments.{part}"
+        if arguments in taken:  # they belong to their class, and those that the user gave come first
+            is_same_class = name in taken or ours[name] == theirs[name]
+            taken[arguments] = theirs[arguments] | ours[arguments] if is_same_class else ours[arguments]
+    return with_values(settings, taken, source.path)
 
 
-def adopt_weights(fresh: Weights, settings: Settings, classes: Classes, source: Checkpoint) -> Weights:
-    """A new model's weights, with the source's in their place in the parts that both have."""
-    ours, theirs = PARTS[settings.model.kind], PARTS[source.model_settings.kind]
-    new, left_out = [part for part in ours if part not in theirs], [part for part in theirs if part not in ours]
-    unshared = tuple(prefix for part in new + left_out for prefix in part.weights)
+def has_whole_backbone(source: Checkpoint, model: PyramidDetector, settings: ModelSettings) -> bool:
+    """It does not if the model runs a stage of the backbone in a head that the source lacks."""
+    ours = components_of(settings)
+    shared = shared_components(settings, source)
+    backbone = set(model.backbone.parameters())
+    return all(owner_of(name, ours) in shared for name, weight in model.named_parameters() if weight in backbone)
 
-    def is_shared(name: str) -> bool:
-        # Frozen BatchNorm has no counter.
-        return not (layer_of(name) in CLASS_LAYERS or name.startswith(unshared) or name.endswith("num_batches_tracked"))
 
-    wanted = {name: weight for name, weight in fresh.items() if is_shared(name)}
-    unused = [name for name in source.model if is_shared(name) and name not in fresh]
+def adopt_weights(model: nn.Module, settings: Settings, classes: Classes, source: Checkpoint) -> Weights:
+    """A new model's weights, with the source's in their place in the components that both have."""
+    ours = components_of(settings.model)
+    theirs = components_of(source.model_settings)
+    shared = shared_components(settings.model, source)
+
+    def in_shared(weights: Weights, components: list[Component]) -> Weights:
+        names = (name for name in weights if not name.endswith("num_batches_tracked"))  # frozen BatchNorm has none
+        return {name: weights[name] for name in names if owner_of(name, components) in shared}
+
+    fresh = model.state_dict()
+    wanted = in_shared(fresh, ours)
+    given = in_shared(source.model, theirs)
+    class_layers = {
+        name: output
+        for name, output in output_weights(model).items()
+        if isinstance(output, ClassOutput) and name in wanted and _has_layout(given.get(name), fresh[name], output)
+    }
+    copied = {name: weight for name, weight in wanted.items() if name not in class_layers}
     differences = "; ".join(_differences(settings, source))
-    if misfits := find_misfits(wanted, source.model) + unused:
+    if misfits := find_misfits(copied, given) + [name for name in given if name not in fresh]:
         raise UserError(
             f"The weights of init={source.path} do not fit the model that was asked for: {differences or misfits[0]}. "
             "Leave out those keys, or the preset that sets them, and the weights bring their own architecture."
         )
     if differences:
         log.warning(f"The weights of init={source.path} will have to adapt to what was asked for: {differences}.")
-    if unshared:
-        fates = {"Kept": [part for part in ours if part in theirs], "New": new, "Left out": left_out}
+    if ours != theirs:
+        fates = {
+            "Kept": [component.name for component in shared],
+            "New": [component.name for component in ours if component not in shared],
+            "Left out": [component.name for component in theirs if component not in shared],
+        }
         log.info(
-            f"{source.path} has model.kind={source.model_settings.kind}, and this run {settings.model.kind}. "
-            + " ".join(f"{fate}: {', '.join(part.name for part in parts)}." for fate, parts in fates.items() if parts)
+            f"{source.path} has {source.model_settings.choice}, and this run {settings.model.choice}. "
+            + " ".join(f"{fate}: {', '.join(names)}." for fate, names in fates.items() if names)
         )
-    return fresh | {name: source.model[name] for name in wanted} | _class_layers(fresh, settings, classes, source)
+    return fresh | {name: given[name] for name in copied} | _class_rows(class_layers, fresh, classes, source)
+
+
+def _has_layout(theirs: Tensor | None, ours: Tensor, output: ClassOutput) -> bool:
+    """Whether the two weights differ in their number of classes at most."""
+    if theirs is None:
+        return False
+    return theirs.shape[1:] == ours.shape[1:] and len(theirs) % (output.anchors * output.per_class) == 0
 
 
 def _architecture(source: Checkpoint, model: ModelSettings) -> dict[str, Any]:
-    """The source's, in the parts that `model` has too."""
-    keys = [key for part in PARTS[model.kind] if part in PARTS[source.model_settings.kind] for key in part.keys]
+    """The source's, in the components that `model` has too."""
+    keys = [key for component in shared_components(model, source) for key in component.keys]
     return values_of(Settings(model=source.model_settings, input=source.input_settings), keys)
 
 
@@ -131,25 +125,27 @@ def _differences(settings: Settings, source: Checkpoint) -> list[str]:
     return [f"{key} was {json.dumps(theirs[key])} and is now {json.dumps(ours[key])}" for key in changed]
 
 
-def _class_layers(fresh: Weights, settings: Settings, classes: Classes, source: Checkpoint) -> Weights:
+def _class_rows(layers: dict[str, ClassOutput], fresh: Weights, classes: Classes, source: Checkpoint) -> Weights:
     """Background and the classes of the same name keep their rows."""
     old_rows = {name: row for row, name in enumerate(source.classes.names)}
     new = [row for row, name in enumerate(classes.names) if name in old_rows]
     old = [old_rows[classes.names[row]] for row in new]
-    layers = {name: fresh[name].clone() for name in fresh.keys() & source.model if layer_of(name) in CLASS_LAYERS}
-    anchors = len(settings.model.anchors.sizes[0]) * len(settings.model.anchors.ratios)
-    for name, weight in layers.items():
-        ours, theirs = by_class(name, weight, anchors), by_class(name, source.model[name], anchors)
-        if layer_of(name) == SCORES:
+    weights = {name: fresh[name].clone() for name in layers}
+    for name, output in layers.items():
+        ours = output.by_class(weights[name])
+        theirs = output.by_class(source.model[name])
+        was_agnostic = theirs.shape[1] == 1 and (len(source.classes) > 1 or output.class_agnostic)
+        if output.background:
             ours[:, [*new, -1]] = theirs[:, [*old, -1]]
-        elif serves_all_classes(name, source.model_settings):
+        elif was_agnostic:
             ours[:] = theirs
-        elif not serves_all_classes(name, settings.model):
+        elif not output.class_agnostic:
             ours[:, new] = theirs[:, old]
     if layers and len(new) < len(classes):
-        kept = ", ".join(classes.names[row] for row in new[:10]) + ", ..." * (len(new) > 10)
-        log.info(
-            f"{source.path} knows other classes, so {len(classes) - len(new)} of {len(classes)} start anew."
-            + f" Kept by name: {kept}." * bool(new)
-        )
-    return layers
+        message = f"{source.path} knows other classes, so {len(classes) - len(new)} of {len(classes)} start anew."
+        if new:
+            kept = [classes.names[row] for row in new]
+            shown = kept if len(kept) <= CLASSES_NAMED else [*kept[:CLASSES_NAMED], "..."]
+            message += f" Kept by name: {', '.join(shown)}."
+        log.info(message)
+    return weights

@@ -63,7 +63,7 @@ def test_every_weight_has_a_gradient_and_the_fast_path_agrees(changes):
 )
 def test_each_level_reads_the_stages_that_the_paper_draws(kind, sources):
     settings = NeckSettings(kind=kind, channels=8)
-    neck, width = build_neck(ModelSettings(neck=settings), [3, 4, 5, 6])
+    neck, width = build_neck(ModelSettings(neck=settings), [3, 4, 5, 6], [4, 8, 16, 32])
     maps = [torch.randn(1, k + 1, 128 >> k, 128 >> k, requires_grad=True) for k in (2, 3, 4, 5)]
     for level, k, wanted in zip(neck(maps), settings.levels, sources, strict=True):
         assert level.shape[1:] == (width, 128 >> k, 128 >> k)

@@ -3,7 +3,10 @@ import torch
 from torch.testing import assert_close
 
 from fpn_det.models.build import build_model
+from fpn_det.models.outputs import Output
+from fpn_det.schema.training import OptimSettings
 from fpn_det.training.optim import muon
+from fpn_det.training.optim.optimizer import Optimizer
 from tests.models.small import small_settings
 
 
@@ -52,8 +55,19 @@ def test_three_steps_are_those_of_torchs_muon_on_each_block_of_rows():
 
 
 def test_it_leaves_outputs_norms_and_the_backbones_largest_layers_to_adamw():
-    weights = {name: w for name, w in build_model(small_settings(), 2).named_parameters() if w.requires_grad}
-    left = {name for name, weight in weights.items() if not (muon.suits_muon(name, weight) or name.endswith("bias"))}
+    model = build_model(small_settings(), 2)
+    weights = {name for name, weight in model.named_parameters() if weight.requires_grad and not name.endswith("bias")}
+    left = weights - Optimizer(model, OptimSettings(name="muon")).by_muon
     outputs = ["rpn.head.objectness", "rpn.head.deltas", "roi_head.head.classes", "roi_head.head.deltas"]
     largest = [f"backbone.body.layer4.{block}.conv{conv}" for block in (0, 1) for conv in (1, 2)]
     assert left == {f"{layer}.weight" for layer in outputs + largest}
+
+
+def test_a_resumed_run_keeps_each_weights_rule_when_a_head_declares_other_outputs():
+    model = build_model(small_settings("test_resnet"), 2)
+    began = Optimizer(model, OptimSettings(name="muon"))
+    model.roi_head.head.output_layers = {"fc2": Output()}
+    resumed = Optimizer(model, OptimSettings(name="muon"))
+    assert resumed.groups != began.groups
+    resumed.load_state_dict(began.state_dict())
+    assert resumed.groups == began.groups

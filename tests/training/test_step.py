@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
-from fpn_det.training.optim.muon import muon, suits_muon
+from fpn_det.training.optim.muon import muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
@@ -59,7 +59,7 @@ def test_fused_steps_on_channels_last_weights_equal_plain_ones(name):
         {"params": [plain.neck.weight], "lr": 0.01},
     ]
     kind, more = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
-    by_muon = {weight for path, weight in plain.named_parameters() if name == "muon" and suits_muon(path, weight)}
+    by_muon = {plain.backbone[0].weight, plain.neck.weight} if name == "muon" else set()
     optimizer = kind([group for group in groups if group["params"][0] not in by_muon], weight_decay=0.1, **more)
     momenta = {weight: torch.zeros_like(weight) for weight in by_muon}
     for seed in range(4):

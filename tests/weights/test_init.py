@@ -12,17 +12,22 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import fpn_det
 from fpn_det.config.chosen import chosen_keys
 from fpn_det.config.settings import Overrides
 from fpn_det.data.generated import SHAPES, write_shapes
 from fpn_det.errors import UserError
+from fpn_det.models.box_head import BoxHead
 from fpn_det.models.build import build_model
+from fpn_det.models.components import components_of
+from fpn_det.models.mask_head import MaskHead
+from fpn_det.models.retinanet import RetinaHead
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.training.run.initialise import follow_init, initial_weights
-from fpn_det.weights.adoption import PARTS, adopt_weights
+from fpn_det.weights.adoption import adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 from tests.models.small import KINDS, small_settings
 from tests.weights import peers
@@ -95,7 +100,7 @@ def test_finetune_goes_through_torchvisions_cache(train, tmp_path):
 def test_chosen_keys_are_the_users_and_not_the_defaults(tmp_path):
     def chosen(config, *overrides):
         return chosen_keys(config, Overrides.read(overrides)) & {
-            key for part in PARTS["faster_rcnn"] for key in part.keys
+            key for part in components_of(Settings().model) for key in part.keys
         }
 
     (tmp_path / "mine.yaml").write_text("model: {neck: {channels: 256}}")
@@ -108,22 +113,38 @@ def test_chosen_keys_are_the_users_and_not_the_defaults(tmp_path):
 NAMES = st.lists(st.sampled_from("abcdeA"), min_size=1, unique=True).map(lambda n: Classes(tuple(n), tuple(n)))
 
 
-@given(NAMES, NAMES, st.integers(0, 2))
-def test_rows_follow_their_names(old, new, unused):
-    def head(classes, unused, value):
+def heads(kind, classes, unused=0, class_agnostic=False):
+    """A model that has only its heads."""
+    settings = small_settings("test_resnet", kind)
+    settings.roi.unused_classes = unused
+    settings.roi.class_agnostic = settings.mask.class_agnostic = class_agnostic
+    model = nn.Module()
+    if kind == "retinanet":
+        model.head = RetinaHead(2, 3, len(classes), settings.retina)
+    else:
+        model.roi_head = nn.ModuleDict({"head": BoxHead(2, len(classes), settings.roi)})
+        model.mask_head = MaskHead(2, len(classes), settings.mask)
+    return Settings(model=settings), model
+
+
+@given(NAMES, NAMES, st.integers(0, 2), st.sampled_from(["mask_rcnn", "retinanet"]))
+def test_rows_follow_their_names(old, new, unused, kind):
+    def biases(classes, unused, value):
         rows = torch.tensor([value(name) for name in classes.names])
-        scores = torch.cat([rows, torch.full([unused], -1.0), torch.tensor([value("~")])])
+        if kind == "retinanet":
+            return {"head.classes.bias": torch.cat([rows, 2 * rows, 3 * rows])}  # of three anchors
         return {
-            "roi_head.head.classes.bias": scores,
+            "roi_head.head.classes.bias": torch.cat([rows, torch.full([unused], -1.0), torch.tensor([value("~")])]),
             "roi_head.head.deltas.bias": rows.repeat_interleave(4),
             "mask_head.masks.bias": rows,
-            "head.classes.bias": torch.cat([rows, 2 * rows, 3 * rows]),  # of three anchors
         }
 
-    settings = Settings()
-    source = Checkpoint(Path(), head(old, unused, lambda name: float(ord(name))), settings.model, settings.input, old)
-    expected = head(new, 0, lambda name: float(ord(name)) * (name in (*old.names, "~")))
-    torch.testing.assert_close(adopt_weights(head(new, 0, lambda _: 0.0), settings, new, source), expected)
+    settings, model = heads(kind, new)
+    model.load_state_dict(biases(new, 0, lambda _: 0.0), strict=False)
+    trained = heads(kind, old, unused)[1].state_dict() | biases(old, unused, lambda name: float(ord(name)))
+    adopted = adopt_weights(model, settings, new, Checkpoint(Path(), trained, settings.model, settings.input, old))
+    expected = biases(new, 0, lambda name: float(ord(name)) * (name in (*old.names, "~")))
+    torch.testing.assert_close({name: adopted[name] for name in expected}, expected)
 
 
 @pytest.mark.parametrize("old", KINDS)
@@ -142,7 +163,9 @@ def test_another_kind_of_detector_gives_the_parts_that_both_have(old, new, tmp_p
     settings, first = follow_init(asked, ["model.kind"], None)
     weights = initial_weights(build_model(settings.model, 1), settings, classes, first)
     anew = {name.split(".")[0] for name, weight in weights.items() if (weight != 7).any()}
-    assert settings.model.kind == new and (f"model.kind={old}, and this run {new}" in caplog.text) == (old != new)
+    assert settings.model.kind == new and (f"model.kind={old}, and this run model.kind={new}" in caplog.text) == (
+        old != new
+    )
     if theirs.has_rpn == settings.model.has_rpn:
         assert anew == ({"mask_head"} if (old, new) == ("faster_rcnn", "mask_rcnn") else set())
         assert (settings.model.mask.norm == "group") == (old == new == "mask_rcnn")
@@ -162,13 +185,12 @@ def test_a_foreign_retinanet_is_trained_only_on_request(train, tmp_path):
 
 
 def test_a_shared_box_or_mask_is_kept_whatever_the_classes():
-    settings, old, new = Settings(), Classes(("a",), (1,)), Classes(("b", "c"), (1, 2))
-    settings.model.roi.class_agnostic = settings.model.mask.class_agnostic = True
-    trained = {"roi_head.head.deltas.bias": torch.arange(4.0), "mask_head.masks.bias": torch.ones(1)}
-    source = Checkpoint(Path(), trained, settings.model, settings.input, old)
-    torch.testing.assert_close(
-        adopt_weights({name: 0 * bias for name, bias in trained.items()}, settings, new, source), trained
-    )
+    old, new = Classes(("a",), (1,)), Classes(("b", "c"), (1, 2))
+    settings, model = heads("mask_rcnn", new, class_agnostic=True)
+    shared = {"roi_head.head.deltas.bias": torch.arange(4.0), "mask_head.masks.bias": torch.ones(1)}
+    trained = heads("mask_rcnn", old, class_agnostic=True)[1].state_dict() | shared
+    adopted = adopt_weights(model, settings, new, Checkpoint(Path(), trained, settings.model, settings.input, old))
+    torch.testing.assert_close({name: adopted[name] for name in shared}, shared)
 
 
 def test_a_conv5_head_after_an_rpn_alone_starts_from_imagenet(tmp_path):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from fpn_det.evaluation.analysis.mistakes import NONE, Mistakes, Outcome
 from fpn_det.evaluation.metrics.proposals import AREAS
 from fpn_det.geometry.pairs import Rows
 from fpn_det.schema import Settings
-from fpn_det.schema.model import LARGEST_SIDE, ModelSettings
+from fpn_det.schema.model import LARGEST_SIDE
+
+if TYPE_CHECKING:
+    from fpn_det.models.spec import DetectorSpec
 
 # Of each object: its stage, its side and pyramid level in the network, the score of the best box that fits it, and
 # the cap that would have kept it.
@@ -25,6 +28,7 @@ class Stage(IntEnum):
     NO_PROPOSAL = auto()
     PROPOSAL_CAP = auto()
     NO_ANCHOR = auto()
+    NO_BOX = auto()
     CLASSIFIER = auto()
     CANDIDATE_CAP = auto()
     NMS = auto()
@@ -41,25 +45,41 @@ class Route(NamedTuple):
     level_is: str = ""
 
 
-def _route(model: ModelSettings) -> Route:
-    last = [Stage.NMS, Stage.DETECTION_CAP]
-    if model.has_rpn:
-        first = [Stage.NO_PROPOSAL, Stage.PROPOSAL_CAP, Stage.CLASSIFIER]
-        return Route(first + last, model.neck.pooled_levels, "the one that the object would be pooled from")
-    first = [Stage.NO_ANCHOR, Stage.CLASSIFIER, Stage.CANDIDATE_CAP]
-    return Route(first + last, model.neck.levels, "the one with the anchor that is most like the object")
+def no_box_stage(spec: "DetectorSpec") -> Stage:
+    """Where an object is lost that none of the detector's boxes fits."""
+    if spec.proposals:
+        return Stage.NO_PROPOSAL
+    return Stage.NO_ANCHOR if spec.anchors and spec.candidates else Stage.NO_BOX
+
+
+def _route(spec: "DetectorSpec") -> Route:
+    stages = [no_box_stage(spec)]
+    if spec.proposals:
+        stages += [Stage.PROPOSAL_CAP, Stage.CLASSIFIER]
+    if spec.candidates:
+        stages += [Stage.CLASSIFIER, Stage.CANDIDATE_CAP]
+    level_is = "the one with the anchor that is most like the object"
+    if spec.by_size:
+        level_is = f"the one that the object would be {spec.by_size.verb}"
+    return Route([*stages, Stage.NMS, Stage.DETECTION_CAP], spec.levels, level_is)
 
 
 TITLES = {
     Stage.NO_PROPOSAL: "No proposal",
     Stage.PROPOSAL_CAP: "Cap on proposals",
     Stage.NO_ANCHOR: "No fitting anchor",
+    Stage.NO_BOX: "No fitting box",
     Stage.CLASSIFIER: "Classifier",
     Stage.CANDIDATE_CAP: "Cap on candidates",
     Stage.NMS: "NMS",
     Stage.DETECTION_CAP: "Cap on detections",
     Stage.UNSEEN: "Not detected at any score",
     Stage.THRESHOLD: "Score threshold",
+}
+NO_BOX_FAULTS = {
+    Stage.NO_PROPOSAL: "No box of the RPN fitted these.",
+    Stage.NO_ANCHOR: "No anchor's box fitted these, at any score.",
+    Stage.NO_BOX: "None of the head's boxes fitted these.",
 }
 
 
@@ -68,7 +88,7 @@ class Advice(NamedTuple):
     overrides: Sequence[str] = ()  # to try with `eval`
 
 
-class Row(NamedTuple):
+class StageRow(NamedTuple):
     stage: Stage
     total: int
     groups: list[int]  # in the order of `LostObjects.groups`
@@ -78,7 +98,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class LostObjects:
     groups: dict[str, int]  # the objects to find, by size and then by pyramid level
-    rows: list[Row]
+    rows: list[StageRow]
     stages: Rows  # of each of the split's objects; NONE for those that were found or need not be
     route: Route
 
@@ -97,7 +117,10 @@ def find_lost_objects(
     groups = {name: wanted[sizes == size] for size, name in enumerate(SIZES)}
     route = Route([Stage.UNSEEN])
     if progress is not None:
-        route = _route(settings.model)
+        from fpn_det.models.build import spec_of  # it imports torch, which only a traced model has needed
+
+        spec = spec_of(settings.model)
+        route = _route(spec)
         groups |= {f"P{k}": wanted[progress["level"][wanted] == k] for k in route.levels}
     rows = []
     for stage in (*route.stages, Stage.THRESHOLD):
@@ -108,8 +131,9 @@ def find_lost_objects(
             advice = _advise_on_output(stage, len(here), mistakes)
         else:
             sure = int((progress["score"][here] >= np.array(thresholds)[truth.labels[here]]).sum())
-            advice = _advise(stage, progress[here], sure, settings)
-        rows.append(Row(stage, len(here), [int((stages[rows] == stage).sum()) for rows in groups.values()], advice))
+            advice = _advise(stage, progress[here], sure, settings, spec)
+        counts = [int((stages[members] == stage).sum()) for members in groups.values()]
+        rows.append(StageRow(stage, len(here), counts, advice))
     return LostObjects({name: len(rows) for name, rows in groups.items()}, rows, stages, route)
 
 
@@ -124,28 +148,28 @@ def _advise_on_output(stage: Stage, count: int, mistakes: Mistakes) -> Advice:
     )
 
 
-def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Advice:
-    model, passing = settings.model, f"{sure:,} of them scored enough to pass their class's threshold"
-    if stage == Stage.NO_PROPOSAL:
-        return _advise_on_anchors("No box of the RPN fitted these.", lost, settings)
-    if stage == Stage.NO_ANCHOR:
-        return _advise_on_anchors("No anchor's box fitted these, at any score.", lost, settings)
-    if stage == Stage.CANDIDATE_CAP:
+def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings, spec: "DetectorSpec") -> Advice:
+    model = settings.model
+    passing = f"{sure:,} of them scored enough to pass their class's threshold"
+    if stage in NO_BOX_FAULTS:
+        return _advise_on_sizes(NO_BOX_FAULTS[stage], lost, settings, spec)
+    if stage == Stage.CANDIDATE_CAP and spec.candidates:
         return Advice(
             f"A box fitted these and scored above {model.detect.score_threshold:g}, but was not among its level's best "
-            f"{model.retina.candidates:,}. More candidates take more time, and must still survive NMS.",
-            [f"model.retina.candidates={_enough(lost)}"],
+            f"{spec.candidates.value:,}. More candidates take more time, and must still survive NMS.",
+            [f"{spec.candidates.key}={_enough(lost)}"],
         )
-    if stage == Stage.PROPOSAL_CAP:
+    if stage == Stage.PROPOSAL_CAP and spec.proposals:
         return Advice(
-            f"The RPN had a box for these, but not among the {model.rpn.test_proposals:,} that it passes on. More "
+            f"The RPN had a box for these, but not among the {spec.proposals.value:,} that it passes on. More "
             "proposals take more time, and the classifier must still accept them.",
-            [f"model.rpn.test_proposals={_enough(lost)}"],
+            [f"{spec.proposals.key}={_enough(lost)}"],
         )
     if stage == Stage.CLASSIFIER:
         floor = model.detect.score_threshold
+        fault = "scored their class too low or moved it away" if spec.proposals else "scored their class too low"
         return Advice(
-            f"A box fitted these, but the head scored their class too low{' or moved it away' * model.has_rpn}. The "
+            f"A box fitted these, but the head {fault}. The "
             f"cure is in training: more steps, or more examples of these classes. A floor below {floor:g} adds only a "
             "little AP.",
             [f"model.detect.score_threshold={floor / 5:g}"] if floor else [],
@@ -162,12 +186,19 @@ def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings) -> Ad
     )
 
 
-def _advise_on_anchors(fault: str, lost: np.ndarray, settings: Settings) -> Advice:
-    smallest = min(min(level) for level in settings.model.anchors.sizes)
+def _advise_on_sizes(fault: str, lost: np.ndarray, settings: Settings, spec: "DetectorSpec") -> Advice:
+    if spec.anchors:
+        smallest = min(min(level) for level in spec.anchors.sizes)
+        limit = "the smallest anchor"
+        cure = "train longer, with the model.anchors that the check command suggests"
+    else:
+        smallest = 2 * 2 ** spec.levels[0]
+        limit = "two cells of the finest level"
+        cure = "train longer"
     tiny = int((lost["side"] < smallest).sum())
-    facts = f"{fault} Below the smallest anchor ({smallest:g} px) once resized: {tiny:,} of them."
+    facts = f"{fault} Below {limit} ({smallest:g} px) once resized: {tiny:,} of them."
     if 2 * tiny < len(lost):
-        return Advice(f"{facts} For the others, train longer, with the model.anchors that the check command suggests.")
+        return Advice(f"{facts} For the others, {cure}.")
     sides = {"test_side": settings.input.inference_side, "max_side": settings.input.max_side}
     return Advice(
         f"{facts} A larger input helps, most of all when input.short_sides is raised in training too. For large "

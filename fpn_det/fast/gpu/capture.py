@@ -14,7 +14,7 @@ from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.gpu import support
 from fpn_det.fast.guard import is_unedited, is_watched
 from fpn_det.fast.modules.heads import FastRoIAlign
-from fpn_det.fast.modules.masks import FastMaskRCNN, mixes_rois
+from fpn_det.fast.modules.masks import FastMaskRCNN
 from fpn_det.fast.originals import any_edited
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Batch, Masks, Targets
@@ -47,7 +47,7 @@ def obstacle(model: nn.Module) -> str | None:
             return "model.roi.sampling_ratio=0 waits for the host"
         if isinstance(module, nn.SyncBatchNorm):
             return "BatchNorm takes its statistics over several processes"
-        if isinstance(module, FastMaskRCNN) and mixes_rois(module.mask_head):
+        if isinstance(module, FastMaskRCNN) and not module.can_pad_rois():
             return "the mask head's BatchNorm must not see padding"
     return None
 

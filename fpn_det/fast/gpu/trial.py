@@ -23,8 +23,10 @@ from fpn_det.fast.kernels import TORCH
 from fpn_det.models.build import build_model
 from fpn_det.models.layers import FrozenBatchNorm2d
 from fpn_det.models.losses import FocalLoss
-from fpn_det.models.resnet import STAGES
-from fpn_det.schema.model import ModelSettings
+from fpn_det.models.resnet import ResNetLayers, resnet_layers
+from fpn_det.ops.matching import Matcher
+from fpn_det.ops.roi_align import PyramidRoIAlign
+from fpn_det.schema.model import ModelSettings, NeckSettings, RoISettings, RPNSettings
 from fpn_det.structures import Batch, Images, Masks, Targets, tensors_of
 
 CLASSES, OBJECTS = 3, 5
@@ -64,11 +66,11 @@ class Trial:
             _require(name, ours, exact, 2 * _error(rounded, exact) + 10 * FLOAT32_ERROR)
 
     def check_pooling(self) -> None:
-        shapes = [(2, self.plain.neck.outputs[0].out_channels, *[self.side >> level] * 2) for level in range(2, 6)]
+        shapes = [(2, NeckSettings.channels, *[self.side // stride] * 2) for stride in self.plain.backbone.strides]
         maps = [torch.randn(shape, device=self.device).to(self.dtype).requires_grad_() for shape in shapes]
         rois = self.boxes(self.count // 10)
-        for name in "roi_head.pool", "mask_pool":
-            self.compare("RoIAlign", lambda model, name=name: model.get_submodule(name)(maps, rois), maps)
+        for place in range(len(_parts(self.plain, PyramidRoIAlign))):
+            self.compare("RoIAlign", lambda model, place=place: _parts(model, PyramidRoIAlign)[place](maps, rois), maps)
 
     def check_boxes(self) -> None:
         boxes, targets = self.boxes(self.count // 4).repeat(1, 4, 1), self.batch().targets
@@ -77,10 +79,10 @@ class Trial:
         groups = torch.randint(CLASSES, scores.shape, device=self.device)
         with self.autocast():
             for name, work in {
-                "matching": lambda rpn: rpn.matcher(boxes, targets),
-                "NMS": lambda rpn: rpn.nms(boxes, scores, groups, scores > 0.1, self.count // 4),
+                "matching": lambda model: _parts(model, Matcher)[0](boxes, targets),
+                "NMS": lambda model: model.first_stage(boxes, scores, groups, scores > 0.1, self.count // 4),
             }.items():
-                _require(name, _joined(work(self.fast.rpn)), _joined(work(self.plain.rpn)), 0)
+                _require(name, _joined(work(self.fast)), _joined(work(self.plain)), 0)
 
     def check_losses(self) -> None:
         logits = torch.randn(2, self.count, CLASSES, device=self.device).to(self.dtype).requires_grad_()
@@ -146,17 +148,19 @@ class Trial:
 
 def _small_mask_rcnn() -> nn.Module:
     """ResNet-50's, with two blocks in each stage. No scale is zero, so that every layer matters."""
-    settings = ModelSettings("mask_rcnn")
-    settings.roi.canonical_side, settings.roi.hidden = 64.0, 64
-    settings.rpn.nms_iou = 0.75
-    model: Any = build_model(settings, CLASSES)
-    for stage in STAGES:
-        model.backbone.body[stage] = model.backbone.body[stage][:2]
+    roi = RoISettings(canonical_side=64.0, hidden=64)
+    model: Any = build_model(ModelSettings("mask_rcnn", rpn=RPNSettings(nms_iou=0.75), roi=roi), CLASSES)
+    for stage in cast(ResNetLayers, resnet_layers(model.backbone.body, len(model.backbone.strides))).stages:
+        del stage[2:]
     for layer in model.modules():
         if isinstance(layer, FrozenBatchNorm2d):
             layer.weight.uniform_(0.5, 1)
             layer.bias.normal_(0, 0.1)
     return model.train()
+
+
+def _parts(model: nn.Module, kind: type) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 def _joined(tensors: Any) -> Tensor:

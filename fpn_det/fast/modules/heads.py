@@ -13,7 +13,7 @@ from fpn_det.fast.guard import can_bypass, restates
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.modules.layers import conv, is_plain_conv, linear
 from fpn_det.fast.taps import Taps, by_level, level_shapes
-from fpn_det.models.dense import Guesses
+from fpn_det.models.dense import DenseOutputs
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN
 from fpn_det.models.rpn import RPNHead
@@ -53,9 +53,9 @@ class SparseRPNHead(RPNHead):
     """The loss reads a few hundred anchors of a quarter of a million, so only those take part in the backward pass."""
 
     @restates("forward", "guess", "hidden", "read_out", only_if=_has_plain_layers)
-    def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[Guesses, Guesses]:
+    def with_sample(self, pyramid: Sequence[Tensor], index: Tensor) -> tuple[DenseOutputs, DenseOutputs]:
         with torch.no_grad():
-            guesses = self(pyramid)
+            outputs = self(pyramid)
         shapes = self.objectness.out_channels
         hidden, inside = _patches(pyramid, index // shapes, reach=len(self.convs))
         for layer in self.convs:
@@ -69,7 +69,7 @@ class SparseRPNHead(RPNHead):
         # Each sample is now an image of one pixel, of whose anchors one is wanted.
         at_position = self.read_out(hidden.flatten(0, 1)[..., None, None])
         shape = (index % shapes).view(-1, 1)
-        return guesses, Guesses(*(take(part, shape)[:, 0].unflatten(0, index.shape) for part in at_position))
+        return outputs, DenseOutputs(*(take(part, shape)[:, 0].unflatten(0, index.shape) for part in at_position))
 
     @restates()
     def hidden(self, features: Tensor) -> Tensor:
@@ -78,14 +78,14 @@ class SparseRPNHead(RPNHead):
         return features
 
     @restates(only_if=_has_plain_siblings)
-    def read_out(self, hidden: Tensor) -> Guesses:
+    def read_out(self, hidden: Tensor) -> DenseOutputs:
         """Both siblings in one pass over the hidden map."""
         siblings, shapes = (self.objectness, self.deltas), self.objectness.out_channels
         weight, bias = (torch.cat([getattr(layer, name) for layer in siblings]) for name in ("weight", "bias"))
         spare = -len(bias) % MULTIPLE
         weight, bias = F.pad(weight.flatten(1), (0, 0, 0, spare)), F.pad(bias, (0, spare))
         both = full_precision(linear(hidden.permute(0, 2, 3, 1), weight, bias))
-        return Guesses(both[..., :shapes].flatten(1), both[..., shapes : 5 * shapes].reshape(len(hidden), -1, 4))
+        return DenseOutputs(both[..., :shapes].flatten(1), both[..., shapes : 5 * shapes].reshape(len(hidden), -1, 4))
 
 
 def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[Tensor, Tensor]:

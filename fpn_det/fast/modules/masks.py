@@ -52,7 +52,10 @@ class FastMaskRCNN(SharedPyramid, MaskRCNN):
         return torch.cat(parts, 1).flatten(0, 1)
 
     def _has_fixed_shapes(self, maps: list[Tensor]) -> bool:
-        return kernels_for(maps[0]).fixed_shapes and not mixes_rois(self.mask_head)
+        return kernels_for(maps[0]).fixed_shapes and self.can_pad_rois()
+
+    def can_pad_rois(self) -> bool:
+        return not mixes_rois(self.mask_head)
 
 
 def mixes_rois(head: nn.Module) -> bool:

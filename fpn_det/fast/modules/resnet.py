@@ -1,6 +1,6 @@
 """Plain ResNets, with each convolution, its BatchNorm, the residual and ReLU as one call."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -9,35 +9,34 @@ from fpn_det.fast.dispatch import kernels_for
 from fpn_det.fast.guard import can_bypass, is_unedited, restates
 from fpn_det.fast.modules.layers import conv, is_plain_conv, is_plain_frozen_norm
 from fpn_det.models.backbone import Backbone
-from fpn_det.models.resnet import STAGES, BasicBlock, Bottleneck, ResNet
+from fpn_det.models.resnet import BasicBlock, Bottleneck, ResNet, ResNetLayers, resnet_layers
 from fpn_det.structures import Images
 
 
 def has_plain_stem(backbone: Any) -> bool:
-    body, stages = backbone.body, STAGES[: len(backbone.stages)]
-    if [name for name, _ in body.named_children()] != ["conv1", "bn1", "act1", "maxpool", *stages]:
+    body = backbone.body
+    if not (layers := resnet_layers(body, len(backbone.stages))):
         return False
-    first, pool = body.conv1, body.maxpool
-    if type(body.act1) is not nn.ReLU or type(pool) is not nn.MaxPool2d or not is_plain_conv(first):
+    first, _, activation, pool, _ = layers
+    if type(activation) is not nn.ReLU or type(pool) is not nn.MaxPool2d or not is_plain_conv(first):
         return False
     usual = (first.kernel_size, first.stride, first.padding, first.dilation) == ((7, 7), (2, 2), (3, 3), (1, 1))
     usual &= (pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode) == (3, 2, 1, 1, False)
     unedited = type(body) is not ResNet or is_unedited(body, ResNet, "forward")
-    return usual and unedited and can_bypass(body, body.act1, pool)
+    return usual and unedited and can_bypass(body, activation, pool)
 
 
 class FastResNet(Backbone):
-    body: Any
-
     @restates("normalise", "_for_the_neck", only_if=has_plain_stem)
     def forward(self, images: Images) -> list[Tensor]:
-        body, kernels = self.body, kernels_for(self.mean)
-        if is_plain_frozen_norm(body.bn1):
-            maps = [kernels.stem(self, images, Convolution.of(body.conv1, body.bn1))]
+        kernels = kernels_for(self.mean)
+        first, norm, _, pool, stages = cast(ResNetLayers, resnet_layers(self.body, len(self.stages)))
+        if is_plain_frozen_norm(norm):
+            maps = [kernels.stem(self, images, Convolution.of(first, norm))]
         else:
-            maps = [body.maxpool(conv(self.normalise(images), body.conv1, body.bn1)).relu_()]
-        for stage in STAGES[: len(self.stages)]:
-            maps.append(kernels.keep(body[stage](maps[-1])))
+            maps = [pool(conv(self.normalise(images), first, norm)).relu_()]
+        for stage in stages:
+            maps.append(kernels.keep(stage(maps[-1])))
         return maps[1:]
 
 

@@ -8,23 +8,34 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from fpn_det.models.outputs import output_weights
 
 MOMENTUM = 0.92
 ITERATIONS = 5
 POLYNOMIAL = 3.4445, -4.7750, 2.0315  # of s, s³ and s⁵
 RMS = 0.6  # of an update, in learning rates. AdamW's is about 0.2
 BLOCK_ROWS = 64  # the cost for each weight grows with this
-OUTPUT_LAYERS = "objectness", "deltas", "classes", "masks"
 LARGE_LAYER = 10**6  # in a backbone these few hold most of the weights, and AdamW is cheaper for them
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def suits_muon(name: str, weight: Tensor) -> bool:
-    if weight.ndim < 2 or weight.shape[1] == 1 or not name.endswith(".weight"):  # also depthwise filters and tables
-        return False
-    return weight.numel() < LARGE_LAYER if name.startswith("backbone.") else name.split(".")[-2] not in OUTPUT_LAYERS
+def muon_weights(model: nn.Module, backbone: set[nn.Parameter]) -> set[nn.Parameter]:
+    """The matrices and filters of the hidden layers. AdamW takes the rest."""
+    outputs = output_weights(model)
+    large = {weight for weight in backbone if weight.numel() >= LARGE_LAYER}
+    return {
+        weight
+        for name, weight in model.named_parameters()
+        if _is_matrix(name, weight) and name not in outputs and weight not in large
+    }
+
+
+def _is_matrix(name: str, weight: Tensor) -> bool:
+    """Not a depthwise filter, nor a table, which torch would not call a layer's `weight`."""
+    return weight.ndim >= 2 and weight.shape[1] > 1 and name.endswith(".weight")
 
 
 def muon(

@@ -12,7 +12,7 @@ from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.kernels import exact_product
 from fpn_det.fast.modules.layers import product
 from fpn_det.schema.training import OptimSettings
-from fpn_det.training.optim.muon import muon, suits_muon
+from fpn_det.training.optim.muon import muon, muon_weights
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NORMS = (BatchNorm, nn.GroupNorm, nn.LayerNorm)
@@ -33,22 +33,32 @@ class Optimizer:
     tensor, which doubles their time.
     """
 
-    def __init__(self, model: nn.Module, optim: OptimSettings) -> None:
-        norms = {weight for module in model.modules() if isinstance(module, NORMS) for weight in module.parameters()}
-        self.optim, self.product = optim, product if is_accelerated(model) else exact_product
+    def __init__(self, model: Any, optim: OptimSettings) -> None:
+        self.optim = optim
+        self.product = product if is_accelerated(model) else exact_product
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.backbone = set(model.backbone.parameters())
+        self.norms = {weight for own in model.modules() if isinstance(own, NORMS) for weight in own.parameters()}
+        hidden = muon_weights(model, self.backbone)
+        self._group(by_muon={name for name, weight in self.weights.items() if weight in hidden})
+
+    def _group(self, by_muon: set[str]) -> None:
+        """Give every weight its rule and a fresh state. `by_muon` counts only if that is the optimiser."""
+        optim = self.optim
+        self.by_muon = by_muon
         self.views: dict[str, Tensor] = {}
         self.states: dict[str, dict[str, Tensor]] = {}
         self.groups: dict[Group, list[str]] = defaultdict(list)
         for name, weight in self.weights.items():
-            rule = "adamw" if optim.name == "muon" and not suits_muon(name, weight) else optim.name
-            factor = optim.backbone_lr_factor if name.startswith("backbone.") else 1.0
-            decay = optim.weight_decay if optim.decay_norms or weight not in norms else 0.0
+            rule = "adamw" if optim.name == "muon" and name not in by_muon else optim.name
+            factor = optim.backbone_lr_factor if weight in self.backbone else 1.0
+            decay = optim.weight_decay if optim.decay_norms or weight not in self.norms else 0.0
             self.groups[Group(rule, factor, decay)].append(name)
             view = weight.detach() if rule == "muon" else weight.detach().as_strided([weight.numel()], [1])
-            self.views[name], self.states[name] = view, _new_state(rule, view)
+            self.views[name] = view
+            self.states[name] = _new_state(rule, view)
 
-    def step(self, rate: Tensor, clip_norm: float | None, loss_scale: Tensor | None) -> Tensor:
+    def step(self, lr: Tensor, clip_norm: float | None, loss_scale: Tensor | None) -> Tensor:
         """Use up the weights' gradients, which are `loss_scale` times too large. Returns their true norm."""
         for weight, view in zip(self.weights.values(), self.views.values(), strict=True):
             # Autograd lays a gradient out as its weight is.
@@ -62,7 +72,7 @@ class Optimizer:
         overflow = None if loss_scale is None else ~norm.isfinite()
         for group, names in self.groups.items():
             if names := [name for name in names if self.views[name].grad is not None]:
-                self._update(group, names, rate * group.lr_factor, overflow)
+                self._update(group, names, lr * group.lr_factor, overflow)
         for view in self.views.values():
             view.grad = None
         return norm
@@ -92,6 +102,10 @@ class Optimizer:
         return {name: on_cpu(self._state_of(name)) for name in self.weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run keeps the rule that each weight began with, even if a head has since declared other output layers."""
+        by_muon = {name for name, saved in state.items() if "momentum_buffer" in saved}
+        if self.optim.name == "muon" and by_muon != self.by_muon:
+            self._group(by_muon)
         for name, saved in state.items():
             own = self._state_of(name)
             for key, value in saved.items():

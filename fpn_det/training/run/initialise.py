@@ -10,12 +10,14 @@ from fpn_det.data.sizes import largest_input
 from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.models.build import with_detection_cap
+from fpn_det.models.components import ANCHOR_KEYS, BACKBONE
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import describe_changes
-from fpn_det.weights.adoption import ANCHOR_KEYS, adopt_architecture, adopt_weights
+from fpn_det.schema.model import DETECTOR_KEYS
+from fpn_det.weights.adoption import adopt_architecture, adopt_weights, has_whole_backbone, shared_components
 from fpn_det.weights.checkpoint import Checkpoint
 from fpn_det.weights.importers.layouts import Weights
 from fpn_det.weights.importers.reading import read_weights
@@ -23,7 +25,7 @@ from fpn_det.weights.importers.reading import read_weights
 log = logging.getLogger(__name__)
 
 CPU_PASS_PIXELS = 2 * 800 * 1333
-GPU_BYTES_PER_PIXEL = 3000  # a cautious figure for ResNet-50 in half precision
+GPU_BYTES_PER_PIXEL = 3000  # a cautious estimate for ResNet-50 in half precision
 
 
 def follow_init(
@@ -35,10 +37,11 @@ def follow_init(
     if not asked.init:
         return asked, None
     init = read_weights(asked.init, asked, [key for key in ANCHOR_KEYS if key in chosen])
-    if asked.model.has_rpn and not init.model_settings.has_rpn and "model.kind" not in chosen:
+    if shared_components(asked.model, init) == [BACKBONE] and not any(key in chosen for key in DETECTOR_KEYS):
+        theirs = init.model_settings
         raise UserError(
-            f"init={asked.init} is a RetinaNet, and this run is not. Add model.kind=retinanet to train one, "
-            f"or model.kind={asked.model.kind} to take only the backbone."
+            f"init={asked.init} is a {theirs.title} model, and this run is not. Add {theirs.choice} to train one, "
+            f"or {asked.model.choice} to take only the backbone."
         )
     settings = adopt_architecture(asked, init, chosen)
     if taken := describe_changes(asked, settings):
@@ -46,7 +49,9 @@ def follow_init(
     return settings, init
 
 
-def settle(settings: Settings, train: Split, val: Split, device: torch.device, saved: Settings | None) -> Settings:
+def fit_to_data_and_device(
+    settings: Settings, train: Split, val: Split, device: torch.device, saved: Settings | None
+) -> Settings:
     """Raise the caps on boxes to suit the data, and fix the size of a forward pass, once for the whole run.
 
     The splits are in tiles, where the run has them.
@@ -69,7 +74,6 @@ def settle(settings: Settings, train: Split, val: Split, device: torch.device, s
 
 def initial_weights(model: PyramidDetector, settings: Settings, classes: Classes, init: Checkpoint | None) -> Weights:
     """Those of `init`, or else ImageNet's in the backbone and random ones after it."""
-    # An RPN that was trained alone has no conv5 head to give.
-    if not init or (init.model_settings.proposals_only and len(model.backbone.last_stage)):
+    if not (init and has_whole_backbone(init, model, settings.model)):
         load_imagenet_weights(model.backbone, settings.model.backbone)
-    return adopt_weights(model.state_dict(), settings, classes, init) if init else model.state_dict()
+    return adopt_weights(model, settings, classes, init) if init else model.state_dict()

@@ -12,7 +12,7 @@ from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
-from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.model import TITLES, ModelSettings
 from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
 from fpn_det.weights.importers import published
@@ -37,7 +37,6 @@ CONVENTIONS = {
     DETECTRON2: detectron2_conventions,
     MMDETECTION: mmdetection_conventions,
 }
-TITLES = {"faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN", "retinanet": "RetinaNet"}
 # Counters, what follows from the settings, and mmdetection 2's copy of a moving average.
 NOT_WEIGHTS = ("num_batches_tracked", "cell_anchors", "pixel_mean", "pixel_std", "ema_")
 
@@ -51,6 +50,14 @@ def read_weights(source: str | Path, settings: Settings, told: Collection[str]) 
     # RetinaNet's anchors say nothing of an RPN's, nor the reverse.
     described = values_of(settings, told) if model.has_rpn == settings.model.has_rpn else {}
     return import_model(model, settings.convert, described)
+
+
+def convert_weights(source: Path, asked: ConvertSettings, told: dict[str, Any]) -> Checkpoint:
+    """Another library's file as a checkpoint, with any mask head unless `told` asks for a detector without one."""
+    content = open_source(source)
+    if is_checkpoint(content):
+        raise UserError(f"{source} is already an fpn_det checkpoint. Use it as it is.")
+    return import_model(find_model(content, source, masks=told.get("model.kind") != "faster_rcnn"), asked, told)
 
 
 def open_source(source: str | Path) -> Any:
