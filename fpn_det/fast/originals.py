@@ -16,7 +16,7 @@ from typing import Any
 MODELS = (
     "backbone box_head dense detector faster_rcnn fpn layers losses mask_head mask_rcnn resnet retinanet roi_head rpn"
 )
-OPS = "anchors boxes coder masks matching nms roi_align sampling"
+OPS = "anchors boxes coder masks matching nms resize roi_align sampling"
 MODULES = [f"fpn_det.{folder}.{name}" for folder, names in (("models", MODELS), ("ops", OPS)) for name in names.split()]
 FILE = Path(__file__).with_suffix(".txt")
 

@@ -6,6 +6,7 @@ from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fpn_det.models.outputs import Output
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
 from fpn_det.training.optim.muon import muon
@@ -30,6 +31,7 @@ class Toy(nn.Module):
         self.neck = nn.Conv2d(5, 5, 3, padding=1)
         self.deltas = nn.Conv2d(5, 4, 3, bias=False)
         nn.init.normal_(self.deltas.weight)
+        self.output_layers = {"deltas": Output()}
 
     head = property(lambda self: self.deltas.weight)
 
