@@ -27,7 +27,7 @@ from fpn_det.models.retinanet import RetinaNet
 from fpn_det.ops.resize import stack_images
 from fpn_det.records import Classes, detection_cap
 from fpn_det.weights.checkpoint import Checkpoint
-from fpn_det.weights.class_layers import ANCHOR_SCORES, SCORES
+from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, SCORES
 
 SIDES = "ours", "theirs"
 VAL_SHARE = 8  # an epoch ends with one validation image for this many training images

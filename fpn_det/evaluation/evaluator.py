@@ -57,7 +57,7 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
 
     metrics = on_first(lambda: score(split, predictions, settings))
     if with_recall:
-        metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": model.rpn.test_proposals}
+        metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": model.max_proposals}
     whole = all(progress is not None for progress in followed)  # a vast image is cut into tiles unasked
     return Evaluation(metrics, predictions, np.concatenate(followed) if whole else None)
 

@@ -16,9 +16,7 @@ class Views:
     def __init__(self, sizes: InputSettings, model: ModelSettings) -> None:
         sides = dict.fromkeys([sizes.inference_side, *sizes.extra_test_sides])
         self.kinds = list(product([False, True] if sizes.test_flip else [False], sides))
-        self.nms_iou, self.cap = model.detect.nms_iou, model.detect.max_detections
-        if model.proposals_only:
-            self.nms_iou, self.cap = model.rpn.nms_iou, model.rpn.test_proposals
+        self.nms_iou, self.cap = model.merging_nms
 
     def __len__(self) -> int:
         return len(self.kinds)

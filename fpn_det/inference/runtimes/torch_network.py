@@ -17,8 +17,6 @@ from fpn_det.inference.runtimes.forks import avoid_lost_threads
 from fpn_det.inference.runtimes.gpu_pass import GpuPass, Result, run_model
 from fpn_det.inference.runtimes.network import Answer, View
 from fpn_det.models.detector import PyramidDetector
-from fpn_det.models.retinanet import RetinaNet
-from fpn_det.models.rpn import RPN
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
@@ -58,10 +56,7 @@ class TorchNetwork:
         self.reads_ahead = device.type != "cpu"
         self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
         self.num_classes = num_classes
-        if isinstance(model, RetinaNet):
-            scores = num_classes * model.anchors.per_position * sum(s**-2 for s in model.anchors.strides)
-            self.batch_pixels = int(self.batch_pixels / max(scores / SCORES_PER_PIXEL, 1))
-        self._rpns = [part for part in model.modules() if isinstance(part, RPN)]
+        self.batch_pixels = int(self.batch_pixels / max(model.scores_per_pixel / SCORES_PER_PIXEL, 1))
 
     @property
     def model(self) -> PyramidDetector:
@@ -120,8 +115,8 @@ class TorchNetwork:
             yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
     def _batch_size(self, height: int, width: int) -> int:
-        by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
-        return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
+        by_proposals = BATCH_PROPOSALS // max(self._model.rois_per_image, 1)
+        return max(min(self.batch_pixels // (height * width), by_proposals, LARGEST_BATCH), 1)
 
     def _start(self, batch: list[Input]) -> Callable[[], Result]:
         pixels = [item.pixels for item in batch]

@@ -16,7 +16,10 @@ from fpn_det.training.run.folder import RunFolder
 
 Row = dict[str, Any]
 
-TENSORBOARD_GROUPS = {"loss": ("loss", "rpn", "roi", "mask", "retina"), "val": ("val", "AP", "AR", "segm")}
+TENSORBOARD_GROUPS = {  # all else is a term of the loss, which each detector names for itself
+    "train": ("epoch", "lr", "gradient_norm", "images_per_second"),
+    "val": ("val", "AP", "AR", "segm"),
+}
 
 
 class Curves:
@@ -52,7 +55,7 @@ class Curves:
         event = Event(step=row["step"], wall_time=time.time())
         for name, value in row.items():
             if name not in ("step", "seconds") and isinstance(value, int | float):
-                group = next((key for key, starts in TENSORBOARD_GROUPS.items() if name.startswith(starts)), "train")
+                group = next((key for key, starts in TENSORBOARD_GROUPS.items() if name.startswith(starts)), "loss")
                 event.summary.value.add(tag=f"{group}/{name}", simple_value=value)
         if "AP50" in row and (picture := self.folder.picture(row["step"])).exists():
             with Image.open(picture) as header:

@@ -18,7 +18,7 @@ from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.training.optim.schedule import Length
 from fpn_det.training.run.folder import RunFolder
-from fpn_det.training.run.initialise import follow_init, settle
+from fpn_det.training.run.initialise import fit_to_data_and_device, follow_init
 from fpn_det.training.run.resume import continued_state, find_checkpoint, keep_recipe
 from fpn_det.training.run.state import RunState
 from fpn_det.training.validation import Validation
@@ -87,7 +87,7 @@ def make_plan(
         log.warning(warning)
 
     train, val = (in_tiles(dataset.splits[name], asked.input) for name in ("train", asked.data.split))
-    settings = on_first(lambda: settle(asked, train, val, device, saved.settings if saved else None))
+    settings = on_first(lambda: fit_to_data_and_device(asked, train, val, device, saved.settings if saved else None))
     data = TrainingData(train, settings, device)
     length = Length.of(settings.train, data.sampler.steps_per_epoch)
     state = on_first(lambda: continued_state(saved, settings, dataset.fingerprint(), length) if saved else RunState())
