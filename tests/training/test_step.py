@@ -6,9 +6,10 @@ from timm.layers import BatchNormAct2d, SyncBatchNormAct
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fpn_det.models.outputs import Output
 from fpn_det.schema.training import OptimSettings, TrainSettings
 from fpn_det.structures import Batch, Images, Targets
-from fpn_det.training.optim.muon import muon, suits_muon
+from fpn_det.training.optim.muon import muon
 from fpn_det.training.parallel import _swap_norms
 from fpn_det.training.step import TrainStep
 
@@ -30,6 +31,7 @@ class Toy(nn.Module):
         self.neck = nn.Conv2d(5, 5, 3, padding=1)
         self.deltas = nn.Conv2d(5, 4, 3, bias=False)
         nn.init.normal_(self.deltas.weight)
+        self.output_layers = {"deltas": Output()}
 
     head = property(lambda self: self.deltas.weight)
 
@@ -59,7 +61,7 @@ def test_fused_steps_on_channels_last_weights_equal_plain_ones(name):
         {"params": [plain.neck.weight], "lr": 0.01},
     ]
     kind, more = (torch.optim.SGD, {"momentum": 0.9}) if name == "sgd" else (torch.optim.AdamW, {})
-    by_muon = {weight for path, weight in plain.named_parameters() if name == "muon" and suits_muon(path, weight)}
+    by_muon = {plain.backbone[0].weight, plain.neck.weight} if name == "muon" else set()
     optimizer = kind([group for group in groups if group["params"][0] not in by_muon], weight_decay=0.1, **more)
     momenta = {weight: torch.zeros_like(weight) for weight in by_muon}
     for seed in range(4):
