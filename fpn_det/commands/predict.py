@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.inference.detector import Detector, Threshold
-from fpn_det.inference.found import Found
+from fpn_det.inference.instances import Found
 from fpn_det.inference.media.listing import Shot, as_text, find_media, read_shots
 from fpn_det.inference.opening import settled_detector
 from fpn_det.inference.runtimes.exported import Exported

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fpn_det.data.tiles import Grid, lay_grid
 from fpn_det.drawing import shrink, to_jpeg
 from fpn_det.errors import UserError
-from fpn_det.inference.found import Found
+from fpn_det.inference.instances import Found
 from fpn_det.inference.runtimes.network import Answer, Network, View
 from fpn_det.inference.sources import Source, read_ahead
 from fpn_det.inference.stitching import stitch

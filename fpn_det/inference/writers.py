@@ -19,7 +19,7 @@ from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.drawing import colour, to_jpeg
 from fpn_det.geometry.boxes import to_xywh
-from fpn_det.inference.found import Found
+from fpn_det.inference.instances import Found
 from fpn_det.inference.media.listing import Media, Shot, as_text
 from fpn_det.inference.media.video import VideoWriter
 from fpn_det.masks.outlines import as_one, outlines

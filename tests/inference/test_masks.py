@@ -17,8 +17,8 @@ from fpn_det.drawing import from_jpeg
 from fpn_det.masks.rle import Patch, decode
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.prediction import PredictSettings
+from tests.evaluation.labelled import edit_val
 from tests.inference.blobs import blob_detector, paint
-from tests.inference.labelled import edit_val
 
 
 def scene():

@@ -9,7 +9,7 @@ from fpn_det.errors import UserError
 from fpn_det.evaluation.metrics.scoring import flat_figures
 from fpn_det.evaluation.summary import format_headline, format_scores
 from fpn_det.training.run.state import RunState
-from tests.inference.test_results import ELSEWHERE, evaluate, found, truth, written
+from tests.evaluation.test_results_file import ELSEWHERE, evaluate, found, truth, written
 
 UPPER, LOWER = [[10, 10, 110, 10, 10, 110]], [[110, 10, 110, 110, 10, 110]]
 FAR = [[300, 300, 400, 300, 300, 400]]

@@ -12,7 +12,7 @@ import fpn_det
 from fpn_det.cli import main
 from fpn_det.data.generated import write_shapes
 from fpn_det.errors import UserError
-from tests.inference.labelled import edit_val, label_with
+from tests.evaluation.labelled import edit_val, label_with
 
 
 @pytest.fixture(scope="module")

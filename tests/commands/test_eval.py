@@ -19,7 +19,7 @@ from fpn_det.records import Classes
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.weights.checkpoint import read_checkpoint
-from tests.inference.labelled import edit_val, label_with
+from tests.evaluation.labelled import edit_val, label_with
 
 FIGURES = PRECISIONS + RECALLS
 

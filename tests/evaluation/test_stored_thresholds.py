@@ -18,7 +18,7 @@ from fpn_det.errors import UserError
 from fpn_det.evaluation import evaluator as evaluation
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.weights.checkpoint import read_checkpoint
-from tests.inference.labelled import label_with
+from tests.evaluation.labelled import label_with
 from tests.weights.test_format_2 import STORED, write_boxes
 
 
