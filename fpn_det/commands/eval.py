@@ -47,7 +47,7 @@ def read_source(path: Path) -> Model | None:
         return None
     with importing():
         from fpn_det.evaluation.stored_thresholds import stamp
-        from fpn_det.inference.opening import read_model
+        from fpn_det.inference.loading import read_model
         from fpn_det.inference.runtimes.exported import Exported
 
         read_at, saved = stamp(path), read_model(path)
@@ -189,9 +189,9 @@ def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
 
 def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
     from fpn_det.data.tiles import detection_cap
-    from fpn_det.inference.opening import settled_detector
+    from fpn_det.inference.loading import open_with_settings
 
-    return settled_detector(saved, settings, detection_cap(split, settings.input, settings.eval.max_detections))
+    return open_with_settings(saved, settings, detection_cap(split, settings.input, settings.eval.max_detections))
 
 
 def _read_rival(settings: Settings) -> "Checkpoint | Exported | None":

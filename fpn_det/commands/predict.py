@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from fpn_det.inference.detector import Detector, Threshold
 from fpn_det.inference.instances import Found
-from fpn_det.inference.media.listing import Shot, as_text, find_media, read_shots
-from fpn_det.inference.opening import settled_detector
+from fpn_det.inference.loading import open_with_settings
+from fpn_det.inference.media.listing import MediaFrame, as_text, find_media, read_frames
 from fpn_det.inference.runtimes.exported import Exported
 from fpn_det.inference.sources import Pixels
 from fpn_det.inference.writers import choose_writers
@@ -62,7 +62,7 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
             log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
         else:
             settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
-    detector = settled_detector(saved, settings)
+    detector = open_with_settings(saved, settings)
     output = Path(settings.output) if settings.output else _new_folder(sources)
     return predict_files(detector, sources, settings.predict, output, saved.path)
 
@@ -77,7 +77,7 @@ def predict_files(
     media = find_media(sources, outcome.skip)
     writers = choose_writers(detector.classes, media, settings)
     job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
-    shots = read_shots(media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings)
+    shots = read_frames(media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings)
     results = _detect(detector, shots, _choose_threshold(detector, settings))
 
     failure = None
@@ -117,9 +117,9 @@ def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSetti
 
 
 def _detect(
-    detector: Detector, shots: Iterator[Shot], threshold: Threshold
-) -> Generator[tuple[Shot, Found], None, None]:
-    waiting: deque[Shot] = deque()
+    detector: Detector, shots: Iterator[MediaFrame], threshold: Threshold
+) -> Generator[tuple[MediaFrame, Found], None, None]:
+    waiting: deque[MediaFrame] = deque()
 
     def images() -> Iterator[Pixels]:
         for shot in shots:

@@ -32,14 +32,16 @@ Key = int | float | str
 Number = float | str | None  # more than is right, so that the message can name the detection
 
 
-class Row(msgspec.Struct, gc=False):
+class CocoResult(msgspec.Struct, gc=False):
+    """One detection as the file holds it."""
+
     image_id: Key
     category_id: Key
     bbox: tuple[Number, Number, Number, Number]  # x y w h
     score: Number
 
 
-class MaskRow(msgspec.Struct, gc=False):
+class CocoMaskResult(msgspec.Struct, gc=False):
     image_id: Key
     category_id: Key
     score: Number
@@ -47,15 +49,15 @@ class MaskRow(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
-_Row = TypeVar("_Row", Row, MaskRow)
+_Result = TypeVar("_Result", CocoResult, CocoMaskResult)
 
 
-class ScoredDataset(msgspec.Struct, Generic[_Row]):
+class ScoredDataset(msgspec.Struct, Generic[_Result]):
     """As `predict` writes it. Its ids are its own, and mean nothing to the labels."""
 
     images: list[Image]
     categories: list[Category]
-    annotations: list[_Row]
+    annotations: list[_Result]
 
 
 def holds_masks(path: Path) -> bool:
@@ -70,17 +72,21 @@ def encode_results(predictions: Predictions, split: Split) -> bytes:
     categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
     boxes = zip(*to_xywh(predictions.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
     if predictions.masks is None:
-        return msgspec.json.encode(list(map(Row, images, categories, boxes, predictions.scores.tolist())))
+        return msgspec.json.encode(list(map(CocoResult, images, categories, boxes, predictions.scores.tolist())))
     sizes = split.sizes[predictions.images].tolist()
     rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.masks, strict=True))
     masks = map(msgspec.Raw, map(msgspec.json.encode, rles))
-    return msgspec.json.encode(list(map(MaskRow, images, categories, predictions.scores.tolist(), boxes, masks)))
+    return msgspec.json.encode(list(map(CocoMaskResult, images, categories, predictions.scores.tolist(), boxes, masks)))
 
 
 def read_results(path: Path, split: Split, data: DataSettings | None = None) -> Predictions:
     """`data` says how the split's classes were renamed and chosen, for a file that gives classes by name."""
     with_masks = holds_masks(path)
-    shape: Any = list[MaskRow] | ScoredDataset[MaskRow] if with_masks else list[Row] | ScoredDataset[Row]
+    shape: Any = (
+        list[CocoMaskResult] | ScoredDataset[CocoMaskResult]
+        if with_masks
+        else list[CocoResult] | ScoredDataset[CocoResult]
+    )
     try:
         content = read_json(path, shape)
     except Unreadable as error:
@@ -128,7 +134,7 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
     return kept
 
 
-def _read_masks(rows: list[MaskRow], sizes: NDArray[np.int64], path: Path) -> Rles:
+def _read_masks(rows: list[CocoMaskResult], sizes: NDArray[np.int64], path: Path) -> Rles:
     """Also gives each row that has no bbox the one around its mask."""
     rles, absent = [], 0
     for index, (row, (height, width)) in enumerate(zip(rows, sizes.tolist(), strict=True)):

@@ -14,10 +14,10 @@ from fpn_det.data.tiles import Grid, lay_grid
 from fpn_det.drawing import shrink, to_jpeg
 from fpn_det.errors import UserError
 from fpn_det.inference.instances import Found
-from fpn_det.inference.runtimes.network import Answer, Network, View
+from fpn_det.inference.runtimes.network import Answer, Network, NetworkInput
 from fpn_det.inference.sources import Source, read_ahead
 from fpn_det.inference.stitching import stitch
-from fpn_det.inference.test_time_augmentation import Views
+from fpn_det.inference.test_time_augmentation import Augmentations
 from fpn_det.progress import track
 from fpn_det.records import Classes
 from fpn_det.schema.model import InputSettings, ModelSettings
@@ -47,7 +47,7 @@ class Detector:
         """`thresholds` are those stored with the model, one for each class. They apply only when passed to a call."""
         self.network, self.input_settings, self.model_settings = network, input_settings, model_settings
         self.classes, self.thresholds = classes, thresholds
-        self._views = Views(input_settings, model_settings)
+        self._views = Augmentations(input_settings, model_settings)
         self._said: set[str] = set()
 
     @property
@@ -76,7 +76,7 @@ class Detector:
         lowest = self._per_class(threshold)
         waiting: deque[tuple[Grid, tuple[int, int], bytes | None]] = deque()
 
-        def views() -> Iterator[View]:
+        def views() -> Iterator[NetworkInput]:
             for pixels in read_ahead(images, self.network.reads_ahead, self.input_settings):
                 if isinstance(pixels, UserError):
                     raise pixels

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.geometry.boxes import overlaps
-from fpn_det.inference.runtimes.network import Answer, View, concatenate
+from fpn_det.inference.runtimes.network import Answer, NetworkInput, concatenate
 from fpn_det.schema.model import InputSettings, ModelSettings
 
 
-class Views:
+class Augmentations:
     def __init__(self, sizes: InputSettings, model: ModelSettings) -> None:
         sides = dict.fromkeys([sizes.inference_side, *sizes.extra_test_sides])
         self.kinds = list(product([False, True] if sizes.test_flip else [False], sides))
@@ -23,9 +23,9 @@ class Views:
     def __len__(self) -> int:
         return len(self.kinds)
 
-    def of(self, pixels: NDArray[np.uint8]) -> Iterator[View]:
+    def of(self, pixels: NDArray[np.uint8]) -> Iterator[NetworkInput]:
         for mirrored, side in self.kinds:
-            yield View(np.asarray(cv2.flip(pixels, 1), np.uint8) if mirrored else pixels, side)
+            yield NetworkInput(np.asarray(cv2.flip(pixels, 1), np.uint8) if mirrored else pixels, side)
 
     def join(self, answers: Sequence[Answer], width: int) -> Answer:
         """The proposals are the plain view's."""

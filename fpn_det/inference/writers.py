@@ -20,7 +20,7 @@ from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.drawing import colour, to_jpeg
 from fpn_det.geometry.boxes import to_xywh
 from fpn_det.inference.instances import Found
-from fpn_det.inference.media.listing import Media, Shot, as_text
+from fpn_det.inference.media.listing import Media, MediaFrame, as_text
 from fpn_det.inference.media.video import VideoWriter
 from fpn_det.masks.outlines import as_one, outlines
 from fpn_det.masks.rle import Patch, encode
@@ -31,7 +31,7 @@ from fpn_det.schema.prediction import PredictSettings
 LARGEST_PICTURE = 4096  # pixels a side
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-Add = Callable[[Shot, Found], None]
+Add = Callable[[MediaFrame, Found], None]
 
 
 class Writer(NamedTuple):
@@ -57,7 +57,7 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> 
     """The two lists grow side by side, so the second waits in a file of its own."""
     image_ids, ids = count(1), count(1)
 
-    def add(shot: Shot, found: Found) -> None:
+    def add(shot: MediaFrame, found: Found) -> None:
         image_id, (height, width, _) = next(image_ids), shot.pixels.shape
         image: dict[str, Any] = {"id": image_id, "file_name": shot.name, "width": width, "height": height}
         if shot.frame is None:
@@ -101,7 +101,7 @@ def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
 def _csv(folder: OutputFolder) -> Iterator[Add]:
     """The columns of TensorFlow's object detection CSV, and then our own."""
 
-    def add(shot: Shot, found: Found) -> None:
+    def add(shot: MediaFrame, found: Found) -> None:
         height, width, _ = shot.pixels.shape
         name, time = (_cell(shot.media.name), ["", ""] if shot.frame is None else [shot.frame, f"{shot.seconds:.3f}"])
         for box, label, score in zip(found.boxes.tolist(), found.names, found.scores.tolist(), strict=True):
@@ -121,7 +121,7 @@ def _cell(text: str) -> str:
 
 @contextmanager
 def _voc(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
-    def add(shot: Shot, found: Found) -> None:
+    def add(shot: MediaFrame, found: Found) -> None:
         height, width, depth = shot.pixels.shape
         root = _element("annotation", {"folder": "JPEGImages", "filename": _place_image(folder, "JPEGImages", shot)})
         root.append(_element("size", {"width": width, "height": height, "depth": depth}))
@@ -154,7 +154,7 @@ def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
     Label Studio looks only directly in `images` and `labels`, and takes only boxes, with their scores.
     """
 
-    def add(shot: Shot, found: Found) -> None:
+    def add(shot: MediaFrame, found: Found) -> None:
         starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
         boxes = _yolo_rows(found, np.stack([(starts + ends) / 2, ends - starts], 1))
         rows = boxes if found.maps is None else _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes))
@@ -185,7 +185,7 @@ def _one_polygon(patch: Patch, box: NDArray[np.float32]) -> NDArray[Any]:
     return as_one(parts) if parts else box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)
 
 
-def _place_image(folder: OutputFolder, inner: str, shot: Shot) -> str:
+def _place_image(folder: OutputFolder, inner: str, shot: MediaFrame) -> str:
     """Put the image, without boxes, where its label file expects it. Returns its name there."""
     source = shot.media.path
     name = shot.stem + (source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg")
@@ -204,7 +204,7 @@ def _place_image(folder: OutputFolder, inner: str, shot: Shot) -> str:
 def _pictures(folder: OutputFolder) -> Iterator[Add]:
     video: VideoWriter | None = None
 
-    def add(shot: Shot, found: Found) -> None:
+    def add(shot: MediaFrame, found: Found) -> None:
         nonlocal video
         too_large = max(shot.pixels.shape) > LARGEST_PICTURE
         picture = found.draw(shot.pixels, LARGEST_PICTURE if too_large else None)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fpn_det.inference.opening import open_detector
+from fpn_det.inference.loading import open_detector
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
 from fpn_det.schema.model import InputSettings

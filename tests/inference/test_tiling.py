@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import fpn_det
 from fpn_det.data.generated import write_shapes
 from fpn_det.data.tiles import lay_grid
-from fpn_det.inference.opening import open_detector, read_model
-from fpn_det.inference.runtimes.network import Answer, View
+from fpn_det.inference.loading import open_detector, read_model
+from fpn_det.inference.runtimes.network import Answer, NetworkInput
 from fpn_det.inference.stitching import stitch
 from tests.inference.blobs import blob_detector, paint
 from tests.test_cli import TINY
@@ -115,7 +115,7 @@ def test_with_flips_a_mirror_image_gives_the_mirrored_boxes(tiny_checkpoint):
     found, mirrored = detector([image, image[:, ::-1]])
     assert len(found) == saved.model_settings.detect.max_detections
     np.testing.assert_allclose(found.boxes[:, [0, 2]], 200 - mirrored.boxes[:, [2, 0]], atol=0.01)
-    shapes = [tuple(detector.network.prepare(View(image, side)).pixels.shape[:2]) for side in (64, 96)]
+    shapes = [tuple(detector.network.prepare(NetworkInput(image, side)).pixels.shape[:2]) for side in (64, 96)]
     assert shapes == [(32, 128), (48, 192)]  # the limit on the long side grows with the side
 
 

@@ -51,7 +51,7 @@ class Media:
 
 
 @dataclass(frozen=True)
-class Shot:
+class MediaFrame:
     """An image, or one frame of a video."""
 
     media: Media
@@ -157,9 +157,9 @@ def _unique_stems(names: Sequence[str]) -> Iterator[str]:
         yield stem
 
 
-def read_shots(
+def read_frames(
     media: Sequence[Media], frame_step: int, far_ahead: bool, skip: Skip, settings: InputSettings = UNSET
-) -> Iterator[Shot]:
+) -> Iterator[MediaFrame]:
     """All the images, and then the videos' frames."""
     images = [each for each in media if not each.is_video]
     decoded = read_ahead((each.path for each in images), far_ahead, settings)
@@ -167,7 +167,7 @@ def read_shots(
         if isinstance(pixels, UserError):
             skip(image.path, str(pixels))
         else:
-            yield Shot(image, pixels)
+            yield MediaFrame(image, pixels)
             if (pages := count_pages(image.path)) > 1:
                 cure = "Save each page as a file."
                 skip(image.path, f"{image.path}: only the first of its {pages:,} pages has a result. {cure}")
@@ -179,7 +179,7 @@ def read_shots(
         share = min(frame_step / reader.length, 1) if reader.length else 0
         try:
             for frame, seconds, pixels in reader.frames(frame_step):
-                yield Shot(
+                yield MediaFrame(
                     video, to_rgb(pixels, settings, str(video.path)), share, frame, seconds, reader.fps / frame_step
                 )
         except UserError as error:

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from fpn_det.data.split.history import History
 from fpn_det.errors import UserError
 from fpn_det.inference.runtimes.forks import is_forked
-from fpn_det.inference.runtimes.network import Answer, View
+from fpn_det.inference.runtimes.network import Answer, NetworkInput
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.export import Runtime
@@ -158,7 +158,7 @@ class ExportedNetwork:
                 'can share one detector, or multiprocessing.get_context("spawn"), or load only after the fork.'
             )
 
-    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+    def run(self, views: Iterable[NetworkInput]) -> Iterator[Answer]:
         self._refuse_fork()
         for view in views:
             boxes, scores, labels, *masks = self.session(np.ascontiguousarray(view.pixels))

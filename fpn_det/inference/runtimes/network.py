@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fpn_det.evaluation.analysis.tracing import Trace
 
 
-class View(NamedTuple):
+class NetworkInput(NamedTuple):
     """An image or a tile, perhaps mirrored."""
 
     pixels: NDArray[np.uint8]  # [H, W, 3] RGB, not always contiguous, and valid only until the next view is taken
@@ -48,5 +48,5 @@ def concatenate(answers: Sequence[Answer]) -> Answer:
 class Network(Protocol):
     reads_ahead: bool  # it runs on a device of its own, so the cores are free to decode meanwhile
 
-    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+    def run(self, views: Iterable[NetworkInput]) -> Iterator[Answer]:
         """An answer for each view, in order, taking only a bounded number of views ahead."""

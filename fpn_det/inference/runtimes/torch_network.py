@@ -15,7 +15,7 @@ from fpn_det.distributed import pick_device
 from fpn_det.fast.accelerate import accelerate, is_accelerated
 from fpn_det.inference.runtimes.forks import avoid_lost_threads
 from fpn_det.inference.runtimes.gpu_pass import GpuPass, Result, run_model
-from fpn_det.inference.runtimes.network import Answer, View
+from fpn_det.inference.runtimes.network import Answer, NetworkInput
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.retinanet import RetinaNet
 from fpn_det.models.rpn import RPN
@@ -32,7 +32,7 @@ WINDOW_BATCHES = 4
 WINDOW_PIXELS = 2**27  # before resizing: the caller may be holding the originals, to draw on
 
 
-class Input(NamedTuple):
+class ResizedImage(NamedTuple):
     pixels: Tensor  # resized, on the device
     height: int  # before resizing
     width: int
@@ -79,7 +79,7 @@ class TorchNetwork:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes)),)
 
-    def run(self, views: Iterable[View]) -> Iterator[Answer]:
+    def run(self, views: Iterable[NetworkInput]) -> Iterator[Answer]:
         avoid_lost_threads()
         for window in self._windows(map(self.prepare, views)):
             answers: dict[int, Answer] = {}
@@ -88,7 +88,7 @@ class TorchNetwork:
                 answers.update(zip(batch, _answers([window[i] for i in batch], finish()), strict=True))
             yield from (answers[i] for i in range(len(window)))
 
-    def prepare(self, view: View) -> Input:
+    def prepare(self, view: NetworkInput) -> ResizedImage:
         sizes, (height, width, _) = self.input_settings, view.pixels.shape
         max_side = sizes.max_side * view.side // sizes.inference_side  # or a wide image would have one size only
         shape = resized_shape(height, width, view.side, max_side, sizes.rounding)
@@ -97,9 +97,9 @@ class TorchNetwork:
         pixels = torch.from_numpy(np.require(view.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
         if self.device.type == "cuda":
             pixels = pixels.pin_memory().to(self.device, non_blocking=True)
-        return Input(resize(pixels, shape, sizes.antialias), height, width)
+        return ResizedImage(resize(pixels, shape, sizes.antialias), height, width)
 
-    def _windows(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
+    def _windows(self, inputs: Iterable[ResizedImage]) -> Iterator[list[ResizedImage]]:
         window, batches, pixels = [], Fraction(), 0
         for item in inputs:
             window.append(item)
@@ -110,7 +110,7 @@ class TorchNetwork:
                 window, batches, pixels = [], Fraction(), 0
         yield window
 
-    def _batches(self, window: list[Input]) -> Iterator[list[int]]:
+    def _batches(self, window: list[ResizedImage]) -> Iterator[list[int]]:
         """Only images of one padded shape share a batch: more padding than its own would move an image's boxes."""
         by_shape = defaultdict(list)
         for index, item in enumerate(window):
@@ -123,7 +123,7 @@ class TorchNetwork:
         by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
         return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
 
-    def _start(self, batch: list[Input]) -> Callable[[], Result]:
+    def _start(self, batch: list[ResizedImage]) -> Callable[[], Result]:
         pixels = [item.pixels for item in batch]
         if self._gpu:
             return self._gpu.start(stack_images(pixels), self.tracing)
@@ -136,7 +136,7 @@ def _restored(pickled: bytes) -> TorchNetwork:
     return TorchNetwork(*pickle.loads(pickled))
 
 
-def _answers(batch: list[Input], result: Result) -> Iterator[Answer]:
+def _answers(batch: list[ResizedImage], result: Result) -> Iterator[Answer]:
     proposals, found, traces = result
     regions, _, proposed = (part.cpu().numpy() for part in proposals)
     boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
