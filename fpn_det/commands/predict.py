@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.inference.detector import Detector, Threshold
-from fpn_det.inference.instances import Found
+from fpn_det.inference.instances import Instances
 from fpn_det.inference.loading import open_with_settings
-from fpn_det.inference.media.listing import MediaFrame, as_text, find_media, read_frames
+from fpn_det.inference.media.listing import as_text, find_media
 from fpn_det.inference.runtimes.exported import Exported
-from fpn_det.inference.sources import Pixels
+from fpn_det.inference.sources import MediaFrame, read_frames
 from fpn_det.inference.writers import choose_writers
 from fpn_det.outputs import Job, OutputFolder, numbered
 from fpn_det.progress import progress_bar, show
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CLASSES_SHOWN, SKIPPED_SHOWN = 10, 5
+CLASSES_SHOWN = 10
+SKIPPED_SHOWN = 5
 
 
 @dataclass
@@ -43,17 +44,22 @@ class Outcome:
         log.error(as_text(message))
 
     def summary(self) -> str:
-        commonest = [f"{name} {number:,}" for name, number in self.detections.most_common(CLASSES_SHOWN)]
-        kinds = f" ({', '.join(commonest + ['…'] * (len(self.detections) > CLASSES_SHOWN))})" * bool(commonest)
+        counts = [f"{name} {number:,}" for name, number in self.detections.most_common()]
+        kinds = f" ({_first(counts, CLASSES_SHOWN)})" if counts else ""
         lines = [f"Images: {self.images:,}", f"Detections: {self.detections.total():,}{kinds}"]
         if self.skipped:
-            some = [*map(str, list(self.skipped)[:SKIPPED_SHOWN]), *["…"] * (len(self.skipped) > SKIPPED_SHOWN)]
-            lines.append(f"Could not be read: {len(self.skipped):,} ({', '.join(some)})")
+            some = _first(list(map(str, self.skipped)), SKIPPED_SHOWN)
+            lines.append(f"Could not be read: {len(self.skipped):,} ({some})")
         return as_text("\n".join([*lines, f"Results: {self.output}"]))
 
 
+def _first(items: list[str], most: int) -> str:
+    return ", ".join(items if len(items) <= most else [*items[:most], "…"])
+
+
 def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
-    asked, detect = settings.predict.threshold, settings.model.detect
+    asked = settings.predict.threshold
+    detect = settings.model.detect
     changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
     if asked is None and saved.thresholds and changed:
         log.warning("The stored thresholds were chosen under other settings, so precision and recall will differ.")
@@ -62,7 +68,9 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
             log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
         else:
             settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
-    detector = open_with_settings(saved, settings)
+    detector = open_with_settings(
+        saved, settings, classes=settings.predict.classes, agnostic_nms=settings.predict.agnostic_nms
+    )
     output = Path(settings.output) if settings.output else _new_folder(sources)
     return predict_files(detector, sources, settings.predict, output, saved.path)
 
@@ -77,8 +85,10 @@ def predict_files(
     media = find_media(sources, outcome.skip)
     writers = choose_writers(detector.classes, media, settings)
     job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
-    shots = read_frames(media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings)
-    results = _detect(detector, shots, _choose_threshold(detector, settings))
+    frames = read_frames(
+        media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings
+    )
+    results = _detect(detector, frames, _choose_threshold(detector, settings))
 
     failure = None
     with Interruption(lambda: log.warning("Stopping.")) as signals, OutputFolder(output, job) as folder:
@@ -89,17 +99,17 @@ def predict_files(
             while True:
                 try:
                     with signals.at_once():  # but never between two writes for one image
-                        shot, found = next(results)
+                        frame, found = next(results)
                 except StopIteration:
                     break
                 except BaseException as error:
                     failure = error
                     break
                 for add in adders:
-                    add(shot, found)
+                    add(frame, found)
                 outcome.images += 1
                 outcome.detections.update(found.names)
-                bar.advance(task, shot.share)
+                bar.advance(task, frame.share)
         folder.remove_stale()
     show(outcome.summary())
     if failure:
@@ -117,16 +127,16 @@ def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSetti
 
 
 def _detect(
-    detector: Detector, shots: Iterator[MediaFrame], threshold: Threshold
-) -> Generator[tuple[MediaFrame, Found], None, None]:
+    detector: Detector, frames: Iterator[MediaFrame], threshold: Threshold
+) -> Generator[tuple[MediaFrame, Instances], None, None]:
     waiting: deque[MediaFrame] = deque()
 
-    def images() -> Iterator[Pixels]:
-        for shot in shots:
-            waiting.append(shot)
-            yield shot.pixels
+    def remembered() -> Iterator[MediaFrame]:
+        for frame in frames:
+            waiting.append(frame)
+            yield frame
 
-    for found in detector.stream(images(), threshold):
+    for found in detector.stream(remembered(), threshold):
         yield waiting.popleft(), found
 
 

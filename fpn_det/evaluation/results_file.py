@@ -17,10 +17,10 @@ from fpn_det.data.read.parsing import Unreadable, peek, read_json, to_number
 from fpn_det.errors import UserError
 from fpn_det.evaluation.by_name import Category, Image, match_categories, match_images
 from fpn_det.geometry.boxes import Boxes, overlaps, to_xywh
-from fpn_det.geometry.pairs import select
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.masks.rle import NO_MASK, encode
 from fpn_det.masks.segmentation import Rle, enclosing_box, to_rle
-from fpn_det.records import Id, Predictions, Rles, Split
+from fpn_det.records import Id, Rles, Split
 from fpn_det.schema.data import DataSettings
 
 log = logging.getLogger(__name__)
@@ -65,21 +65,21 @@ def holds_masks(path: Path) -> bool:
     return re.search(rb'"segmentation"\s*:\s*[{[][\s[]*["\d-]', peek(str(path), GLIMPSE)) is not None
 
 
-def encode_results(predictions: Predictions, split: Split) -> bytes:
+def encode_results(predictions: SplitInstances, split: Split) -> bytes:
     """Nothing is rounded, so scoring the file gives the same figures."""
     image_ids = _image_ids(split)
     images = [image_ids[index] for index in predictions.images.tolist()]
     categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
     boxes = zip(*to_xywh(predictions.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
-    if predictions.masks is None:
+    if predictions.rles is None:
         return msgspec.json.encode(list(map(CocoResult, images, categories, boxes, predictions.scores.tolist())))
     sizes = split.sizes[predictions.images].tolist()
-    rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.masks, strict=True))
+    rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.rles, strict=True))
     masks = map(msgspec.Raw, map(msgspec.json.encode, rles))
     return msgspec.json.encode(list(map(CocoMaskResult, images, categories, predictions.scores.tolist(), boxes, masks)))
 
 
-def read_results(path: Path, split: Split, data: DataSettings | None = None) -> Predictions:
+def read_results(path: Path, split: Split, data: DataSettings | None = None) -> SplitInstances:
     """`data` says how the split's classes were renamed and chosen, for a file that gives classes by name."""
     with_masks = holds_masks(path)
     shape: Any = (
@@ -129,7 +129,9 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
     _warn_of_partial_results(images, split, path)
-    kept = select(Predictions(images, boxes, scores, labels, masks), labels >= 0)  # less what data.classes leaves out
+    kept = SplitInstances(boxes, scores, labels, images=images, rles=masks)[
+        labels >= 0
+    ]  # less what data.classes leaves out
     _warn_of_other_numbering(kept, split, path)
     return kept
 
@@ -222,7 +224,7 @@ def _warn_of_partial_results(images: NDArray[np.int64], split: Split, path: Path
         )
 
 
-def _warn_of_other_numbering(predictions: Predictions, split: Split, path: Path) -> None:
+def _warn_of_other_numbering(predictions: SplitInstances, split: Split, path: Path) -> None:
     """So would classes that are counted from 1 where the data counts from 0, or that are in another order."""
     placed = right = 0
     for row in np.argsort(-predictions.scores)[:SUREST].tolist():

@@ -59,6 +59,7 @@ class Store:
 
     def write(self, thresholds: tuple[float, ...]) -> None:
         used = self.detector
+        thresholds = tuple(min(threshold, 1.0) for threshold in thresholds)  # 1 already keeps nothing
         model = replace(
             self.saved, thresholds=thresholds, model_settings=used.model_settings, input_settings=used.input_settings
         )

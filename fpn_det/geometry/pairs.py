@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.geometry.boxes import Boxes, shared_area, to_xywh
-from fpn_det.records import Predictions
 
 Rows = NDArray[np.int64]
 CHUNK = 2**16  # pairs at a time, so that they stay in the processor's cache
@@ -19,10 +18,6 @@ class Pairs(NamedTuple):
 
     def take(self, rows: Rows | NDArray[np.bool_]) -> "Pairs":
         return Pairs(self.found[rows], self.truth[rows], self.iou[rows])
-
-
-def select(predictions: Predictions, rows: Rows | NDArray[np.bool_]) -> Predictions:
-    return Predictions(**{name: column[rows] for name, column in vars(predictions).items() if column is not None})
 
 
 def overlapping(

@@ -4,18 +4,20 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import chain, islice, starmap
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fpn_det.data.images import Pixels
 from fpn_det.data.tiles import Grid, lay_grid
 from fpn_det.drawing import shrink, to_jpeg
 from fpn_det.errors import UserError
-from fpn_det.inference.instances import Found
-from fpn_det.inference.runtimes.network import Answer, Network, NetworkInput
-from fpn_det.inference.sources import Source, read_ahead
+from fpn_det.geometry.nms import nms
+from fpn_det.inference.instances import Instances, Results
+from fpn_det.inference.sources import Frame, Source, is_camera, read_source
 from fpn_det.inference.stitching import stitch
 from fpn_det.inference.test_time_augmentation import Augmentations
 from fpn_det.progress import track
@@ -33,6 +35,24 @@ LARGEST_WHOLE = 2**14  # a side that no camera's photograph passes; beyond it, a
 SUSPECT_SHRINKING = 16
 MANY_TILES = 100  # in one image, which then gets a progress bar of its own
 PREVIEW_SIDE = 800
+CLASSES_LISTED = 100  # in a message
+
+
+class NetworkInput(NamedTuple):
+    """An image or a tile, perhaps mirrored."""
+
+    pixels: Pixels  # not always contiguous, and valid only until the next input is taken
+    side: int  # the short side to resize it to
+
+
+class Network(Protocol):
+    """All that a detector asks of a torch model or of an exported file."""
+
+    reads_ahead: bool  # it runs on a device of its own, so the cores are free to decode meanwhile
+    cap: int  # the most detections that one pass gives
+
+    def run(self, inputs: Iterable[NetworkInput]) -> Iterator[Instances]:
+        """The detections in each input's own pixels, in order, taking only a bounded number of inputs ahead."""
 
 
 class Detector:
@@ -43,11 +63,23 @@ class Detector:
         model_settings: ModelSettings,
         classes: Classes,
         thresholds: tuple[float, ...] | None = None,
+        wanted: NDArray[np.bool_] | None = None,
+        agnostic_nms: bool = False,
     ) -> None:
-        """`thresholds` are those stored with the model, one for each class. They apply only when passed to a call."""
-        self.network, self.input_settings, self.model_settings = network, input_settings, model_settings
-        self.classes, self.thresholds = classes, thresholds
-        self._views = Augmentations(input_settings, model_settings)
+        """
+        Args:
+            thresholds: Those stored with the model, one for each class. They apply only when passed to a call.
+            wanted: For each class, whether to report it. By default all are.
+            agnostic_nms: Of overlapping detections keep only the best, whatever their classes.
+        """
+        self.network = network
+        self.input_settings = input_settings
+        self.model_settings = model_settings
+        self.classes = classes
+        self.thresholds = thresholds
+        self._wanted = wanted
+        self._agnostic_nms = agnostic_nms
+        self._augmentations = Augmentations(input_settings, model_settings, network.cap)
         self._said: set[str] = set()
 
     @property
@@ -57,90 +89,159 @@ class Detector:
         return model
 
     @property
-    def is_plain(self) -> bool:
+    def is_single_pass(self) -> bool:
         """Whether the settings ask for just one pass over an image."""
-        return not self.input_settings.tile and len(self._views) == 1
+        return not self.input_settings.tile and len(self._augmentations) == 1
 
-    def __call__(self, images: Iterable[Source] | Source, threshold: Threshold = 0.0) -> list[Found]:
-        """One result for each path, RGB uint8 array or PIL image.
-
-        `threshold` is the lowest score to keep, or one such score for each class.
-        """
-        if isinstance(images, str) or not isinstance(images, Iterable) or getattr(images, "ndim", 4) < 4:
-            images = [images]  # type: ignore[list-item]
+    def __call__(self, images: Source, threshold: Threshold = 0.0, keep_images: bool = False) -> Results:
+        """A list with a result for each image. The arguments are those of `stream`, but for a camera."""
+        if is_camera(images):
+            raise UserError(f"A camera has no last frame. Loop over detector.stream({images}).")
         # Nothing but a notebook displays a result, and so nothing else pays for the picture.
-        return list(self.stream(images, threshold, previews="IPython" in sys.modules))
+        return Results(self.stream(images, threshold, previews="IPython" in sys.modules, keep_images=keep_images))
 
-    def stream(self, images: Iterable[Source], threshold: Threshold = 0.0, previews: bool = False) -> Iterator[Found]:
-        """Results in the order of the images, in constant memory however many there are."""
-        lowest = self._per_class(threshold)
-        waiting: deque[tuple[Grid, tuple[int, int], bytes | None]] = deque()
+    def stream(
+        self, images: Source, threshold: Threshold = 0.0, previews: bool = False, keep_images: bool = False
+    ) -> Iterator[Instances]:
+        """Results in the order of the images, in constant memory however many there are.
 
-        def views() -> Iterator[NetworkInput]:
-            for pixels in read_ahead(images, self.network.reads_ahead, self.input_settings):
-                if isinstance(pixels, UserError):
-                    raise pixels
-                height, width, _ = pixels.shape
-                grid = self._lay_grid(height, width)
-                waiting.append((grid, (height, width), to_jpeg(shrink(pixels, PREVIEW_SIDE)) if previews else None))
+        Args:
+            images: One image, any iterable or batch of them, the path of a folder or a video, or a camera's number.
+                An image is a path, a file's bytes, a PIL image, an [H, W, C] array or a [C, H, W] tensor.
+            threshold: The lowest score to keep, or one such score for each class.
+            previews: Keep a small picture with each result, for a notebook to show.
+            keep_images: Keep each image's pixels, as its result's `image`.
+        """
+        lowest = score_floors(threshold, len(self.classes))
+        if self._wanted is not None:
+            lowest[~self._wanted] = np.inf
+        frames = read_source(images, self.network.reads_ahead, self.input_settings)
+        # A camera's frame does not wait for later ones to fill a batch.
+        for group in ([frame] for frame in frames) if is_camera(images) else [frames]:
+            yield from self._detect(group, lowest, previews, keep_images)
+
+    def _detect(
+        self, frames: Iterable[Frame], lowest: NDArray[np.float32], previews: bool, keep_images: bool
+    ) -> Iterator[Instances]:
+        waiting: deque[tuple[Grid | None, dict[str, Any]]] = deque()  # the network takes its inputs ahead
+
+        def inputs() -> Iterator[NetworkInput]:
+            for frame in frames:
+                grid = self._lay_grid(*frame.pixels.shape[:2])
+                waiting.append((grid, self._describe(frame, previews, keep_images)))
+                if grid is None:
+                    yield NetworkInput(frame.pixels, self.input_settings.inference_side)
+                    continue
                 for x1, y1, x2, y2 in grid.windows.tolist():
-                    yield from self._views.of(pixels[y1:y2, x1:x2])
+                    yield from starmap(NetworkInput, self._augmentations.apply(frame.pixels[y1:y2, x1:x2]))
 
-        answers = (self._check_room(answer, lowest) for answer in self.network.run(views()))
-        for first in answers:
-            grid, size, preview = waiting.popleft()
-            answer = self._join(chain([first], answers), grid)
-            boxes, scores, labels, proposals, maps, trace = answer.only(answer.scores >= lowest[answer.labels])
-            names = [self.classes.names[label] for label in labels.tolist()]
-            rule, trace = self.model_settings.mask.paste, trace if self.is_plain else None
-            yield Found(boxes, scores, labels, names, size, proposals, maps, rule, trace, preview, self.input_settings)
+        outputs = (self._warn_if_capped(found, lowest) for found in self.network.run(inputs()))
+        for found in outputs:
+            grid, description = waiting.popleft()
+            if grid is not None:
+                found = self._join(chain([found], outputs), grid)
+            found = found[found.scores >= lowest[found.labels]]
+            if self._agnostic_nms:
+                found = self._one_class_each(found, lowest, is_tiled=grid is not None and len(grid.windows) > 1)
+            yield replace(found, **description)
 
-    def _per_class(self, threshold: Threshold) -> NDArray[np.float32]:
-        lowest = np.asarray(threshold, np.float32)
-        if lowest.shape not in ((), (len(self.classes),)) or not ((lowest >= 0) & (lowest <= 1)).all():
-            raise UserError(
-                f"threshold={threshold} is not a score. Give a number from 0 to 1, or one for each of the "
-                f"{len(self.classes)} classes."
-            )
-        # A class that is kept quiet has a threshold a hair above 1, which float32 would round down.
-        lowest = np.where(np.asarray(threshold) > 1, np.float32(np.inf), lowest)
-        return np.broadcast_to(lowest, len(self.classes))
+    def _describe(self, frame: Frame, previews: bool, keep_images: bool) -> dict[str, Any]:
+        """The fields of a result that do not come from the network."""
+        return {
+            "size": frame.pixels.shape[:2],
+            "source": frame.source,
+            "frame": frame.number,
+            "seconds": frame.seconds,
+            "image": frame.pixels.copy() if keep_images else None,  # the caller may fill that buffer again
+            "preview": to_jpeg(shrink(frame.pixels, PREVIEW_SIDE)) if previews else None,
+            "class_names": self.classes.names,
+            "paste_rule": self.model_settings.mask.paste,
+            "input_settings": self.input_settings,
+        }
 
-    def _lay_grid(self, height: int, width: int) -> Grid:
-        sizes, long = self.input_settings, max(height, width)
-        tile = sizes.tile or long
-        shrinking = max(min(height, width) / sizes.inference_side, long / sizes.max_side)
-        if not sizes.tile and long > LARGEST_WHOLE:
+    def _lay_grid(self, height: int, width: int) -> Grid | None:
+        """The image's tiles, or None where one pass over the whole image does."""
+        sizes = self.input_settings
+        tile = sizes.tile
+        shrinking = max(min(height, width) / sizes.inference_side, max(height, width) / sizes.max_side)
+        if not tile and max(height, width) > LARGEST_WHOLE:
             tile = min(sizes.inference_side, sizes.max_side)
             self._say_once(
                 f"This model has no input.tile, so images over {LARGEST_WHOLE:,} px a side are cut into tiles of "
                 f"{tile} px, at their own resolution. For objects that are larger there than in training, set a "
                 "larger input.tile."
             )
-        elif not sizes.tile and shrinking > SUSPECT_SHRINKING:
+        elif not tile and shrinking > SUSPECT_SHRINKING:
             self._say_once(
                 f"Some images are shrunk over {SUSPECT_SHRINKING} times to fit the model, which loses small objects. "
                 "If those matter, train the model on such images with input.tile."
             )
-        return lay_grid(height, width, tile, sizes.tile_overlap)
+        if not tile and self.is_single_pass:
+            return None
+        return lay_grid(height, width, tile or max(height, width), sizes.tile_overlap)
 
-    def _check_room(self, answer: Answer, lowest: NDArray[np.float32]) -> Answer:
-        """Where even the weakest detection of a full pass is wanted, the cap has cut off others that are."""
-        cap = self.model_settings.detect.max_detections
-        if len(answer.scores) == cap and answer.scores[-1] >= lowest[answer.labels[-1]] > 0:
-            self._say_once(
-                f"Some images reach the cap of {cap} detections, and may have more objects. "
-                "Raise model.detect.max_detections."
-            )
-        return answer
-
-    def _join(self, answers: Iterator[Answer], grid: Grid) -> Answer:
-        """Take one image's answers from the stream."""
+    def _join(self, outputs: Iterator[Instances], grid: Grid) -> Instances:
+        """Take all the passes over one image from the stream."""
         count = len(grid.tops) * len(grid.lefts)
-        tiles = (self._views.join(list(islice(answers, len(self._views))), grid.width) for _ in range(count))
-        return stitch(list(track(tiles, "Tiles", count) if count >= MANY_TILES else tiles), grid, self._views.nms_iou)
+        augmentations = self._augmentations
+        tiles = (augmentations.merge(list(islice(outputs, len(augmentations)))) for _ in range(count))
+        found = stitch(
+            list(track(tiles, "Tiles", count) if count >= MANY_TILES else tiles), grid, augmentations.nms_iou
+        )
+        return replace(found, observation=None)
+
+    def _one_class_each(self, found: Instances, lowest: NDArray[np.float32], is_tiled: bool) -> Instances:
+        """This follows the thresholds, so that a detection which is dropped suppresses no other."""
+        kept = nms(found.boxes, found.scores, np.zeros_like(found.labels), self._augmentations.nms_iou)
+        if is_tiled:
+            return found[kept]
+        cap = self.model_settings.detect.max_detections
+        if len(kept) > cap and lowest[found.labels[kept[cap]]] > 0:
+            self._warn_of_cap()
+        return found[kept[:cap]]
+
+    def _warn_if_capped(self, found: Instances, lowest: NDArray[np.float32]) -> Instances:
+        """Where even the weakest score of a full pass would be kept, the cap has cut off others that would."""
+        if len(found) < self.network.cap:
+            return found
+        if self._wanted is not None and not self._wanted[found.labels].all():  # other classes have taken room
+            is_cut = found.scores[-1] >= lowest.min()
+        else:
+            is_cut = found.scores[-1] >= lowest[found.labels[-1]] > 0
+        if is_cut:
+            self._warn_of_cap()
+        return found
+
+    def _warn_of_cap(self) -> None:
+        self._say_once(
+            f"Some images reach the cap of {self.model_settings.detect.max_detections} detections, and may have more "
+            "objects. Raise model.detect.max_detections."
+        )
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             log.warning(message)
+
+
+def score_floors(threshold: Threshold, num_classes: int) -> NDArray[np.float32]:
+    """Each class's lowest score to keep. A threshold of 1 keeps nothing, not even a score that was rounded up to 1."""
+    given = np.asarray(threshold, np.float32)
+    if given.shape not in ((), (num_classes,)) or not ((given >= 0) & (given <= 1)).all():
+        raise UserError(
+            f"threshold={threshold} is not a score. Give a number from 0 to 1, or one for each of the "
+            f"{num_classes} classes."
+        )
+    return np.full(num_classes, np.where(given < 1, given, np.inf), np.float32)
+
+
+def class_flags(names: Sequence[str], classes: Classes) -> NDArray[np.bool_]:
+    """For each of the model's classes, whether it is among these names."""
+    names = [names] if isinstance(names, str) else list(names)
+    unknown = [name for name in names if name not in classes.names]
+    if unknown or not names:
+        fault = f"The model has no class {unknown[0]!r}" if unknown else "The list of classes is empty"
+        known = ", ".join(map(repr, classes.names[:CLASSES_LISTED]))
+        more = " and others" if len(classes) > CLASSES_LISTED else ""
+        raise UserError(f"{fault}. For predict.classes, or `classes` in Python, choose among {known}{more}.")
+    return np.array([name in names for name in classes.names])

@@ -1,41 +1,119 @@
-"""What a detector finds in one image."""
+"""The detections in one image, from the network to the user. `structures.Detections` is the model's batched form.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+A field declares whether it has a row for each detection, and how it follows a move of the image. Selecting, joining
+and moving go by those declarations, so a new kind of output, such as keypoints, is one more field.
+"""
+
+import base64
+import html
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.drawing import Picture, draw_boxes, from_jpeg, to_jpeg
-from fpn_det.inference.sources import Source, read_pixels
+from fpn_det.data.images import UNSET, ImageLike, Pixels, to_pixels
+from fpn_det.drawing import draw_boxes, from_jpeg, to_jpeg
+from fpn_det.errors import UserError
 from fpn_det.masks.paste import Maps, paste
-from fpn_det.masks.rle import Patch
+from fpn_det.masks.rle import Patch, as_coco, encode
+from fpn_det.records import Rles
 from fpn_det.schema.model import InputSettings
 
 if TYPE_CHECKING:
-    from fpn_det.evaluation.analysis.tracing import Trace
+    import supervision
+
+Self = TypeVar("Self", bound="Instances")
+
+NO_BOXES = np.zeros((0, 4), np.float32)
+MOST_SHOWN = 24  # pictures for one list in a notebook
+
+
+class Move(NamedTuple):
+    points: Callable[[NDArray[Any]], NDArray[Any]]  # [..., 2] x and y, to their new places
+    mirrors: bool = False  # left and right change sides
+
+
+def _move_boxes(boxes: NDArray[Any], move: Move) -> NDArray[Any]:
+    moved = move.points(boxes.reshape(-1, 2, 2)).reshape(-1, 4)
+    return moved[:, [2, 1, 0, 3]] if move.mirrors else moved
+
+
+def _move_maps(maps: Maps, move: Move) -> Maps:
+    return [cells[:, ::-1] for cells in maps] if move.mirrors else maps
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
-    """The detections in one image, best first. Masks are kept as the model gave them, and pasted when asked for."""
+class Instances:
+    """The detections in one image, best first. An integer, a slice, a list of indices or a mask selects some."""
 
-    boxes: NDArray[np.float32]  # [N, 4] x1 y1 x2 y2 in the image's own pixels
-    scores: NDArray[np.float32]
-    labels: NDArray[np.int64]  # indices into the detector's class names
-    names: list[str]  # each detection's class name
-    size: tuple[int, int]  # the image's height and width
-    proposals: NDArray[np.float32] = field(repr=False)  # [P, 4] the boxes from which the detections came
-    maps: Maps | None = field(repr=False)  # from a model with masks: probabilities that span each box
-    paste_rule: str = field(repr=False)
-    trace: "Trace | None" = field(repr=False)  # what each stage held, where the network was asked for it
-    preview: bytes | None = field(repr=False)  # for a notebook to show: a small JPEG of the image
-    reading: InputSettings = field(default_factory=InputSettings, repr=False)  # the bands and range, for `draw`
+    boxes: NDArray[Any] = field(metadata={"column": True, "move": _move_boxes})  # [N, 4] x1 y1 x2 y2 in pixels
+    scores: NDArray[Any] = field(metadata={"column": True})
+    labels: NDArray[np.int64] = field(metadata={"column": True})  # indices into `class_names`
+    # From a model with masks: probabilities that span each box. They are pasted only when asked for.
+    maps: Maps | None = field(default=None, repr=False, metadata={"column": True, "move": _move_maps})
+
+    size: tuple[int, int] = (0, 0)  # the image's height and width
+    source: Path | int | None = None  # its file, its video or its camera's number
+    frame: int | None = None  # in that video or from that camera, from 0
+    seconds: float | None = None  # since the first frame
+    image: Pixels | None = field(default=None, repr=False)  # only with `keep_images`
+    preview: bytes | None = field(default=None, repr=False)  # a small JPEG of the image, for a notebook to show
+
+    # [P, 4] the boxes from which the detections came. An exported file gives none.
+    proposals: NDArray[Any] = field(default_factory=lambda: NO_BOXES, repr=False, metadata={"move": _move_boxes})
+    observation: Any = field(default=None, repr=False)  # what the network's observer saw, where there was one pass
+    class_names: Sequence[str] = field(default=(), repr=False)
+    paste_rule: str = field(default="exact", repr=False)
+    input_settings: InputSettings = field(default_factory=lambda: UNSET, repr=False)  # the bands and range, for `draw`
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self: Self, index: int | slice | Sequence[int] | NDArray[Any]) -> Self:
+        if not isinstance(index, slice | list):
+            index = np.asarray(index)  # NumPy would take a tensor of one flag for an integer
+        rows = np.arange(len(self))[index].reshape(-1)
+        return replace(self, **{name: _take(column, rows) for name, column in self._columns().items()})
+
+    def __iter__(self: Self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    @staticmethod
+    def concatenate(parts: Sequence[Self]) -> Self:
+        """All their detections in turn. What describes the image is the first one's."""
+        joined: dict[str, Any] = {name: _join([getattr(part, name) for part in parts]) for name in parts[0]._columns()}
+        return replace(parts[0], **joined)
+
+    def resized(self: Self, height: int, width: int) -> Self:
+        """In the pixels of the image at another size. By multiplying first, a box on the edge stays exactly on it."""
+        old, new = np.array(self.size[::-1]), np.array([width, height])
+        return self._moved(Move(lambda points: (points * new / old).astype(points.dtype)), size=(height, width))
+
+    def shifted(self: Self, x: int, y: int) -> Self:
+        """In float64, which keeps a box's size however far it goes."""
+        return self._moved(Move(lambda points: points + np.array([x, y], np.float64)))
+
+    def mirrored(self: Self) -> Self:
+        signs, origin = np.array([-1, 1], np.float32), np.array([self.size[1], 0], np.float32)
+        return self._moved(Move(lambda points: origin + signs * points, mirrors=True))
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: column for name in _declared(self, "column") if (column := getattr(self, name)) is not None}
+
+    def _moved(self: Self, move: Move, **changes: Any) -> Self:
+        for name, follow in _declared(self, "move").items():
+            if (values := getattr(self, name)) is not None:
+                changes[name] = follow(values, move)
+        return replace(self, **changes)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each detection's class name."""
+        return [self.class_names[label] for label in self.labels.tolist()]
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
@@ -50,23 +128,106 @@ class Found:
 
     def patches(self) -> Iterator[Patch]:
         """Each mask in turn, no larger than its box: `pixels` of 0 and 1, whose corner is at `left` and `top`."""
-        return self._pasted(self.boxes, *self.size)
+        if self.maps is not None:
+            for cells, box in zip(self.maps, self.boxes, strict=True):
+                yield paste(cells, box, *self.size, self.paste_rule)
 
-    def draw(self, image: Source, side: int | None = None) -> Picture:
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`. A model with masks adds `masks`, in COCO's compressed RLE."""
+        height, width = self.size
+        source = str(self.source) if isinstance(self.source, Path) else self.source
+        plain: dict[str, Any] = {"source": source, "frame": self.frame, "seconds": self.seconds}
+        plain |= {"height": height, "width": width, "names": list(self.names)}
+        plain |= {name: column.tolist() for name, column in self._columns().items() if name != "maps"}
+        if self.maps is not None:
+            plain["masks"] = [as_coco(patch, height, width) for patch in self.patches()]
+        return plain
+
+    def to_supervision(self) -> "supervision.Detections":
+        """For the annotators, counters and trackers of the `supervision` library."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise UserError(f"to_supervision needs that library ({error}). Run: pip install supervision") from error
+        copy = self[:]  # its tools write into the arrays
+        return supervision.Detections(
+            xyxy=copy.boxes,
+            mask=copy.masks,
+            confidence=copy.scores,
+            class_id=copy.labels,
+            data={"class_name": np.array(copy.names, str)},
+        )
+
+    def draw(self, image: ImageLike | None = None, side: int | None = None) -> Pixels:
         """The image that these were found in, with the boxes and masks on it. `side` scales its long side."""
-        return self._draw(read_pixels(image, self.reading), 1, side)
+        image = self.image if image is None else image
+        if image is None:
+            raise UserError("This result does not hold its image. Pass the image, or detect with keep_images=True.")
+        pixels = to_pixels(image, self.input_settings)
+        return draw_boxes(pixels, self.boxes, self.labels, self.class_names, self.scores, side, self.patches())
 
     def _repr_jpeg_(self) -> bytes | None:
         if not self.preview:
             return None
         pixels = from_jpeg(self.preview)
-        return to_jpeg(self._draw(pixels, max(pixels.shape[:2]) / max(self.size)))
+        return to_jpeg(self.resized(*pixels.shape[:2]).draw(pixels))
 
-    def _draw(self, pixels: Picture, scale: float, side: int | None = None) -> Picture:
-        names, boxes = dict(zip(self.labels.tolist(), self.names, strict=True)), self.boxes * scale
-        return draw_boxes(pixels, boxes, self.labels, names, self.scores, side, self._pasted(boxes, *pixels.shape[:2]))
 
-    def _pasted(self, boxes: NDArray[np.float32], height: int, width: int) -> Iterator[Patch]:
-        if self.maps is not None:
-            for cells, box in zip(self.maps, boxes, strict=True):
-                yield paste(cells, box, height, width, self.paste_rule)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SplitInstances(Instances):
+    """The detections in all of a split's images, for scoring: in float64, and with labels of the split's classes."""
+
+    images: NDArray[np.int64] = field(metadata={"column": True})  # indices into the split
+    rles: Rles | None = field(default=None, repr=False, metadata={"column": True})  # the masks, pasted
+
+    @staticmethod
+    def from_image(found: Instances, index: int) -> "SplitInstances":
+        """The rows of the split's image at `index`. All else that the result held is let go."""
+        columns = found._columns()
+        has_masks = columns.pop("maps", None) is not None
+        columns |= {name: column.astype(np.float64) for name, column in columns.items() if column.dtype.kind == "f"}
+        rles = Rles.of(encode(patch, *found.size) for patch in found.patches()) if has_masks else None
+        return SplitInstances(**columns, images=np.full(len(found), index, np.int64), rles=rles)
+
+
+class Results(list[Instances]):
+    """One for each image. A notebook shows their pictures."""
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = super().__getitem__(index)
+        return Results(chosen) if isinstance(index, slice) else chosen
+
+    def _repr_html_(self) -> str | None:
+        figures = [_figure(found, jpeg) for found in self[:MOST_SHOWN] if (jpeg := found._repr_jpeg_())]
+        if not figures:
+            return None
+        rest = f"<p>And {len(self) - MOST_SHOWN:,} more.</p>" if len(self) > MOST_SHOWN else ""
+        return f'<div style="display:flex;flex-wrap:wrap;gap:8px">{"".join(figures)}</div>{rest}'
+
+
+def _figure(found: Instances, jpeg: bytes) -> str:
+    caption = [found.source.name] if isinstance(found.source, Path) else []
+    if found.frame is not None:
+        caption.append(f"frame {found.frame}")
+    text = html.escape(", ".join([*caption, f"{len(found):,} found"]).encode(errors="replace").decode())
+    picture = f'<img src="data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" style="max-width:100%">'
+    return f'<figure style="margin:0;max-width:420px">{picture}<figcaption>{text}</figcaption></figure>'
+
+
+def _declared(found: Instances, key: str) -> dict[str, Any]:
+    """What the fields' metadata holds under this key, by field."""
+    return {each.name: each.metadata[key] for each in fields(found) if key in each.metadata}
+
+
+def _take(column: Any, rows: NDArray[np.int64]) -> Any:
+    if isinstance(column, list):  # copies, so that the few that are kept do not hold a whole batch's in memory
+        return [column[row].copy() for row in rows.tolist()]
+    return column[rows]
+
+
+def _join(columns: Sequence[Any]) -> Any:
+    if isinstance(columns[0], Rles):
+        return Rles.of(rle for column in columns for rle in column)
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return np.concatenate(columns)
+    return [row for column in columns for row in column]  # maps may differ in shape

@@ -1,11 +1,11 @@
 """Opening a checkpoint or an exported file as a detector.
 
-This file is quick to import, and needs no Hydra. The rest is imported when a model is read: torch only for a checkpoint.
+This file is quick to import, and needs no Hydra. The rest is imported late, and torch only for a checkpoint.
 """
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,15 +23,29 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ABOVE_THE_GRAPH = ("input.tile=", "input.tile_overlap=", "input.test_flip=", "input.bands=", "input.pixel_range=")
+CLASSES_PER_OBJECT = 3  # that a pass has room for, when class-agnostic NMS follows it
 
 
-def load(path: str | Path, device: str | None = None, fast: bool = True, runtime: str | None = None) -> "Detector":
-    """Open a checkpoint or an exported .onnx as a detector, to be called on paths, RGB uint8 arrays or PIL images.
+def load(
+    path: str | Path,
+    device: str | None = None,
+    fast: bool = True,
+    runtime: str | None = None,
+    classes: Sequence[str] | None = None,
+    agnostic_nms: bool = False,
+) -> "Detector":
+    """Open a checkpoint or an exported .onnx as a detector, to be called on images.
 
-    `runtime` is `openvino` or `onnxruntime`, for an exported file.
+    Args:
+        path: The file.
+        device: Such as `cpu` or `cuda:1`. By default the best at hand.
+        fast: Use the fast kernels, which compute the same.
+        runtime: `openvino` or `onnxruntime`, for an exported file.
+        classes: Report only the classes of these names. Labels still index all of the model's classes.
+        agnostic_nms: Give an object one class: of overlapping detections, keep only the best.
     """
     with importing():
-        return open_detector(read_model(path), device, fast, runtime)
+        return open_detector(read_model(path), device, fast, runtime, classes, agnostic_nms)
 
 
 def read_model(path: str | Path) -> "Checkpoint | Exported":
@@ -48,23 +62,37 @@ def read_model(path: str | Path) -> "Checkpoint | Exported":
 
 
 def open_detector(
-    saved: "Checkpoint | Exported", device: str | None = None, fast: bool = True, runtime: str | None = None
+    saved: "Checkpoint | Exported",
+    device: str | None = None,
+    fast: bool = True,
+    runtime: str | None = None,
+    classes: Sequence[str] | None = None,
+    agnostic_nms: bool = False,
 ) -> "Detector":
-    from fpn_det.inference.detector import Detector
+    from fpn_det.inference.detector import Detector, Network, class_flags
     from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork
-    from fpn_det.inference.runtimes.network import Network
 
+    wanted = None if classes is None else class_flags(classes, saved.classes)
     network: Network
     if isinstance(saved, Exported):
-        network = ExportedNetwork(saved, device, fast, runtime)
+        network = ExportedNetwork(saved if wanted is None else saved.with_classes(wanted), device, fast, runtime)
     else:
         from fpn_det.inference.runtimes.torch_network import TorchNetwork
 
-        network = TorchNetwork.from_checkpoint(saved, device, fast)
-    return Detector(network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds)
+        checkpoint = _with_room_for_second_classes(saved) if agnostic_nms else saved
+        network = TorchNetwork.from_checkpoint(checkpoint, device, fast, wanted)
+    return Detector(
+        network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds, wanted, agnostic_nms
+    )
 
 
-def open_with_settings(saved: "Checkpoint | Exported", settings: "Settings", detection_cap: int = 0) -> "Detector":
+def open_with_settings(
+    saved: "Checkpoint | Exported",
+    settings: "Settings",
+    detection_cap: int = 0,
+    classes: Sequence[str] | None = None,
+    agnostic_nms: bool = False,
+) -> "Detector":
     """The model as a command's settings change it, with room for `detection_cap` detections in one pass."""
     from fpn_det.inference.runtimes.exported import Exported
 
@@ -73,7 +101,7 @@ def open_with_settings(saved: "Checkpoint | Exported", settings: "Settings", det
         saved = replace(saved, input_settings=settings.input)
     else:
         saved = apply_settings(saved, settings, detection_cap)
-    return open_detector(saved, settings.device, settings.fast, settings.export.runtime)
+    return open_detector(saved, settings.device, settings.fast, settings.export.runtime, classes, agnostic_nms)
 
 
 def apply_settings(saved: "Checkpoint", settings: "Settings", detection_cap: int = 0) -> "Checkpoint":
@@ -84,6 +112,13 @@ def apply_settings(saved: "Checkpoint", settings: "Settings", detection_cap: int
     return replace(
         saved, model_settings=with_detection_cap(settings.model, detection_cap), input_settings=settings.input
     )
+
+
+def _with_room_for_second_classes(saved: "Checkpoint") -> "Checkpoint":
+    """Detections that class-agnostic NMS will drop must not push others over the cap."""
+    detect = saved.model_settings.detect
+    detect = replace(detect, max_detections=detect.max_detections * min(len(saved.classes), CLASSES_PER_OBJECT))
+    return replace(saved, model_settings=replace(saved.model_settings, detect=detect))
 
 
 def _refuse_changes(saved: "Exported", settings: "Settings", detection_cap: int) -> None:

@@ -1,106 +1,180 @@
-"""The things that a detector accepts as an image."""
+"""Reading what a detector is given, one frame after another: images, folders, videos and cameras."""
 
+import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from fpn_det.data.decoding.raster import Raster, Unsuited
-from fpn_det.data.images import UNSET, read_image
+from fpn_det.data.images import UNSET, ImageLike, Pixels, count_pages, to_pixels, to_rgb
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
+from fpn_det.inference.media.listing import Media, Skip, as_text, find_media, media_kind
+from fpn_det.inference.media.video import VideoReader, camera_frames
 from fpn_det.records import Record
 from fpn_det.schema.model import InputSettings
 
-Pixels = NDArray[np.uint8]
-Source = str | os.PathLike[str] | NDArray[Any] | Image.Image | Record
+log = logging.getLogger(__name__)
 
-MOST_THREADS, MOST_AHEAD = 4, 32
+Source = ImageLike | Iterable[ImageLike] | Iterable["Frame"] | int
+
+MOST_THREADS = 4
+MOST_AHEAD = 32
 BYTES_AHEAD = 2**28
+ANIMATED_SUFFIXES = (".gif", ".webp", ".png", ".apng", ".avif")
 
 
-def read_pixels(source: Source, settings: InputSettings = UNSET) -> Pixels:
-    """RGB uint8 [H, W, 3], by the bands and the range in `settings`. An array of that form is taken as it is."""
-    if isinstance(source, Record):
-        return read_image(source.path, source.ignore_exif, settings=settings)
+@dataclass(frozen=True)
+class Frame:
+    """A decoded image, or one frame of a video or a camera."""
+
+    pixels: Pixels
+    source: Path | int | None = None
+    number: int | None = None  # None for a still image
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaFrame(Frame):
+    """A frame of one of the files that `find_media` has listed and named."""
+
+    media: Media
+    share: float = 1  # of its file
+    fps: float = 0  # of the frames that are taken
+
+    @property
+    def stem(self) -> str:
+        return self.media.stem if self.number is None else f"{self.media.stem}.frame{self.number:06}"
+
+    @property
+    def name(self) -> str:
+        return self.media.name if self.number is None else f"{self.stem}.jpg"
+
+
+def is_camera(source: object) -> TypeGuard[int]:
+    return isinstance(source, int | np.integer) and not isinstance(source, bool)
+
+
+def read_source(source: Source, far_ahead: bool, settings: InputSettings) -> Iterator[Frame]:
+    """The frames of anything that `Detector.stream` takes."""
+    if is_camera(source):
+        return _read_camera(int(source), settings)
     if isinstance(source, str | os.PathLike):
-        return read_image(user_path(Path(source)), checked=False, settings=settings)
-    if isinstance(source, Image.Image):
-        return to_rgb(_from_pillow(source, settings), settings, "A PIL image")
-    if not isinstance(source, np.ndarray):
-        raise UserError(f"Got a {type(source).__name__} for an image. Pass a path, a PIL image or a NumPy array.")
-    if source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size:
-        return source
-    # Only a model that was trained on such values knows what they mean.
-    is_known = settings.bands if source.dtype == np.uint8 else settings.pixel_range and source.dtype.kind in "uif"
-    if not (is_known and source.size and source.ndim in (2, 3) and _has_bands_last(source)):
-        raise UserError(
-            f"Got a {source.dtype} array of shape {source.shape} for an image. "
-            "Pass uint8 RGB values from 0 to 255, of shape (height, width, 3)."
-        )
-    return to_rgb(source, settings, f"An array of shape {source.shape}")
+        path = user_path(Path(source))
+        if os.path.isdir(path):  # noqa: PTH112
+            return read_frames(find_media([path], _warn), 1, far_ahead, _warn, settings)
+        if media_kind(str(path)) == "video":
+            return read_frames(find_media([path], _refuse), 1, far_ahead, _refuse, settings)
+    images: Any = [source] if _is_one_image(source) else source
+    return map(_frame_or_raise, read_ahead(images, far_ahead, settings))
 
 
-def to_rgb(values: NDArray[Any], settings: InputSettings, name: str) -> Pixels:
-    """[H, W] or [H, W, bands], as a file with these values would be read."""
-    try:
-        return Raster(np.atleast_3d(values)).to_rgb(settings.bands, settings.pixel_range)
-    except Unsuited as error:
-        raise UserError(f"{name}: {error}") from None
+def read_frames(
+    media: Sequence[Media], frame_step: int, far_ahead: bool, skip: Skip, settings: InputSettings
+) -> Iterator[MediaFrame]:
+    """All the images, and then the videos' frames."""
+    images = [each for each in media if not each.is_video]
+    decoded = read_ahead((each.path for each in images), far_ahead, settings)
+    for image, frame in zip(images, decoded, strict=True):
+        if isinstance(frame, UserError):
+            skip(image.path, str(frame))
+            continue
+        yield MediaFrame(frame.pixels, image.path, media=image)
+        if (pages := count_pages(image.path)) > 1:
+            cure = "Save each page as a file."
+            skip(image.path, f"{image.path}: only the first of its {pages:,} pages has a result. {cure}")
+        elif (frames := _count_frames(image.path)) > 1:
+            cure = "Convert it to a video, or save each frame as a picture."
+            skip(image.path, f"{image.path}: only the first of its {frames:,} frames has a result. {cure}")
+    for video in (each for each in media if each.is_video):
+        reader = VideoReader(video.path)
+        share = min(frame_step / reader.length, 1) if reader.length else 0
+        try:
+            for number, seconds, pixels in reader.frames(frame_step):
+                pixels = to_rgb(pixels, settings, str(video.path))
+                yield MediaFrame(
+                    pixels, video.path, number, seconds, media=video, share=share, fps=reader.fps / frame_step
+                )
+        except UserError as error:
+            skip(video.path, str(error))
 
 
-def read_ahead(sources: Iterable[Source], far: bool, settings: InputSettings = UNSET) -> Iterator[Pixels | UserError]:
-    """Each source's pixels in order, or the reason why it has none. Files are decoded on other threads.
+def read_ahead(
+    images: Iterable[ImageLike | Frame], far: bool, settings: InputSettings = UNSET
+) -> Iterator[Frame | UserError]:
+    """Each image's frame in order, or the reason why it has none. Files are decoded on other threads.
 
     Unless `far`, they are only one file each ahead: they then work while the consumer gathers a batch, and do not
     take cores from a model that is running.
     """
     threads = min(cv2.getNumberOfCPUs(), MOST_THREADS)
-    pending: deque[Future[Pixels | UserError]] = deque()
+    pending: deque[Future[Frame | UserError]] = deque()
     depth = 0  # until the first image shows how large they are
     pool = ThreadPoolExecutor(threads)
     try:
-        for source in sources:
-            on_disk = isinstance(source, str | os.PathLike | Record)
+        for image in images:
+            on_disk = isinstance(image, str | os.PathLike | Record)
             if on_disk:
-                pending.append(pool.submit(_attempt, source, settings))
-            while len(pending) > depth * on_disk:
-                pixels = pending.popleft().result()
-                if not isinstance(pixels, UserError):
-                    depth = min(MOST_AHEAD if far else threads, BYTES_AHEAD // pixels.nbytes)
-                yield pixels
+                pending.append(pool.submit(_decode, image, settings))
+            while len(pending) > (depth if on_disk else 0):
+                frame = pending.popleft().result()
+                if not isinstance(frame, UserError):
+                    depth = min(MOST_AHEAD if far else threads, BYTES_AHEAD // frame.pixels.nbytes)
+                yield frame
             if not on_disk:  # a camera may fill this buffer again, or a PIL image be closed, once the next is taken
-                yield _attempt(source, settings)
+                yield _decode(image, settings)
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _attempt(source: Source, settings: InputSettings) -> Pixels | UserError:
+def _decode(image: ImageLike | Frame, settings: InputSettings) -> Frame | UserError:
+    if isinstance(image, Frame):
+        return image
     try:
-        return read_pixels(source, settings)
+        return Frame(to_pixels(image, settings), Path(image) if isinstance(image, str | os.PathLike) else None)
     except UserError as error:
         return error
 
 
-def _has_bands_last(array: NDArray[Any]) -> bool:
-    return array.ndim == 2 or array.shape[2] <= array.shape[0]
+def _read_camera(camera: int, settings: InputSettings) -> Iterator[Frame]:
+    for number, seconds, pixels in camera_frames(camera):
+        yield Frame(to_rgb(pixels, settings, f"Camera {camera}"), camera, number, seconds)
 
 
-def _from_pillow(image: Image.Image, settings: InputSettings) -> NDArray[Any]:
-    """The values that reading the same file by its path would give."""
-    image = ImageOps.exif_transpose(image)
-    # Pillow's own conversion clips at 255.
-    if image.mode.startswith("I;16") or (image.mode in ("I", "F") and settings.pixel_range):
-        return np.asarray(image)
-    if image.mode in ("I", "F"):
-        raise UserError(f"A PIL image of mode {image.mode} has no fixed range. Scale it to 8-bit RGB first.")
-    return np.array(image if image.mode == "RGBA" else image.convert("RGB"))
+def _is_one_image(source: object) -> bool:
+    """An array or a tensor of four dimensions is a batch."""
+    if isinstance(source, str | bytes | bytearray) or not isinstance(source, Iterable):
+        return True
+    return hasattr(source, "ndim") and source.ndim < 4
+
+
+def _count_frames(path: Path) -> int:
+    """Of an animated picture. One that Pillow will not open has been decoded all the same, and counts as a still."""
+    if path.suffix.lower() in ANIMATED_SUFFIXES:
+        with suppress(OSError, ValueError, EOFError, Image.DecompressionBombError), Image.open(path) as image:
+            return getattr(image, "n_frames", 1)
+    return 1
+
+
+def _frame_or_raise(frame: Frame | UserError) -> Frame:
+    if isinstance(frame, UserError):
+        raise frame
+    return frame
+
+
+def _warn(path: Path, message: str) -> None:
+    log.warning(as_text(message))
+
+
+def _refuse(path: Path, message: str) -> None:
+    raise UserError(message)

@@ -6,6 +6,7 @@ The pieces of a slanted or bent object can have quite different boxes there, so 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from fpn_det.data.tiles import Grid
 from fpn_det.geometry.boxes import Boxes, overlaps
 from fpn_det.geometry.pairs import Rows
-from fpn_det.inference.runtimes.network import Answer, concatenate
+from fpn_det.inference.instances import Instances
 from fpn_det.masks.paste import Map, Maps, sample
 
 SAME_IOU = 0.5
@@ -23,23 +24,23 @@ EDGE = 0.02  # of a tile's side: a box that ends this near to a seam may have be
 PROBES = 48  # points a side at which two masks are compared
 
 
-def stitch(answers: Sequence[Answer], grid: Grid, nms_iou: float) -> Answer:
-    """Join an answer for each of the grid's windows. No cap applies to the whole."""
-    if len(answers) == 1:
-        return answers[0]
-    windows = grid.windows
-    tiles = np.repeat(np.arange(len(answers)), [len(answer.scores) for answer in answers])
-    seen = concatenate(answers)
-    found = _Seen(seen, tiles, grid)
+def stitch(outputs: Sequence[Instances], grid: Grid, nms_iou: float) -> Instances:
+    """Join the detections in each of the grid's windows. No cap applies to the whole."""
+    if len(outputs) == 1:
+        return outputs[0]
+    placed = [own.shifted(x, y) for own, (x, y, _, _) in zip(outputs, grid.windows.tolist(), strict=True)]
+    tiles = np.repeat(np.arange(len(placed)), list(map(len, placed)))
+    seen = Instances.concatenate(placed)
+    matcher = _PieceMatcher(seen, tiles, grid)
 
-    objects = sorted(map(found.pieces, found.groups()))
-    rows = np.array([pieces[0] for pieces in objects], np.int64)
-    boxes = np.array([_enclosing(found.boxes[pieces]) for pieces in objects], np.float32).reshape(-1, 4)
-    answer = Answer(boxes, seen.scores[rows], seen.labels[rows], _proposals(answers, windows))
-    if seen.masks is not None:
-        answer = answer._replace(masks=[_one_mask(seen.masks, found.boxes, pieces) for pieces in objects])
-    order = np.argsort(-answer.scores, kind="stable")
-    return answer.only(order[~_suppressed(answer, tiles[rows], grid, nms_iou)[order]])
+    # An object is its surest piece, with a box and a mask that cover all its pieces.
+    objects = sorted(map(matcher.pieces, matcher.groups()))
+    surest = np.array([pieces[0] for pieces in objects], np.int64)
+    boxes = np.array([_enclosing(seen.boxes[pieces]) for pieces in objects], np.float32).reshape(-1, 4)
+    maps = None if seen.maps is None else [_one_mask(seen.maps, seen.boxes, pieces) for pieces in objects]
+    whole = replace(seen[surest], boxes=boxes, maps=maps, proposals=_proposals(placed))
+    order = np.argsort(-whole.scores, kind="stable")
+    return whole[order[~_suppressed(whole, tiles[surest], grid, nms_iou)[order]]]
 
 
 def _enclosing(boxes: Boxes) -> Boxes:
@@ -69,26 +70,30 @@ def _resampled(cells: Map, box: Boxes, window: Boxes, counts: Iterable[int]) -> 
     return sample(cells, box.tolist(), xs, ys)
 
 
-def _suppressed(answer: Answer, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
+def _suppressed(found: Instances, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
     """NMS between neighbouring tiles: one's second guess at an object may lie on the other's first."""
     rivals = []
     for _, _, ours, theirs in _neighbours(grid, tiles):
-        iou = overlaps(answer.boxes[ours].astype(float), answer.boxes[theirs].astype(float))
-        i, j = np.nonzero((iou > nms_iou) & (answer.labels[ours, None] == answer.labels[theirs]))
-        rivals += [sorted((-answer.scores[row], row) for row in pair) for pair in zip(ours[i], theirs[j], strict=True)]
+        iou = overlaps(found.boxes[ours].astype(float), found.boxes[theirs].astype(float))
+        i, j = np.nonzero((iou > nms_iou) & (found.labels[ours, None] == found.labels[theirs]))
+        rivals += [sorted((-found.scores[row], row) for row in pair) for pair in zip(ours[i], theirs[j], strict=True)]
     lost = np.zeros(len(tiles), np.bool_)
     for (_, better), (_, worse) in sorted(rivals):
         lost[worse] |= not lost[better]
     return lost
 
 
-class _Seen:
-    """Every tile's detections, one to a row, in the image's pixels."""
+class _PieceMatcher:
+    """Finds which of the tiles' detections, given in the image's pixels, are one object."""
 
-    def __init__(self, seen: Answer, tiles: Rows, grid: Grid) -> None:
-        self.scores, self.labels, self.masks, self.tiles, self.grid = seen.scores, seen.labels, seen.masks, tiles, grid
+    def __init__(self, seen: Instances, tiles: Rows, grid: Grid) -> None:
+        self.boxes = seen.boxes
+        self.scores = seen.scores
+        self.labels = seen.labels
+        self.masks = seen.maps
+        self.tiles = tiles
+        self.grid = grid
         self.windows = windows = grid.windows
-        self.boxes: Boxes = seen.boxes.astype(np.float64) + windows[:, [0, 1, 0, 1]][tiles]
         on_border = windows == [*windows[0, :2], *windows[-1, 2:]]
         self.seams = np.where(on_border, [-np.inf, -np.inf, np.inf, np.inf], windows)  # the image's border cuts nothing
         self.edge = EDGE * max(grid.height, grid.width)
@@ -154,9 +159,8 @@ def _neighbours(grid: Grid, tiles: Rows) -> Iterator[tuple[int, int, Rows, Rows]
             yield first, second, places[first], places[second]
 
 
-def _proposals(answers: Sequence[Answer], windows: Rows) -> NDArray[np.float32]:
+def _proposals(tiles: Sequence[Instances]) -> NDArray[np.float32]:
     """Every tile's best, then every tile's second best, and so on."""
-    corners = windows[:, [0, 1, 0, 1]].astype(np.float32)
-    boxes = np.concatenate([answer.proposals + corner for answer, corner in zip(answers, corners, strict=True)])
-    ranks = np.concatenate([np.arange(len(answer.proposals)) for answer in answers])
+    boxes = np.concatenate([tile.proposals for tile in tiles], dtype=np.float32)
+    ranks = np.concatenate([np.arange(len(tile.proposals)) for tile in tiles])
     return boxes[np.argsort(ranks, kind="stable")]

@@ -19,11 +19,12 @@ from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.drawing import colour, to_jpeg
 from fpn_det.geometry.boxes import to_xywh
-from fpn_det.inference.instances import Found
-from fpn_det.inference.media.listing import Media, MediaFrame, as_text
+from fpn_det.inference.instances import Instances
+from fpn_det.inference.media.listing import Media, as_text
 from fpn_det.inference.media.video import VideoWriter
+from fpn_det.inference.sources import MediaFrame
 from fpn_det.masks.outlines import as_one, outlines
-from fpn_det.masks.rle import Patch, encode
+from fpn_det.masks.rle import Patch, as_coco
 from fpn_det.outputs import OutputFolder
 from fpn_det.records import Classes
 from fpn_det.schema.prediction import PredictSettings
@@ -31,7 +32,7 @@ from fpn_det.schema.prediction import PredictSettings
 LARGEST_PICTURE = 4096  # pixels a side
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
-Add = Callable[[MediaFrame, Found], None]
+Add = Callable[[MediaFrame, Instances], None]
 
 
 class Writer(NamedTuple):
@@ -57,15 +58,15 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> 
     """The two lists grow side by side, so the second waits in a file of its own."""
     image_ids, ids = count(1), count(1)
 
-    def add(shot: MediaFrame, found: Found) -> None:
-        image_id, (height, width, _) = next(image_ids), shot.pixels.shape
-        image: dict[str, Any] = {"id": image_id, "file_name": shot.name, "width": width, "height": height}
-        if shot.frame is None:
-            image["path"] = as_text(shot.media.path)
+    def add(frame: MediaFrame, found: Instances) -> None:
+        image_id, (height, width, _) = next(image_ids), frame.pixels.shape
+        image: dict[str, Any] = {"id": image_id, "file_name": frame.name, "width": width, "height": height}
+        if frame.number is None:
+            image["path"] = as_text(frame.media.path)
         else:
-            image |= {"video": shot.media.name, "frame": shot.frame, "seconds": round(shot.seconds, 3)}
+            image |= {"video": frame.media.name, "frame": frame.number, "seconds": round(frame.seconds or 0, 3)}
             if settings.save_frames:
-                _place_image(folder, "images", shot)
+                _place_image(folder, "images", frame)
         file.write(b",\n"[image_id == 1 :] + msgspec.json.encode(image))
         boxes = to_xywh(found.boxes.astype(float)).tolist()  # not rounded, so they score as they did in `eval`
         for box, label, score, patch in zip_longest(
@@ -93,7 +94,7 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> 
 
 def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
     if form == "rle":
-        return {"size": [height, width], "counts": encode(patch, height, width).decode()}
+        return as_coco(patch, height, width)
     return [polygon.ravel().tolist() for polygon in outlines(patch)]
 
 
@@ -101,9 +102,12 @@ def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
 def _csv(folder: OutputFolder) -> Iterator[Add]:
     """The columns of TensorFlow's object detection CSV, and then our own."""
 
-    def add(shot: MediaFrame, found: Found) -> None:
-        height, width, _ = shot.pixels.shape
-        name, time = (_cell(shot.media.name), ["", ""] if shot.frame is None else [shot.frame, f"{shot.seconds:.3f}"])
+    def add(frame: MediaFrame, found: Instances) -> None:
+        height, width, _ = frame.pixels.shape
+        name, time = (
+            _cell(frame.media.name),
+            ["", ""] if frame.number is None else [frame.number, f"{frame.seconds:.3f}"],
+        )
         for box, label, score in zip(found.boxes.tolist(), found.names, found.scores.tolist(), strict=True):
             table.writerow([name, width, height, _cell(label), *(f"{x:.2f}" for x in box), f"{score:.4f}", *time])
 
@@ -121,9 +125,9 @@ def _cell(text: str) -> str:
 
 @contextmanager
 def _voc(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
-    def add(shot: MediaFrame, found: Found) -> None:
-        height, width, depth = shot.pixels.shape
-        root = _element("annotation", {"folder": "JPEGImages", "filename": _place_image(folder, "JPEGImages", shot)})
+    def add(frame: MediaFrame, found: Instances) -> None:
+        height, width, depth = frame.pixels.shape
+        root = _element("annotation", {"folder": "JPEGImages", "filename": _place_image(folder, "JPEGImages", frame)})
         root.append(_element("size", {"width": width, "height": height, "depth": depth}))
         corners = found.boxes.astype(float) + np.array([1, 1, 0, 0])  # VOC counts from 1, and includes both ends
         for box, name, score in zip(corners.round(3).tolist(), found.names, found.scores.tolist(), strict=True):
@@ -131,8 +135,8 @@ def _voc(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
             item.append(_element("bndbox", dict(zip(CORNERS, box, strict=True))))
             root.append(item)
         ElementTree.indent(root)
-        folder.write(f"Annotations/{shot.stem}.xml", ElementTree.tostring(root, "utf-8") + b"\n")
-        stems.write(f"{shot.stem}\n")
+        folder.write(f"Annotations/{frame.stem}.xml", ElementTree.tostring(root, "utf-8") + b"\n")
+        stems.write(f"{frame.stem}\n")
 
     lines = [f"{name}:{','.join(map(str, colour(label)))}::\n" for label, name in enumerate(classes.names)]
     folder.write("labelmap.txt", "".join(lines).encode())
@@ -154,15 +158,15 @@ def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
     Label Studio looks only directly in `images` and `labels`, and takes only boxes, with their scores.
     """
 
-    def add(shot: MediaFrame, found: Found) -> None:
+    def add(frame: MediaFrame, found: Instances) -> None:
         starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
         boxes = _yolo_rows(found, np.stack([(starts + ends) / 2, ends - starts], 1))
         rows = boxes if found.maps is None else _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes))
-        _place_image(folder, "images/train", shot)
-        folder.write(f"labels/train/{shot.stem}.txt", "".join(f"{row}\n" for row in rows).encode())
-        _place_image(folder, "images", shot)
+        _place_image(folder, "images/train", frame)
+        folder.write(f"labels/train/{frame.stem}.txt", "".join(f"{row}\n" for row in rows).encode())
+        _place_image(folder, "images", frame)
         if scored := [f"{row} {score:.4f}\n" for row, score in zip(boxes, found.scores.tolist(), strict=True)]:
-            folder.write(f"labels/{shot.stem}.txt", "".join(scored).encode())
+            folder.write(f"labels/{frame.stem}.txt", "".join(scored).encode())
 
     # Ultralytics wants a `val`. CVAT takes every other key for a split, `nc` too.
     description = {"train": "images/train", "val": "images/train", "names": dict(enumerate(classes.names))}
@@ -173,7 +177,7 @@ def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
     yield add
 
 
-def _yolo_rows(found: Found, shapes: Iterable[NDArray[Any]]) -> list[str]:
+def _yolo_rows(found: Instances, shapes: Iterable[NDArray[Any]]) -> list[str]:
     """Each shape is [N, 2] in pixels."""
     shares = (" ".join(f"{x:.8f}" for x in (shape / found.size[::-1]).ravel().tolist()) for shape in shapes)
     return [f"{label} {numbers}" for label, numbers in zip(found.labels.tolist(), shares, strict=True)]
@@ -185,13 +189,13 @@ def _one_polygon(patch: Patch, box: NDArray[np.float32]) -> NDArray[Any]:
     return as_one(parts) if parts else box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)
 
 
-def _place_image(folder: OutputFolder, inner: str, shot: MediaFrame) -> str:
+def _place_image(folder: OutputFolder, inner: str, frame: MediaFrame) -> str:
     """Put the image, without boxes, where its label file expects it. Returns its name there."""
-    source = shot.media.path
-    name = shot.stem + (source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg")
+    source = frame.media.path
+    name = frame.stem + (source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg")
     with folder.making(f"{inner}/{name}") as path:
-        if shot.frame is not None:
-            path.write_bytes(to_jpeg(shot.pixels))
+        if frame.number is not None:
+            path.write_bytes(to_jpeg(frame.pixels))
         else:
             try:
                 path.symlink_to(source)
@@ -204,17 +208,17 @@ def _place_image(folder: OutputFolder, inner: str, shot: MediaFrame) -> str:
 def _pictures(folder: OutputFolder) -> Iterator[Add]:
     video: VideoWriter | None = None
 
-    def add(shot: MediaFrame, found: Found) -> None:
+    def add(frame: MediaFrame, found: Instances) -> None:
         nonlocal video
-        too_large = max(shot.pixels.shape) > LARGEST_PICTURE
-        picture = found.draw(shot.pixels, LARGEST_PICTURE if too_large else None)
-        if shot.frame is None:
-            folder.write(_picture_name(shot.media), to_jpeg(picture))
+        too_large = max(frame.pixels.shape) > LARGEST_PICTURE
+        picture = found.draw(frame.pixels, LARGEST_PICTURE if too_large else None)
+        if frame.number is None:
+            folder.write(_picture_name(frame.media), to_jpeg(picture))
             return
-        if video is None or shot.frame == 0:
+        if video is None or frame.number == 0:
             current.close()
-            path = current.enter_context(folder.making(_picture_name(shot.media)))
-            video = VideoWriter(path, shot.fps, *picture.shape[:2])
+            path = current.enter_context(folder.making(_picture_name(frame.media)))
+            video = VideoWriter(path, frame.fps, *picture.shape[:2])
             current.callback(video.close)
         video.add(picture)
 

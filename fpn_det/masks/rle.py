@@ -40,6 +40,11 @@ def encode(patch: Patch, height: int, width: int) -> bytes:
     return _compress(np.diff(edges, prepend=0, append=height * width).tolist(), height, width)
 
 
+def as_coco(patch: Patch, height: int, width: int) -> dict[str, object]:
+    """The same as a COCO file holds it."""
+    return {"size": [height, width], "counts": encode(patch, height, width).decode()}
+
+
 def decode(rle: bytes, height: int) -> Patch:
     """The smallest patch that holds a mask of an image this high."""
     edges = _counts(rle).cumsum() if rle else np.zeros(0, np.int64)

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.runtimes.network import Answer
+from fpn_det.inference.instances import Instances
 from fpn_det.records import Classes
 from fpn_det.schema.model import DetectSettings, InputSettings, ModelSettings
 
@@ -23,8 +23,8 @@ class Blobs:
     def __init__(self, cap, masks):
         self.cap, self.masks, self.seen = cap, masks, []
 
-    def run(self, views):
-        for pixels, side in views:
+    def run(self, inputs):
+        for pixels, side in inputs:
             self.seen.append((*pixels.shape[:2], side))
             rows, red = [], pixels[..., 0]
             for mark in np.flatnonzero(np.bincount(red.ravel())[1:])[: self.cap] + 1 if red.any() else []:
@@ -33,7 +33,8 @@ class Blobs:
                 rows.append([x.min(), y.min(), x.max() + 1, y.max() + 1, score / 100, label, mark])
             table = np.array(sorted(rows, key=lambda row: -row[4]), np.float32).reshape(-1, 7)
             maps = [_map(red == mark, box) for *box, _, _, mark in table.astype(int)] if self.masks else None
-            yield Answer(table[:, :4], table[:, 4], table[:, 5].astype(np.int64), table[:, :4], maps)
+            boxes, labels = table[:, :4], table[:, 5].astype(np.int64)
+            yield Instances(boxes, table[:, 4], labels, maps, size=pixels.shape[:2], proposals=boxes)
 
 
 def _map(mask, box):

@@ -9,11 +9,12 @@ import torch
 from PIL import Image
 
 import fpn_det
+from fpn_det.data.images import to_pixels
 from fpn_det.drawing import colour, from_jpeg
 from fpn_det.errors import UserError
 from fpn_det.inference import sources
 from fpn_det.inference.runtimes.torch_network import LARGEST_BATCH, WINDOW_BATCHES
-from fpn_det.inference.sources import read_ahead, read_pixels
+from fpn_det.inference.sources import read_ahead
 from fpn_det.structures import Detections, Proposals
 from tests.inference.blobs import blob_detector, paint
 
@@ -119,10 +120,11 @@ def test_files_are_read_in_order_and_only_as_far_ahead_as_memory_allows(tmp_path
         Image.new("RGB", (2, 2), (value, 0, 0)).save(tmp_path / f"{value}.png")
     given = iter([*sorted(tmp_path.iterdir()), np.full((2, 2, 3), 77, np.uint8)])
     frames = read_ahead(itertools.islice(given, 10), far=True)
-    assert [next(frames)[0, 0, 0] for _ in range(2)] == [0, 1]
+    assert [next(frames).pixels[0, 0, 0] for _ in range(2)] == [0, 1]
     rest = list(given)
     assert len(rest) == 11 - taken
-    assert [frame[0, 0, 0] for frame in read_ahead([*rest, tmp_path / "1.png"], far=True)] == [*range(taken, 10), 77, 1]
+    frames = read_ahead([*rest, tmp_path / "1.png"], far=True)
+    assert [frame.pixels[0, 0, 0] for frame in frames] == [*range(taken, 10), 77, 1]
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "I;16", "rotated"])
@@ -136,7 +138,7 @@ def test_a_pil_image_is_read_as_its_file_is(mode, tmp_path):
         image = image.convert(mode)
     image.save(tmp_path / "a.png", exif=exif)
     with Image.open(tmp_path / "a.png") as opened:
-        np.testing.assert_array_equal(read_pixels(opened), read_pixels(tmp_path / "a.png"))
+        np.testing.assert_array_equal(to_pixels(opened), to_pixels(tmp_path / "a.png"))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_a_pil_image_is_read_as_its_file_is(mode, tmp_path):
         (np.zeros((8, 8, 3), np.float32), "float32"),
         (np.zeros((3, 8, 8), np.uint8), r"\(3, 8, 8\)"),
         (np.zeros((0, 8, 3), np.uint8), r"\(0, 8, 3\)"),
-        (torch.zeros(3, 8, 8), "Tensor"),
+        (torch.full((3, 8, 8), -1.0), "normalise"),
         (Image.new("F", (8, 8)), "mode F"),
         (None, "NoneType"),
         ("absent.jpg", "absent.jpg"),

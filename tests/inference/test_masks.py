@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -49,7 +50,7 @@ def test_each_object_has_one_whole_mask(sizes):
 def test_a_mask_that_only_the_mirror_finds_is_turned_back():
     (image, wanted), detector = scene(), blob_detector(masks=True, test_flip=True)
     run = detector.network.run
-    detector.network.run = lambda views: (a._replace(scores=a.scores + i / 100) for i, a in enumerate(run(views)))
+    detector.network.run = lambda views: (replace(a, scores=a.scores + i / 100) for i, a in enumerate(run(views)))
     [found] = detector(image)
     assert found.scores.tolist() == pytest.approx([0.91, 0.81])
     assert iou(found.masks, wanted).min() > 0.95
@@ -96,7 +97,7 @@ def test_the_output_reads_back_as_masks_to_train_on(settings, least):
 def test_a_detection_with_an_empty_mask_is_still_written():
     detector = blob_detector(masks=True)
     run = detector.network.run
-    detector.network.run = lambda views: (a._replace(masks=np.array(a.masks) * 0) for a in run(views))
+    detector.network.run = lambda views: (replace(a, maps=np.array(a.maps) * 0) for a in run(views))
     Image.fromarray(paint(40, 80, [[20, 10, 40, 30]])).save("a.png")
     for form in "coco", "yolo":
         predict_files(detector, [Path("a.png")], PredictSettings(format=form), Path(form))

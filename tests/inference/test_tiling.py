@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import fpn_det
 from fpn_det.data.generated import write_shapes
 from fpn_det.data.tiles import lay_grid
+from fpn_det.inference.detector import NetworkInput
+from fpn_det.inference.instances import Instances
 from fpn_det.inference.loading import open_detector, read_model
-from fpn_det.inference.runtimes.network import Answer, NetworkInput
 from fpn_det.inference.stitching import stitch
 from tests.inference.blobs import blob_detector, paint
 from tests.test_cli import TINY
@@ -22,9 +23,9 @@ def boxes_of(found):
     return sorted(found.boxes.tolist())
 
 
-def answer(*rows):
+def instances(*rows):
     table = np.array(rows, np.float32).reshape(-1, 6)
-    return Answer(table[:, :4], table[:, 4], table[:, 5].astype(np.int64), table[:0, :4])
+    return Instances(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
 
 
 @pytest.mark.parametrize(
@@ -61,13 +62,13 @@ def test_an_image_paved_with_touching_objects_gives_them_all_back(seed, tile, ov
 def test_the_tile_that_sees_around_an_object_speaks_for_it():
     grid = lay_grid(100, 175, 100, 0.25)
     piece, misread, other_class = [85, 10, 100, 30, 0.9, 0], [90, 50, 100, 70, 0.8, 1], [5, 50, 60, 70, 0.6, 0]
-    joined = stitch([answer(piece, misread), answer([11, 11, 50, 31, 0.7, 0], other_class)], grid, 0.5)
+    joined = stitch([instances(piece, misread), instances([11, 11, 50, 31, 0.7, 0], other_class)], grid, 0.5)
     assert joined.boxes.tolist() == [[86, 11, 125, 31], [80, 50, 135, 70]]
     assert joined.scores.tolist() == pytest.approx([0.7, 0.6])
 
 
 def test_a_second_guess_does_not_outlive_nms_by_coming_from_another_tile():
-    first, second = answer([78, 10, 90, 30, 0.9, 0]), answer([3, 10, 15, 30, 0.8, 0], [3, 10, 15, 45, 0.3, 0])
+    first, second = instances([78, 10, 90, 30, 0.9, 0]), instances([3, 10, 15, 30, 0.8, 0], [3, 10, 15, 45, 0.3, 0])
     assert len(stitch([first, second], lay_grid(100, 175, 100, 0.25), 0.6).scores) == 2
     assert stitch([first, second], lay_grid(100, 175, 100, 0.25), 0.5).boxes.tolist() == [[78, 10, 90, 30]]
 

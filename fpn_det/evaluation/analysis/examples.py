@@ -91,7 +91,7 @@ def _describe(report: Report, row: int, image: int) -> Example:
         boxes = {"truth": truth.boxes[target], **boxes}
     view, labels = _view(np.vstack(list(boxes.values())), record), record.objects.boxes
     neighbours = labels[shared_area(labels, view) > 0][:MOST_NEIGHBOURS].tolist()
-    masks = {"truth": _path(truth.masks, target, record), "found": _path(found.masks, detection, record)}
+    masks = {"truth": _path(truth.masks, target, record), "found": _path(found.rles, detection, record)}
     corners = {role: box.tolist() for role, box in boxes.items()}
     return Example(record, title, detail, corners, masks, view.tolist(), neighbours)
 

@@ -101,11 +101,23 @@ class Mistakes:
         wrong = self.outcomes == Outcome.WRONG_CLASS
         return Counter(zip(*(labels[wrong].tolist() for labels in self.labels), strict=True))
 
+    @cached_property
+    def second_classes(self) -> int:
+        """The wrong detections that lie on a surer, correct one of another class. Class-agnostic NMS drops those."""
+        found = self.matches.found
+        correct = found[self.detections[self.outcomes == Outcome.CORRECT]]
+        wrong = found[self.detections[(self.outcomes != Outcome.CORRECT) & (self.detections != NONE)]]
+        pairs = overlapping_nearby(wrong.boxes, wrong.images, correct.boxes, correct.images, MATCH_IOU)
+        differs = wrong.labels[pairs.found] != correct.labels[pairs.truth]
+        return len(np.unique(pairs.found[differs & (wrong.scores[pairs.found] < correct.scores[pairs.truth])]))
+
 
 def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) -> Mistakes:
     """`thresholds` has one for each class, or a row of those for each fold of a cross-validation."""
     split, found, truth = matches.split, matches.found, matches.split.objects
     by_fold = np.atleast_2d(thresholds)
+    if found.scores.max(initial=0) <= 1:  # as in `predict`, a threshold of 1 keeps nothing
+        by_fold = np.where(by_fold < 1, by_fold, np.inf)
     kept = found.scores >= by_fold[found.images % len(by_fold), found.labels]
     hits, alarms = np.flatnonzero(kept & matches.hit[0]), np.flatnonzero(kept & ~matches.hit[0] & ~matches.excused[0])
     alarms = alarms[(-found.scores[alarms]).argsort(kind="stable")]

@@ -24,8 +24,9 @@ from fpn_det.evaluation.metrics.matches import Flags, Matches, match
 from fpn_det.evaluation.metrics.scoring import Metrics, headline
 from fpn_det.evaluation.summary import figure, table
 from fpn_det.geometry.boxes import to_xywh
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.progress import printable
-from fpn_det.records import Predictions, Split
+from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.schema.model import InputSettings
 
@@ -35,7 +36,7 @@ class Evaluation:
     """A detector's answers on a split, and their scores."""
 
     metrics: Metrics
-    predictions: Predictions
+    predictions: SplitInstances
     progress: np.ndarray | None = None  # a PROGRESS row for each of the split's objects, where the network was traced
     trained_on: Flags | None = None  # which of the split's images the model has learned, themselves or as copies
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from fpn_det.evaluation.metrics.federated import as_coco
 from fpn_det.geometry.boxes import to_xywh
-from fpn_det.records import Predictions, Rles, Split
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.records import Rles, Split
 from fpn_det.schema.evaluation import Scorer
 
 # Larger than any size range. Such an object is neither missed nor found, and unlike a crowd it is matched by IoU.
@@ -21,7 +22,7 @@ Figures = dict[str, NDArray[np.float64]]
 Columns = dict[str, NDArray[Any]]
 
 
-def coco_figures(split: Split, predictions: Predictions, cap: int, scorer: Scorer, masks: bool = False) -> Figures:
+def coco_figures(split: Split, predictions: SplitInstances, cap: int, scorer: Scorer, masks: bool = False) -> Figures:
     """The 12 figures of the boxes or of the `masks`, each [classes], with NaN where there is no ground truth."""
     if split.federated:
         split, predictions = as_coco(split, predictions, cap, masks)
@@ -44,7 +45,7 @@ def coco_figures(split: Split, predictions: Predictions, cap: int, scorer: Score
     }
     if masks:  # without a bbox, a detection's size is its mask's area
         truth["segmentation"] = _segmentations(objects.masks, split.sizes[split.owners])
-        found["segmentation"] = _segmentations(predictions.masks, split.sizes[predictions.images])
+        found["segmentation"] = _segmentations(predictions.rles, split.sizes[predictions.images])
     else:
         truth["bbox"], found["bbox"] = to_xywh(objects.boxes), to_xywh(predictions.boxes)
 

@@ -6,14 +6,15 @@ import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.geometry.pairs import places, select
+from fpn_det.geometry.pairs import places
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.masks.rle import NO_MASK, encode, invert
-from fpn_det.records import Objects, Predictions, Rles, Split
+from fpn_det.records import Objects, Rles, Split
 
 EVERYWHERE = [-(2.0**24), -(2.0**24), 2.0**24, 2.0**24]
 
 
-def is_unverified(split: Split, found: Predictions) -> NDArray[np.bool_]:
+def is_unverified(split: Split, found: SplitInstances) -> NDArray[np.bool_]:
     """The detections of classes that may have unlabelled objects in their images."""
     if split.federated is None:
         return np.zeros(len(found.scores), np.bool_)
@@ -22,7 +23,7 @@ def is_unverified(split: Split, found: Predictions) -> NDArray[np.bool_]:
     return np.isin(own, listed)[found.images] & ~np.isin(keys, split.federated.exhaustive @ [classes, 1])
 
 
-def is_among_best(found: Predictions, cap: int) -> NDArray[np.bool_]:
+def is_among_best(found: SplitInstances, cap: int) -> NDArray[np.bool_]:
     """LVIS caps an image's detections over all classes, where COCO caps each class's."""
     order = (-found.scores).argsort(kind="stable")
     best = np.empty(len(order), np.bool_)
@@ -30,25 +31,25 @@ def is_among_best(found: Predictions, cap: int) -> NDArray[np.bool_]:
     return best
 
 
-def as_coco(split: Split, found: Predictions, cap: int, masks: bool) -> tuple[Split, Predictions]:
+def as_coco(split: Split, found: SplitInstances, cap: int, masks: bool) -> tuple[Split, SplitInstances]:
     """Labels and detections on which COCO's rules give LVIS's figures, for the boxes or for the `masks`.
 
     A class that is labelled in part gets a crowd over the whole image, which excuses what finds no object.
     """
-    found = select(found, is_among_best(found, cap))
+    found = found[is_among_best(found, cap)]
     classes, unverified = len(split.classes), is_unverified(split, found)
     groups = found.images * classes + found.labels
     # No crowd is needed where there is nothing to find, and none can excuse a detection that covers nothing.
     may_hit = unverified & np.isin(groups, split.owners * classes + split.objects.labels)
-    may_hit[may_hit] = _covers_something(split, select(found, may_hit), masks)
+    may_hit[may_hit] = _covers_something(split, found[may_hit], masks)
     owners, labels = np.divmod(np.unique(groups[may_hit]), classes)
-    return _with_crowds(split, owners, labels, masks), select(found, ~unverified | may_hit)
+    return _with_crowds(split, owners, labels, masks), found[~unverified | may_hit]
 
 
-def _covers_something(split: Split, found: Predictions, masks: bool) -> NDArray[np.bool_]:
+def _covers_something(split: Split, found: SplitInstances, masks: bool) -> NDArray[np.bool_]:
     if not masks:
         return np.asarray((found.boxes[:, 2:] > found.boxes[:, :2]).all(1))
-    sized = zip(split.sizes[found.images].tolist(), found.masks or (), strict=True)
+    sized = zip(split.sizes[found.images].tolist(), found.rles or (), strict=True)
     return np.array([hotcoco.mask.area({"size": size, "counts": rle}) > 0 for size, rle in sized], np.bool_)
 
 

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from fpn_det.evaluation.metrics.federated import is_among_best, is_unverified
 from fpn_det.evaluation.metrics.truth import count_objects, is_required
 from fpn_det.evaluation.metrics.voc import match_voc
-from fpn_det.geometry.pairs import Rows, overlapping, places, run_starts, select
-from fpn_det.records import Predictions, Split
+from fpn_det.geometry.pairs import Rows, overlapping, places, run_starts
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.records import Split
 
 MATCH_IOU = 0.5
 COCO_IOUS = np.linspace(MATCH_IOU, 0.95, 10)
@@ -26,7 +27,7 @@ Flags = NDArray[np.bool_]
 class Matches:
     split: Split
     protocol: str
-    found: Predictions  # class by class, and best first in each
+    found: SplitInstances  # class by class, and best first in each
     claimed: Rows  # [N] the object that each finds at IoU 0.5, or -1
     hit: Flags  # [IoUs, N]; the VOC protocols have one IoU
     excused: (
@@ -51,13 +52,13 @@ class Matches:
         return self.found.scores[rows][counts], self.hit[iou, rows][counts].cumsum()
 
 
-def match(split: Split, predictions: Predictions, protocol: str, cap: int | None) -> Matches:
+def match(split: Split, predictions: SplitInstances, protocol: str, cap: int | None) -> Matches:
     # Tied scores keep the protocol's order: by the image's id, or by its place in the split.
     image_order = split.ids.argsort().argsort() if protocol == "coco" else np.arange(len(split))
     order = (predictions.labels * len(split) + image_order[predictions.images]).argsort(kind="stable")
     for rows in _runs(predictions.labels[order], len(split.classes)):
         order[rows] = order[rows][(-predictions.scores[order[rows]]).argsort(kind="stable")]
-    found, scored = select(predictions, order), np.ones(len(order), bool)
+    found, scored = predictions[order], np.ones(len(order), bool)
     if protocol != "coco":
         claimed, excused = match_voc(split, found, MATCH_IOU)
         return Matches(split, protocol, found, claimed, claimed[None] >= 0, excused[None], scored)
@@ -77,7 +78,7 @@ def _runs(labels: Rows, classes: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(labels.searchsorted(np.arange(classes + 1)).tolist())]
 
 
-def _match_coco(split: Split, found: Predictions, groups: Rows) -> tuple[Rows, Flags, Flags]:
+def _match_coco(split: Split, found: SplitInstances, groups: Rows) -> tuple[Rows, Flags, Flags]:
     """In each image and class, the detections take turns at the best free object. All groups take a turn at once."""
     objects, wanted = split.objects, is_required(split.objects)
     own_groups = objects.labels * len(split) + split.owners

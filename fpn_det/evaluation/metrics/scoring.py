@@ -7,13 +7,14 @@ from typing import Any
 from fpn_det.evaluation.metrics.coco import Figures, coco_figures
 from fpn_det.evaluation.metrics.truth import count_objects, excuse_unmasked, is_required
 from fpn_det.evaluation.metrics.voc import voc_ap
-from fpn_det.records import Predictions, Split
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.records import Split
 from fpn_det.schema.evaluation import EvalSettings
 
 Metrics = dict[str, Any]
 
 
-def score(split: Split, predictions: Predictions, settings: EvalSettings) -> Metrics:
+def score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
     """Figures run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
     if settings.protocol == "coco":
         cap = settings.max_detections or split.detection_cap
@@ -26,7 +27,7 @@ def score(split: Split, predictions: Predictions, settings: EvalSettings) -> Met
     if split.federated:
         about["federated"] = True
     metrics = _overall(figures) | about | {"per_class": _per_class(figures, split)}
-    if predictions.masks is None:
+    if predictions.rles is None:
         return metrics
     if cap is None:
         return metrics | {"segm_skipped": "the VOC protocols score only boxes; eval.protocol=coco scores masks too"}

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from fpn_det.evaluation.metrics.federated import is_unverified
 from fpn_det.evaluation.metrics.truth import count_objects
 from fpn_det.geometry.boxes import Boxes, overlaps
-from fpn_det.geometry.pairs import select
-from fpn_det.records import Objects, Predictions, Split
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.records import Objects, Split
 
 
-def voc_ap(split: Split, predictions: Predictions, eleven_points: bool, iou: float = 0.5) -> NDArray[np.float64]:
+def voc_ap(split: Split, predictions: SplitInstances, eleven_points: bool, iou: float = 0.5) -> NDArray[np.float64]:
     """AP of each class, with NaN where there is no ground truth."""
-    ranked = select(predictions, np.lexsort((predictions.images, -predictions.scores)))
+    ranked = predictions[np.lexsort((predictions.images, -predictions.scores))]
     claimed, ignored = match_voc(split, ranked, iou)
     totals = count_objects(split)
     ap = np.full(len(totals), np.nan)
@@ -24,7 +24,7 @@ def voc_ap(split: Split, predictions: Predictions, eleven_points: bool, iou: flo
     return ap
 
 
-def match_voc(split: Split, ranked: Predictions, iou: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def match_voc(split: Split, ranked: SplitInstances, iou: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For detections that come best first in each class: the object that each finds or -1, and which are ignored."""
     claimed, ignored = np.full(len(ranked.scores), -1), np.zeros(len(ranked.scores), bool)
     ends = np.bincount(ranked.images, minlength=len(split)).cumsum()

@@ -1,4 +1,4 @@
-"""The images and videos that `predict` is given: finding them, naming them, and reading them one by one."""
+"""The images and videos that `predict` is given: finding them and naming them."""
 
 # ruff: noqa: PTH100, PTH112, PTH113
 # os.path never raises, whatever is typed, and its abspath removes `..` but keeps links.
@@ -14,17 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from PIL import Image
-
 from fpn_det.data.formats.yolo import NAMES_FILE
-from fpn_det.data.images import IMAGE_SUFFIXES, UNSET, count_pages
+from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.data.read.folders import Tree
 from fpn_det.data.read.image_paths import bare_name
 from fpn_det.errors import UserError
-from fpn_det.inference.media.video import VIDEO_SUFFIXES, VideoReader
-from fpn_det.inference.sources import Pixels, read_ahead, to_rgb
+from fpn_det.inference.media.video import VIDEO_SUFFIXES
 from fpn_det.outputs import read_journal
-from fpn_det.schema.model import InputSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +31,6 @@ FOREIGN_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".r
 PICTURE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}", re.DOTALL)
 VIDEO_START = re.compile(rb"....ftyp(?!M4A|M4B)|\x1a\x45\xdf\xa3|RIFF....AVI |(G.{187}){3}", re.DOTALL)
 GLIMPSE = 1024
-ANIMATED_SUFFIXES = (".gif", ".webp", ".png", ".apng", ".avif")
 OTHERS_SHOWN = 5
 LONGEST_STEM = 200  # bytes, which leaves room for our suffixes within a file system's 255
 
@@ -48,26 +43,6 @@ class Media:
     name: str  # its path within the folder that all the sources share
     stem: str  # for the files made from it: no other has the same, on any file system
     is_video: bool
-
-
-@dataclass(frozen=True)
-class MediaFrame:
-    """An image, or one frame of a video."""
-
-    media: Media
-    pixels: Pixels
-    share: float = 1  # of its file
-    frame: int | None = None
-    seconds: float = 0
-    fps: float = 0  # of the frames that are taken
-
-    @property
-    def stem(self) -> str:
-        return self.media.stem if self.frame is None else f"{self.media.stem}.frame{self.frame:06}"
-
-    @property
-    def name(self) -> str:
-        return self.media.name if self.frame is None else f"{self.stem}.jpg"
 
 
 def as_text(path: str | Path) -> str:
@@ -94,7 +69,7 @@ def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
         skip(source, message)
     top, paths = os.path.commonpath(folders), list(map(Path, dict.fromkeys(files)))
     names = [as_text(path.relative_to(top).as_posix()) for path in paths]
-    are_videos = (_kind(str(path)) == "video" for path in paths)
+    are_videos = (media_kind(str(path)) == "video" for path in paths)
     return list(map(Media, paths, names, _unique_stems(names), are_videos))
 
 
@@ -107,7 +82,7 @@ def _files_in(folder: Path) -> list[str]:
         for entry in sorted(os.scandir(inner), key=lambda entry: entry.name)
         if not (entry.name.startswith(".") or entry.is_dir() or entry.path in ours)
     ]
-    kinds = {file: _kind(file) for file in files}
+    kinds = {file: media_kind(file) for file in files}
     if others := [file for file in files if not kinds[file]]:
         examples = {os.path.splitext(file)[1].lower(): os.path.relpath(file, folder) for file in others}  # noqa: PTH122
         some = ", ".join(list(examples.values())[:OTHERS_SHOWN])
@@ -115,7 +90,7 @@ def _files_in(folder: Path) -> list[str]:
     return [file for file in files if kinds[file]]
 
 
-def _kind(file: str) -> Literal["image", "video"] | None:
+def media_kind(file: str) -> Literal["image", "video"] | None:
     """By a known suffix, else by the file's first bytes, else by the system's table of suffixes."""
     suffix = os.path.splitext(file)[1].lower()  # noqa: PTH122
     if suffix in VIDEO_SUFFIXES:
@@ -136,14 +111,6 @@ def _kind(file: str) -> Literal["image", "video"] | None:
     return "image" if family == "image" else None
 
 
-def _count_frames(path: Path) -> int:
-    """Of an animated picture. One that Pillow will not open has been decoded all the same, and counts as a still."""
-    if path.suffix.lower() in ANIMATED_SUFFIXES:
-        with suppress(OSError, ValueError, EOFError, Image.DecompressionBombError), Image.open(path) as image:
-            return getattr(image, "n_frames", 1)
-    return 1
-
-
 def _unique_stems(names: Sequence[str]) -> Iterator[str]:
     """`day/1.jpg` gives `day_1`. Where that is taken, also as our own readers compare names, it gives `day_1-2`."""
     taken, tries = set[str](), Counter[str]()
@@ -155,32 +122,3 @@ def _unique_stems(names: Sequence[str]) -> Iterator[str]:
             stem = f"{first}-{tries[first] + 1}"
         taken.add(key)
         yield stem
-
-
-def read_frames(
-    media: Sequence[Media], frame_step: int, far_ahead: bool, skip: Skip, settings: InputSettings = UNSET
-) -> Iterator[MediaFrame]:
-    """All the images, and then the videos' frames."""
-    images = [each for each in media if not each.is_video]
-    decoded = read_ahead((each.path for each in images), far_ahead, settings)
-    for image, pixels in zip(images, decoded, strict=True):
-        if isinstance(pixels, UserError):
-            skip(image.path, str(pixels))
-        else:
-            yield MediaFrame(image, pixels)
-            if (pages := count_pages(image.path)) > 1:
-                cure = "Save each page as a file."
-                skip(image.path, f"{image.path}: only the first of its {pages:,} pages has a result. {cure}")
-            elif (frames := _count_frames(image.path)) > 1:
-                cure = "Convert it to a video, or save each frame as a picture."
-                skip(image.path, f"{image.path}: only the first of its {frames:,} frames has a result. {cure}")
-    for video in (each for each in media if each.is_video):
-        reader = VideoReader(video.path)
-        share = min(frame_step / reader.length, 1) if reader.length else 0
-        try:
-            for frame, seconds, pixels in reader.frames(frame_step):
-                yield MediaFrame(
-                    video, to_rgb(pixels, settings, str(video.path)), share, frame, seconds, reader.fps / frame_step
-                )
-        except UserError as error:
-            skip(video.path, str(error))

@@ -1,16 +1,18 @@
-"""Reading and writing videos, through the FFmpeg that OpenCV brings."""
+"""Reading cameras, and reading and writing videos through the FFmpeg that OpenCV brings."""
 
 import os
+import time
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
 import cv2
 import numpy as np
+from cv2.typing import MatLike
 
+from fpn_det.data.images import Pixels
 from fpn_det.errors import UserError
 from fpn_det.inference.media.containers import read_container
-from fpn_det.inference.sources import Pixels
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".avi", ".mkv", ".webm", ".wmv", ".asf"}
 VIDEO_SUFFIXES |= {".mpg", ".mpeg", ".m2v", ".vob", ".mts", ".m2ts", ".ogv", ".mxf", ".dv", ".y4m", ".mjpg", ".mjpeg"}
@@ -42,7 +44,7 @@ class VideoReader:
                 decoded, frame = capture.retrieve()
                 if not decoded:
                     break
-                yield number, seconds, np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
+                yield number, seconds, _to_rgb(frame)
         if not number:
             raise UserError(f"{self.path}: no frame can be read. Replace the file, or convert it to H.264 in MP4.")
         if self._broke_off(number, seconds):
@@ -62,6 +64,29 @@ class VideoReader:
         """The frames that the file holds, whether or not they can be decoded."""
         undecoded = _open(self.path, cv2.CAP_PROP_FORMAT, -1)
         return sum(1 for _ in iter(undecoded.grab, False))
+
+
+def camera_frames(camera: int) -> Iterator[tuple[int, float, Pixels]]:
+    """Frames without end, each after its number and the seconds since the first. Closing this frees the camera."""
+    capture = cv2.VideoCapture(camera)
+    try:
+        if not capture.isOpened():
+            raise UserError(f"Camera {camera} cannot be opened. Check its number, and that no other program uses it.")
+        capture.set(cv2.CAP_PROP_BUFFERSIZE, 1)  # or a slow model would be given old frames
+        for number in count():
+            decoded, frame = capture.read()
+            if not decoded:
+                raise UserError(f"Camera {camera} gives no picture after {number:,} frames. Check its connection.")
+            now = time.monotonic()
+            if not number:
+                start = now
+            yield number, now - start, _to_rgb(frame)
+    finally:
+        capture.release()
+
+
+def _to_rgb(frame: MatLike) -> Pixels:
+    return np.asarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), np.uint8)
 
 
 def _open(path: Path, *properties: int) -> cv2.VideoCapture:

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +15,9 @@ from pydantic import TypeAdapter
 
 from fpn_det.data.split.history import History
 from fpn_det.errors import UserError
+from fpn_det.inference.detector import NetworkInput
+from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.forks import is_forked
-from fpn_det.inference.runtimes.network import Answer, NetworkInput
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.export import Runtime
@@ -26,6 +27,7 @@ FORMAT = 1
 FORMAT_KEY = "fpn_det_format"
 # OpenVINO would keep plans for 5,000 shapes, and that for resizing one image takes megabytes. It makes them quickly.
 KEPT_PLANS = 0
+OUTPUT_FIELDS = "boxes", "scores", "labels", "maps"  # of `Instances`, for the graph's outputs in their order
 
 Session = Callable[[NDArray[np.uint8]], Sequence[NDArray[Any]]]
 
@@ -44,6 +46,7 @@ class Exported:
     settings: Settings | None = None  # how the data was read and scored, without any path
     filtered: bool = False  # the graph itself applies the thresholds
     runtimes: tuple[Runtime, ...] = ("openvino", "onnxruntime")  # those that passed the check, the default first
+    filters_before_cap: bool = True  # the graph's thresholds precede its cap, which is not so in files of 0.1.0
 
     @property
     def history(self) -> History:
@@ -55,6 +58,17 @@ class Exported:
                 f"{self.path} leaves out the detections below its thresholds, so its AP would be too low. "
                 "Score a file that was exported without export.thresholds=true."
             )
+
+    def with_classes(self, wanted: NDArray[np.bool_]) -> "Exported":
+        """A graph in which no other class takes room under the cap, where the file allows that."""
+        if not self.filters_before_cap:
+            return self
+        onnx = import_extra("onnx")
+        model = onnx.load_from_string(self.content)
+        [constant] = (tensor for tensor in model.graph.initializer if tensor.name == "thresholds")
+        thresholds = np.where(wanted, onnx.numpy_helper.to_array(constant), np.float32(np.inf))
+        constant.CopyFrom(onnx.numpy_helper.from_array(thresholds, constant.name))
+        return replace(self, content=model.SerializeToString())
 
     def dump(self) -> bytes:
         """The graph, with these fields as its metadata."""
@@ -69,6 +83,7 @@ class Exported:
             "held_out": self.held_out,
             "settings": self.settings and asdict(self.settings),
             "runtimes": self.runtimes,
+            "filters_before_cap": self.filters_before_cap,
         }
         texts = {key: json.dumps(value, ensure_ascii=False) for key, value in fields.items()}
         onnx = import_extra("onnx")
@@ -118,6 +133,7 @@ def read_exported(path: Path) -> Exported:
         read("settings", Settings | None),
         read("filtered", bool),
         read("runtimes", tuple[Runtime, ...]),
+        texts.get("filters_before_cap") == "true",
     )
 
 
@@ -158,11 +174,16 @@ class ExportedNetwork:
                 'can share one detector, or multiprocessing.get_context("spawn"), or load only after the fork.'
             )
 
-    def run(self, views: Iterable[NetworkInput]) -> Iterator[Answer]:
+    @property
+    def cap(self) -> int:
+        return self.exported.model_settings.detect.max_detections
+
+    def run(self, inputs: Iterable[NetworkInput]) -> Iterator[Instances]:
         self._refuse_fork()
-        for view in views:
-            boxes, scores, labels, *masks = self.session(np.ascontiguousarray(view.pixels))
-            yield Answer(boxes, scores, labels, np.zeros((0, 4), np.float32), masks[0] if masks else None)
+        for image in inputs:
+            outputs = self.session(np.ascontiguousarray(image.pixels))
+            columns: dict[str, Any] = dict(zip(OUTPUT_FIELDS, outputs, strict=False))
+            yield Instances(**columns, size=image.pixels.shape[:2])
 
 
 def _restored(exported: Exported, fast: bool, runtime: str) -> ExportedNetwork:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpn_det.evaluation.analysis.tracing import Trace, traced
 from fpn_det.fast.gpu.capture import can_capture, obstacle
 from fpn_det.fast.gpu.graphs import Graphs, with_fallback
 from fpn_det.models.detector import PyramidDetector
@@ -20,11 +19,9 @@ from fpn_det.structures import Detections, Images, Proposals, map_tensors
 
 log = logging.getLogger(__name__)
 
-Result = tuple[Proposals, Detections, list[Trace] | None]
-
-
-def run_model(model: PyramidDetector, images: Images, tracing: bool) -> Result:
-    return traced(model, images) if tracing else (*model.propose_and_detect(images), None)
+Output = tuple[Proposals, Detections, Sequence[Any] | None]
+# Runs the model in place of `propose_and_detect`, and adds whatever it saw of each image on the way.
+Observer = Callable[[PyramidDetector, Images], Output]
 
 
 class GpuPass:
@@ -39,30 +36,30 @@ class GpuPass:
         """From now on, look for changes to the model before every pass."""
         self.stamp = self.stamp or []
 
-    def start(self, images: Images, tracing: bool) -> Callable[[], Result]:
+    def start(self, images: Images, observer: Observer | None = None) -> Callable[[], Output]:
         """Queue the work. Returns a function that waits for its result, which is on the CPU."""
         with self.lock:
             half = self.half
-            (proposals, found, traces), finite = with_fallback(partial(self._run, images, tracing))
+            (proposals, found, observations), finite = with_fallback(partial(self._run, images, observer))
         fetched = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), (proposals, found, finite))
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
 
-        def finish() -> Result:
+        def finish() -> Output:
             if done:
                 done.synchronize()
             if fetched[2] or not half:
-                return fetched[0], fetched[1], traces
+                return fetched[0], fetched[1], observations
             self._leave_float16()
-            return self.start(images, tracing)()
+            return self.start(images, observer)()
 
         return finish
 
-    def _run(self, images: Images, tracing: bool) -> tuple[Result, Tensor]:
-        if tracing or not self._graphs_hold():
-            return self._checked(images, tracing)
+    def _run(self, images: Images, observer: Observer | None) -> tuple[Output, Tensor]:
+        if observer or not self._graphs_hold():
+            return self._checked(images, observer)
         return self.graphs(self._checked, images)
 
-    def _checked(self, images: Images, tracing: bool = False) -> tuple[Result, Tensor]:
+    def _checked(self, images: Images, observer: Observer | None = None) -> tuple[Output, Tensor]:
         """The result, and whether nothing overflowed. NMS would drop a box that is not a number without a word."""
         sums: list[Tensor] = []
         with ExitStack() as stack:
@@ -70,7 +67,7 @@ class GpuPass:
             for nms in self.nms:
                 hook = nms.register_forward_pre_hook(lambda _, given: sums.extend([given[0].sum(), given[1].sum()]))
                 stack.enter_context(hook)
-            result = run_model(self.model, images, tracing)
+            result = observer(self.model, images) if observer else (*self.model.propose_and_detect(images), None)
         if result[1].masks is not None:
             sums.append(result[1].masks.sum())
         return result, torch.stack(sums).isfinite().all()

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fpn_det.distributed import pick_device
 from fpn_det.fast.accelerate import accelerate, is_accelerated
+from fpn_det.inference.detector import NetworkInput
+from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.forks import avoid_lost_threads
-from fpn_det.inference.runtimes.gpu_pass import GpuPass, Result, run_model
-from fpn_det.inference.runtimes.network import Answer, NetworkInput
+from fpn_det.inference.runtimes.gpu_pass import GpuPass, Observer, Output
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.retinanet import RetinaNet
 from fpn_det.models.rpn import RPN
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
 from fpn_det.schema.model import InputSettings
+from fpn_det.structures import Detections
 from fpn_det.weights.checkpoint import Checkpoint
 
 # What one pass through the model may hold. A CPU gains from batches only while the images are small.
@@ -33,7 +35,7 @@ WINDOW_PIXELS = 2**27  # before resizing: the caller may be holding the original
 
 
 class ResizedImage(NamedTuple):
-    pixels: Tensor  # resized, on the device
+    pixels: Tensor  # on the device
     height: int  # before resizing
     width: int
 
@@ -41,20 +43,30 @@ class ResizedImage(NamedTuple):
     def padded(self) -> tuple[int, int]:
         return padded_shape(*self.pixels.shape[:2])
 
-    def restore(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-        """From the network's pixels to the image's. In this order, a box on the edge stays exactly on it."""
-        own, resized = np.array([self.width, self.height] * 2), np.array([*self.pixels.shape[1::-1]] * 2)
-        return (boxes * own / resized).astype(np.float32)
+
+class ClassFilter(nn.Module):
+    """Drops the other classes' candidates before the model's selection, so that they take no room under its cap."""
+
+    wanted: Tensor
+
+    def __init__(self, select: nn.Module, wanted: Tensor) -> None:
+        super().__init__()
+        self.select = select
+        self.register_buffer("wanted", wanted, persistent=False)
+
+    def forward(self, candidates: Detections) -> Detections:
+        return self.select(candidates._replace(valid=candidates.valid & self.wanted[candidates.labels]))
 
 
 class TorchNetwork:
     def __init__(
-        self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int
+        self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int, cap: int
     ) -> None:
         """Wrap a model that is already on `device`."""
         self._model, self.input_settings, self.device = model.eval(), input_settings, device
         self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
-        self.tracing = False  # whether answers carry what each stage held
+        self.observer: Observer | None = None  # what it sees of an image becomes that result's `observation`
+        self.cap = cap
         self.reads_ahead = device.type != "cpu"
         self.batch_pixels = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
         self.num_classes = num_classes
@@ -70,31 +82,39 @@ class TorchNetwork:
         return self._model
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, device: str | None, fast: bool) -> "TorchNetwork":
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, device: str | None, fast: bool, wanted: NDArray[np.bool_] | None = None
+    ) -> "TorchNetwork":
         chosen = pick_device(device)
         with torch.random.fork_rng([]):  # building a model draws from the caller's generator
             model = checkpoint.build().to(chosen)
-        return cls(accelerate(model) if fast else model, checkpoint.input_settings, chosen, len(checkpoint.classes))
+        if fast:
+            model = accelerate(model)
+        if wanted is not None:
+            model.add_module("select", ClassFilter(model.select, torch.tensor(wanted, device=chosen)))
+        cap = checkpoint.model_settings.detect.max_detections
+        return cls(model, checkpoint.input_settings, chosen, len(checkpoint.classes), cap)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes)),)
+        return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes, self.cap)),)
 
-    def run(self, views: Iterable[NetworkInput]) -> Iterator[Answer]:
+    def run(self, inputs: Iterable[NetworkInput]) -> Iterator[Instances]:
         avoid_lost_threads()
-        for window in self._windows(map(self.prepare, views)):
-            answers: dict[int, Answer] = {}
+        for window in self._windows(map(self.prepare, inputs)):
+            found: dict[int, Instances] = {}
             # A GPU works on the later batches while the host unpacks the earlier ones.
             for batch, finish in [(batch, self._start([window[i] for i in batch])) for batch in self._batches(window)]:
-                answers.update(zip(batch, _answers([window[i] for i in batch], finish()), strict=True))
-            yield from (answers[i] for i in range(len(window)))
+                found.update(zip(batch, _per_image([window[i] for i in batch], finish()), strict=True))
+            yield from (found[i] for i in range(len(window)))
 
-    def prepare(self, view: NetworkInput) -> ResizedImage:
-        sizes, (height, width, _) = self.input_settings, view.pixels.shape
-        max_side = sizes.max_side * view.side // sizes.inference_side  # or a wide image would have one size only
-        shape = resized_shape(height, width, view.side, max_side, sizes.rounding)
+    def prepare(self, image: NetworkInput) -> ResizedImage:
+        sizes = self.input_settings
+        height, width, _ = image.pixels.shape
+        max_side = sizes.max_side * image.side // sizes.inference_side  # or a wide image would have one size only
+        shape = resized_shape(height, width, image.side, max_side, sizes.rounding)
         # NumPy's large temporaries are used again. Torch's are aligned, and would leave holes of gigabytes in the heap.
         dtype = np.float32 if self.device.type == "cpu" else np.uint8
-        pixels = torch.from_numpy(np.require(view.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
+        pixels = torch.from_numpy(np.require(image.pixels, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
         if self.device.type == "cuda":
             pixels = pixels.pin_memory().to(self.device, non_blocking=True)
         return ResizedImage(resize(pixels, shape, sizes.antialias), height, width)
@@ -123,11 +143,13 @@ class TorchNetwork:
         by_proposals = (BATCH_PROPOSALS // rpn.settings.test_proposals for rpn in self._rpns)
         return max(min(self.batch_pixels // (height * width), *by_proposals, LARGEST_BATCH), 1)
 
-    def _start(self, batch: list[ResizedImage]) -> Callable[[], Result]:
+    def _start(self, batch: list[ResizedImage]) -> Callable[[], Output]:
         pixels = [item.pixels for item in batch]
         if self._gpu:
-            return self._gpu.start(stack_images(pixels), self.tracing)
-        return lambda: run_model(self._model, stack_images(pixels), self.tracing)
+            return self._gpu.start(stack_images(pixels), self.observer)
+        if observer := self.observer:
+            return lambda: observer(self._model, stack_images(pixels))
+        return lambda: (*self._model.propose_and_detect(stack_images(pixels)), None)
 
 
 def _restored(pickled: bytes) -> TorchNetwork:
@@ -136,12 +158,25 @@ def _restored(pickled: bytes) -> TorchNetwork:
     return TorchNetwork(*pickle.loads(pickled))
 
 
-def _answers(batch: list[ResizedImage], result: Result) -> Iterator[Answer]:
-    proposals, found, traces = result
-    regions, _, proposed = (part.cpu().numpy() for part in proposals)
-    boxes, scores, labels, valid = (part.cpu().numpy() for part in found[:4])
-    maps = None if found.masks is None else found.masks.float().cpu().numpy()
-    for i, (item, keep) in enumerate(zip(batch, valid, strict=True)):
-        own, considered = item.restore(boxes[i, keep]), item.restore(regions[i, proposed[i]])
-        masks = None if maps is None else maps[i, keep]
-        yield Answer(own, scores[i, keep], labels[i, keep], considered, masks, traces[i] if traces else None)
+def _per_image(batch: list[ResizedImage], output: Output) -> Iterator[Instances]:
+    """From the model's padded batch to each image's detections in its own pixels."""
+    proposals, detections, observations = output
+    columns = {name: _to_numpy(part) for name, part in detections._asdict().items() if part is not None}
+    valid = columns.pop("valid")
+    if "masks" in columns:
+        columns["maps"] = columns.pop("masks")
+    regions = _to_numpy(proposals.boxes)
+    is_proposed = _to_numpy(proposals.valid)
+    for i, item in enumerate(batch):
+        own: dict[str, Any] = {name: column[i, valid[i]] for name, column in columns.items()}
+        found = Instances(
+            **own,
+            size=(item.pixels.shape[0], item.pixels.shape[1]),
+            proposals=regions[i, is_proposed[i]],
+            observation=observations[i] if observations else None,
+        )
+        yield found.resized(item.height, item.width)
+
+
+def _to_numpy(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()

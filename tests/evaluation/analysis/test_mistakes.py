@@ -5,7 +5,6 @@ from fpn_det.evaluation.analysis.mistakes import NONE, Outcome, Tally, find_mist
 from fpn_det.evaluation.metrics.matches import match
 from fpn_det.evaluation.metrics.scoring import score
 from fpn_det.evaluation.metrics.truth import is_required
-from fpn_det.geometry.pairs import select
 from fpn_det.schema.evaluation import EvalSettings
 from tests.evaluation.metrics.cases import make_predictions, make_split, random_case, thing
 
@@ -49,7 +48,7 @@ def test_every_object_and_every_kept_detection_has_one_outcome(protocol):
         split, found = random_case(seed, crowd=0.15, misnamed=0.3)
         thresholds = np.array([0.3, 0.55])
         mistakes = find_mistakes(match(split, found, protocol, 100), thresholds)
-        kept = select(found, found.scores >= thresholds[found.labels])
+        kept = found[found.scores >= thresholds[found.labels]]
         objects, detections = (rows[rows != NONE].tolist() for rows in (mistakes.objects, mistakes.detections))
         assert sorted(objects) == np.flatnonzero(is_required(split.objects)).tolist()
         assert len(set(detections)) == len(detections) == len(kept.scores) - mistakes.excused

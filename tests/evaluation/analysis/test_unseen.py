@@ -7,7 +7,7 @@ from fpn_det.data.dataset import open_dataset
 from fpn_det.data.generated import write_shapes
 from fpn_det.evaluation.analysis.report import Evaluation, analyse, with_unseen_score
 from fpn_det.evaluation.metrics.scoring import score
-from fpn_det.records import Predictions
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.schema import Settings
 from fpn_det.schema.data import DataSettings
 
@@ -23,7 +23,9 @@ def split(tmp_path_factory):
 def finding(split, images):
     """A model that finds every object of these images, and nothing in the others."""
     rows = images[split.owners]
-    found = Predictions(split.owners[rows], split.objects.boxes[rows], np.ones(rows.sum()), split.objects.labels[rows])
+    found = SplitInstances(
+        split.objects.boxes[rows], np.ones(rows.sum()), split.objects.labels[rows], images=split.owners[rows]
+    )
     return Evaluation(score(split, found, Settings().eval), found)
 
 

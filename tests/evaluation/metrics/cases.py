@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fpn_det.records import Classes, Objects, Predictions, Split
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.records import Classes, Objects, Split
 
 
 def thing(box, label=0, crowd=False, difficult=False):
@@ -31,12 +32,12 @@ def make_predictions(*rows):
     """Each row is (image, box, score) or (image, box, score, label)."""
     images, boxes, scores, labels = ([(*row, 0)[i] for row in rows] for i in range(4))
     boxes = np.array(boxes, float).reshape(-1, 4)
-    return Predictions(np.array(images, int), boxes, np.array(scores, float), np.array(labels, int))
+    return SplitInstances(boxes, np.array(scores, float), np.array(labels, int), images=np.array(images, int))
 
 
 def perfect(split):
     """The labels as detections."""
-    return Predictions(split.owners, split.objects.boxes, np.ones(len(split.objects)), split.objects.labels)
+    return SplitInstances(split.objects.boxes, np.ones(len(split.objects)), split.objects.labels, images=split.owners)
 
 
 def random_case(seed, difficult=0.15, crowd=0, misnamed=0):

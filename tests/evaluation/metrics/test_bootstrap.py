@@ -10,7 +10,7 @@ from fpn_det.evaluation.metrics.bootstrap import draw_weights, interval, mean_ov
 from fpn_det.evaluation.metrics.matches import match
 from fpn_det.evaluation.metrics.scoring import headline, score
 from fpn_det.geometry import pairs
-from fpn_det.records import Predictions
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.schema.evaluation import EvalSettings
 from tests.evaluation.metrics.cases import make_predictions, make_split, random_case, thing
 
@@ -33,7 +33,7 @@ def copies(split, found, images):
         for o in (split[i].objects for i in images)
     ]
     rows = [np.flatnonzero(found.images == image) for image in images]
-    repeated = pairs.select(found, np.concatenate(rows))
+    repeated = found[np.concatenate(rows)]
     owners = np.repeat(np.arange(len(images)), list(map(len, rows)))
     return make_split(*things, names=split.classes.names), replace(repeated, images=owners)
 
@@ -80,7 +80,7 @@ def simulated(images, rng):
     split = make_split(*[[thing(box) for box in boxes[:3]]] * images)
     scores = rng.normal(size=(images, 5)) + (1.5 + rng.normal(size=(images, 1))) * [1, 1, 1, 0, 0]
     owners = np.repeat(np.arange(images), 5)
-    return split, Predictions(owners, np.tile(boxes, (images, 1)), scores.ravel(), np.zeros(5 * images, int))
+    return split, SplitInstances(np.tile(boxes, (images, 1)), scores.ravel(), np.zeros(5 * images, int), images=owners)
 
 
 def test_the_interval_holds_the_true_figure_about_19_times_in_20():

@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fpn_det.evaluation.metrics.scoring import headline, score
-from fpn_det.geometry.pairs import select
 from fpn_det.schema.evaluation import EvalSettings
 from tests.evaluation.metrics.cases import make_predictions, make_split, perfect, random_case, thing
 
@@ -73,5 +72,5 @@ def test_both_scorers_give_the_same_figures(seed):
 def test_the_order_in_which_images_were_detected_does_not_matter(seed, protocol):
     split, found = random_case(seed)
     order = (-found.images).argsort(kind="stable")
-    reordered = select(found, order)
+    reordered = found[order]
     assert score(split, found, EvalSettings(protocol)) == score(split, reordered, EvalSettings(protocol))

@@ -14,7 +14,7 @@ from fpn_det.evaluation.metrics.bootstrap import mean_over_classes, weighted_ap
 from fpn_det.evaluation.metrics.matches import match
 from fpn_det.evaluation.metrics.scoring import score
 from fpn_det.geometry.boxes import to_xywh
-from fpn_det.records import Rles
+from fpn_det.records import Objects, Rles
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from tests.data.exports import write
@@ -47,7 +47,7 @@ def with_lists(split, content, folder):
 
 def with_masks(rows):
     rles = (hotcoco.mask.frBbox(box, 1000, 1000)["counts"] for box in to_xywh(rows.boxes).tolist())
-    return replace(rows, masks=Rles.of(rles))
+    return replace(rows, masks=Rles.of(rles)) if isinstance(rows, Objects) else replace(rows, rles=Rles.of(rles))
 
 
 @pytest.mark.parametrize("settings", [EvalSettings(), EvalSettings(scorer="pycocotools"), EvalSettings("voc12")])
