@@ -8,20 +8,21 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.read.folders import canonical
 from fpn_det.data.read.locate_images import locate_images
+from fpn_det.data.tiles import detection_cap
+from fpn_det.drawing import to_jpeg
 from fpn_det.errors import UserError
-from fpn_det.evaluation.analysis.report import Evaluation, analyse, with_unseen_score
+from fpn_det.evaluation.analysis.report import Evaluation, Report, analyse, with_unseen_score
 from fpn_det.evaluation.metrics.scoring import Metrics, score
 from fpn_det.evaluation.results_file import encode_results, holds_masks, read_results
 from fpn_det.evaluation.summary import format_scores
-from fpn_det.inference.loading import importing
+from fpn_det.inference.loading import importing, open_with_settings, read_model
 from fpn_det.outputs import Job, OutputFolder, claim_output
 from fpn_det.progress import is_first_process, show
 from fpn_det.records import Split
@@ -47,10 +48,10 @@ def read_source(path: Path) -> Model | None:
         return None
     with importing():
         from fpn_det.evaluation.stored_thresholds import stamp
-        from fpn_det.inference.loading import read_model
         from fpn_det.inference.runtimes.exported import Exported
 
-        read_at, saved = stamp(path), read_model(path)
+        read_at = stamp(path)
+        saved = read_model(path)
     if isinstance(saved, Exported):
         saved.raise_if_filtered()
     return Model(saved, read_at)
@@ -60,47 +61,117 @@ def run_evaluation(source: Path, model: Model | None, settings: Settings, argume
     """`arguments` are the overrides as typed, for the commands that the page suggests."""
     if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
         raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
-    if model:
-        return _evaluate_model(source, model, settings, arguments)
-    return _evaluate_results(source, settings, arguments)
+    with _Output(source, settings, arguments) as output:
+        if model:
+            return _evaluate_model(model, settings, output)
+        return _evaluate_results(source, settings, output)
 
 
-@dataclass(frozen=True)
-class _Publisher:
-    source: Path
-    settings: Settings
-    arguments: Sequence[str]
-    split: Split
-    folder: OutputFolder
+def _evaluate_model(model: Model, settings: Settings, output: "_Output") -> Metrics:
+    from fpn_det.distributed import on_first, pick_device, process_group
+    from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
+    from fpn_det.evaluation.stored_thresholds import Store
 
-    def publish(self, evaluation: Evaluation) -> None:
+    saved = model.saved
+    baseline_model = _read_baseline_model(settings)
+    _refuse_to_store_on_test(saved, settings)
+    with process_group(pick_device(settings.device)):
+        # All that can refuse the command comes before the hours of work.
+        dataset = on_first(lambda: _open_data_for(saved, settings))
+        split = _usable_split(dataset, settings)
+        baseline = _score_baseline_file(split, settings)
+        detector = _open_detector(saved, split, settings)
+        store = Store(saved, model.read_at, detector, settings.eval)
+        if settings.eval.stores:
+            on_first(store.check)
+        on_first(lambda: output.claim(dataset))
+
+        evaluation = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
+        evaluation = with_unseen_score(evaluation, split, dataset.trained_on(saved.history, settings.data.split))
+        on_first(lambda: output.write_metrics(evaluation, split))
+        if baseline_model:
+            baseline = _evaluate_baseline(baseline_model, dataset, settings)
+    if is_first_process():
+        output.folder.write("detections.jpg", to_jpeg(draw_samples(split, evaluation.predictions, settings.input)))
+        output.write_report(evaluation, baseline, split, store)
+    return evaluation.metrics
+
+
+def _evaluate_results(source: Path, settings: Settings, output: "_Output") -> Metrics:
+    if settings.eval.stores:
+        raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
+    baseline_model = _read_baseline_model(settings)
+    dataset = open_dataset(
+        settings.data,
+        settings.seed,
+        [settings.data.split],
+        need_images=bool(baseline_model),
+        held_out=baseline_model.held_out if baseline_model else None,
+        masks=holds_masks(source),
+    )
+    split = _usable_split(dataset, settings)
+    evaluation = _score_file(source, split, settings)
+    baseline = _score_baseline_file(split, settings)
+    if is_first_process():
+        output.claim(dataset)
+        output.write_metrics(evaluation, split)
+        if baseline_model:
+            baseline = _evaluate_baseline(baseline_model, dataset, settings)
+        elif settings.eval.report and dataset.format == "coco":
+            split = locate_images(split, settings.data)
+        output.write_report(evaluation, baseline, split)
+    return evaluation.metrics
+
+
+class _Output:
+    """What the command prints and writes. Only the first process claims the folder and writes to it."""
+
+    def __init__(self, source: Path, settings: Settings, arguments: Sequence[str]) -> None:
+        self.source = source
+        self.settings = settings
+        self.arguments = arguments
+        self._held = ExitStack()
+
+    def claim(self, dataset: Dataset) -> None:
+        self.folder = self._held.enter_context(_claim_folder(self.source, dataset, self.settings))
+
+    def __enter__(self) -> "_Output":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held.__exit__(*error)
+
+    def write_metrics(self, evaluation: Evaluation, split: Split) -> None:
         show(format_scores(evaluation.metrics))
         self.folder.write("metrics.json", json.dumps(evaluation.metrics, indent=2).encode())
         if "predictions.json" in self.folder.job.names:
-            self.folder.write("predictions.json", encode_results(evaluation.predictions, self.split))
+            self.folder.write("predictions.json", encode_results(evaluation.predictions, split))
         else:
             log.info("%s is being scored, and so is left as it is.", self.folder.path / "predictions.json")
         self.folder.remove_stale()
 
-    def report(self, ours: Evaluation, other: Evaluation | None, store: "Store | None" = None) -> None:
+    def write_report(
+        self, evaluation: Evaluation, baseline: Evaluation | None, split: Split, store: "Store | None" = None
+    ) -> None:
         wanted = self.settings.eval
         stored = store.saved.thresholds if store else None
-        output = self.folder.path
-        if wanted.report or wanted.chooses or other:
-            is_validation = _is_validation(self.split.name, store.saved if store else None)
-            report = analyse(self.source, self.split, ours, self.settings, stored, other, is_validation)
+        if wanted.report or wanted.chooses or baseline:
+            is_validation = _is_validation(split.name, store.saved if store else None)
+            report = analyse(self.source, split, evaluation, self.settings, stored, baseline, is_validation)
             show(report.as_text(by_class=wanted.chooses))
             if wanted.report:
-                from fpn_det.reports.eval_page import render_page
-
-                offered = is_validation and not wanted.stores and (wanted.chooses or not stored)
-                page = render_page(report, self.arguments, output, store.override if store and offered else None)
-                self.folder.write("report.json", json.dumps(report.as_json(), indent=1).encode())
-                # A file's name need not be Unicode.
-                self.folder.write("report.html", page.encode(errors="backslashreplace"))
+                offers_storing = is_validation and not wanted.stores and (wanted.chooses or not stored)
+                self._write_page(report, store.override if store and offers_storing else None)
             if store and wanted.stores:
                 store.write(tuple(threshold.score for threshold in report.thresholds))
-        log.info("The results are in %s", f"{output}: open report.html" if wanted.report else output)
+        log.info("The results are in %s%s", self.folder.path, ": open report.html" if wanted.report else "")
+
+    def _write_page(self, report: Report, storing: str | None) -> None:
+        from fpn_det.reports.eval_page import render_page
+
+        page = render_page(report, self.arguments, self.folder.path, storing)
+        self.folder.write("report.json", json.dumps(report.as_json(), indent=1).encode())
+        self.folder.write("report.html", page.encode(errors="backslashreplace"))  # a file's name need not be Unicode
 
 
 def _is_validation(split: str, saved: "Checkpoint | Exported | None") -> bool:
@@ -109,77 +180,29 @@ def _is_validation(split: str, saved: "Checkpoint | Exported | None") -> bool:
     return canonical(split) in ("val", canonical(own))
 
 
-def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]) -> Metrics:
-    if settings.eval.stores:
-        raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
-    rival = _read_rival(settings)
-    held_out, wanted, masks = rival.held_out if rival else None, [settings.data.split], holds_masks(source)
-    dataset = open_dataset(
-        settings.data, settings.seed, wanted, need_images=bool(rival), held_out=held_out, masks=masks
-    )
-    split = _usable_split(dataset, settings)
-    ours, other = _score_file(source, split, settings), _rival_results(split, settings)
-    if is_first_process():
-        with _claim_output(source, dataset, settings) as folder:
-            publisher = _Publisher(source, settings, arguments, split, folder)
-            publisher.publish(ours)
-            if rival:
-                other = _run_rival(rival, dataset, settings)
-            elif settings.eval.report and dataset.format == "coco":
-                publisher = replace(publisher, split=locate_images(split, settings.data))
-            publisher.report(ours, other)
-    return ours.metrics
-
-
-def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: Sequence[str]) -> Metrics:
-    from fpn_det.distributed import on_first, pick_device, process_group
-    from fpn_det.drawing import to_jpeg
-    from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
-    from fpn_det.evaluation.stored_thresholds import Store
-
-    (saved, read_at), rival = model, _read_rival(settings)
+def _refuse_to_store_on_test(saved: "Checkpoint | Exported", settings: Settings) -> None:
     name = settings.data.split
     if settings.eval.stores and canonical(name) == "test" and not _is_validation(name, saved):
         raise UserError(
-            f"Thresholds that are chosen on {name} would flatter every later figure on it. "
+            f"Thresholds that are chosen on {name} would flatter every later metric on it. "
             f"Store them with data.split=val, and then evaluate with data.split={name}."
         )
-    publisher: _Publisher  # in the first process only
-
-    def claim() -> None:
-        nonlocal publisher
-        folder = held.enter_context(_claim_output(source, dataset, settings))
-        publisher = _Publisher(source, settings, arguments, split, folder)
-
-    with ExitStack() as held:
-        with process_group(pick_device(settings.device)):
-            masks = settings.model.has_masks
-            read = partial(
-                open_dataset, classes=saved.classes, held_out=saved.held_out, history=saved.history, masks=masks
-            )
-            dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
-            split = _usable_split(dataset, settings)
-            # All that can refuse the command comes before the hours of work.
-            other, detector = _rival_results(split, settings), _open(saved, split, settings)
-            store = Store(saved, read_at, detector, settings.eval)
-            if settings.eval.stores:
-                on_first(store.check)
-            on_first(claim)
-
-            ours = evaluate_split(detector, split, settings.eval, trace=settings.eval.report)
-            ours = with_unseen_score(ours, split, dataset.trained_on(saved.history, name))
-            on_first(lambda: publisher.publish(ours))
-            if rival:
-                other = _run_rival(rival, dataset, settings)
-        if is_first_process():
-            samples = draw_samples(split, ours.predictions, settings.input)
-            publisher.folder.write("detections.jpg", to_jpeg(samples))
-            publisher.report(ours, other, store)
-    return ours.metrics
 
 
 def _is_results(path: Path) -> bool:
     return path.suffix.lower() == ".json"
+
+
+def _open_data_for(saved: "Checkpoint | Exported", settings: Settings) -> Dataset:
+    return open_dataset(
+        settings.data,
+        settings.seed,
+        [settings.data.split],
+        classes=saved.classes,
+        held_out=saved.held_out,
+        history=saved.history,
+        masks=settings.model.has_masks,
+    )
 
 
 def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
@@ -187,36 +210,33 @@ def _score_file(path: Path, split: Split, settings: Settings) -> Evaluation:
     return Evaluation(score(split, predictions, settings.eval), predictions)
 
 
-def _open(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
-    from fpn_det.data.tiles import detection_cap
-    from fpn_det.inference.loading import open_with_settings
-
+def _open_detector(saved: "Checkpoint | Exported", split: Split, settings: Settings) -> "Detector":
     return open_with_settings(saved, settings, detection_cap(split, settings.input, settings.eval.max_detections))
 
 
-def _read_rival(settings: Settings) -> "Checkpoint | Exported | None":
-    """The model to compare with, unless there is none or it is a results file."""
+def _read_baseline_model(settings: Settings) -> "Checkpoint | Exported | None":
+    """The model of `eval.compare`, unless there is none or it is a results file."""
     model = read_source(Path(settings.eval.compare)) if settings.eval.compare else None
     return model.saved if model else None
 
 
-def _rival_results(split: Split, settings: Settings) -> Evaluation | None:
+def _score_baseline_file(split: Split, settings: Settings) -> Evaluation | None:
     other = settings.eval.compare
     return _score_file(Path(other), split, settings) if other and _is_results(Path(other)) else None
 
 
-def _run_rival(rival: "Checkpoint | Exported", dataset: Dataset, settings: Settings) -> Evaluation:
+def _evaluate_baseline(baseline: "Checkpoint | Exported", dataset: Dataset, settings: Settings) -> Evaluation:
     """With its own model and sizes: overrides of those are for the first model, to be weighed against this one."""
     from fpn_det.evaluation.evaluator import evaluate_split
 
     split = dataset.splits[settings.data.split]
-    if unknown := [name for name in split.classes.names if name not in rival.classes.names]:
+    if unknown := [name for name in split.classes.names if name not in baseline.classes.names]:
         log.warning(
-            f"{rival.path} lacks {len(unknown):,} of the classes, such as {unknown[0]!r}, and scores 0 on them."
+            f"{baseline.path} lacks {len(unknown):,} of the classes, such as {unknown[0]!r}, and scores 0 on them."
         )
-    own = replace(settings, model=rival.model_settings, input=rival.input_settings)
-    evaluation = evaluate_split(_open(rival, split, own), split, replace(settings.eval, proposals=False))
-    return replace(evaluation, trained_on=dataset.trained_on(rival.history, settings.data.split))
+    own = replace(settings, model=baseline.model_settings, input=baseline.input_settings)
+    evaluation = evaluate_split(_open_detector(baseline, split, own), split, replace(settings.eval, proposals=False))
+    return replace(evaluation, trained_on=dataset.trained_on(baseline.history, settings.data.split))
 
 
 def _usable_split(dataset: Dataset, settings: Settings) -> Split:
@@ -225,7 +245,7 @@ def _usable_split(dataset: Dataset, settings: Settings) -> Split:
     return dataset.splits[settings.data.split]
 
 
-def _claim_output(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:
+def _claim_folder(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:
     """By default a folder of its own: a run's folder, or the one with the user's results, is not ours to fill."""
     data = settings.data
     split = canonical(data.split)

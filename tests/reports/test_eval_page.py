@@ -209,3 +209,13 @@ def test_mask_figures_stand_beside_those_of_boxes(scene, show):
     for role in "truth", "found":
         assert page.locator(f".gallery path.{role}").count() == page.locator(f".gallery rect.{role}").count() > 0
     assert page.eval_on_selector("#classes .scroll", "table => table.scrollWidth <= table.clientWidth")
+
+
+def test_agnostic_nms_is_suggested_only_where_objects_get_two_classes(scene):
+    evaluate()
+    assert "predict.agnostic_nms" not in Path("out/report.html").read_text("utf-8")
+    right = [row for row in scene if row["score"] == 0.7]
+    seconds = [row | {"category_id": row["category_id"] + 1, "score": 0.69} for row in right]
+    Path("results.json").write_text(json.dumps(scene + seconds))
+    evaluate(output="twice")
+    assert "predict.agnostic_nms=true" in Path("twice/report.html").read_text("utf-8")

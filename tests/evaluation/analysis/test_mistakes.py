@@ -63,3 +63,16 @@ def test_every_object_and_every_kept_detection_has_one_outcome(protocol):
             assert tally.detections == tally.correct + taken_for + tally.loose_box + tally.duplicate + tally.background
         seen |= set(mistakes.outcomes.tolist())
     assert seen == set(Outcome)
+
+
+def test_a_second_class_counts_only_under_a_surer_correct_detection():
+    split = make_split([thing(at(0)), thing(at(100)), thing(at(200)), thing(at(200), 1)], names="ab")
+    rows = [(0, at(0), 0.9), (0, at(1), 0.8, 1), (0, at(2), 0.7)]  # a second class, and a plain duplicate
+    rows += [(0, at(100), 0.6), (0, at(100), 0.9, 1)]  # NMS would keep the wrong one
+    rows += [(0, at(200), 0.9), (0, at(200), 0.8, 1)]  # both are right
+    assert find_mistakes(match(split, make_predictions(*rows), "coco", 100), [0.5, 0.5]).second_classes == 1
+
+
+def test_a_threshold_of_one_keeps_nothing_as_in_predict():
+    matches = match(make_split([thing(at(0))]), make_predictions((0, at(0), 1.0)), "coco", 100)
+    assert find_mistakes(matches, [1.0] * len(matches.objects)).total.detections == 0
