@@ -129,7 +129,7 @@ def test_every_kind_of_image_is_read_as_rgb_and_a_dark_one_is_named(caplog):
         grey.convert(mode).save(f"in/{mode}.{suffix}")
     cv2.imwrite("in/deep.png", np.full((48, 64), 32768, np.uint16))
     cv2.imwrite("in/twelve.png", np.full((48, 64), 4000, np.uint16))
-    outcome = predict("in", detector=blob_detector([str(label) for label in range(129)]), threshold=1)
+    outcome = predict("in", detector=blob_detector([str(label) for label in range(129)]), threshold=0.9)
     assert (outcome.detections, outcome.skipped) == ({"128": 5}, {})
     assert [record.message.partition(":")[0] for record in caplog.records if "black" in record.message] == [
         str(Path("in/twelve.png").absolute())

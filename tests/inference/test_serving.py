@@ -70,7 +70,7 @@ def test_what_the_caller_frees_afterwards_goes_back_to_the_system(overrides, tmp
 
 @pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_where_workers_are_spawned_a_script_needs_its_guard(overrides, tmp_path, guarded):
-    lines = ["import fpn_det", "from fpn_det.data import loader", "loader.START_METHOD = 'spawn'"]
+    lines = ["import fpn_det", "from fpn_det.data.load import loader", "loader.START_METHOD = 'spawn'"]
     guard = "if __name__ == '__main__': " if guarded else ""
     (script := tmp_path / "script.py").write_text(
         "\n".join([*lines, f"{guard}fpn_det.train('laptop', {[*overrides, 'data.workers=1']})"])

@@ -150,6 +150,7 @@ class ExportedNetwork:
         if device not in (None, "cpu"):
             raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
         self.exported, self.fast, self.runtime = exported, fast, runtime or exported.runtimes[0]
+        self.cap = exported.model_settings.detect.max_detections
         if self.runtime not in exported.runtimes:
             raise UserError(
                 f"{exported.path} was found to give the checkpoint's results on {' and '.join(exported.runtimes)}, "
@@ -173,10 +174,6 @@ class ExportedNetwork:
                 f"{self.runtime} would hang in a process that was forked after a model was loaded. Use threads, which "
                 'can share one detector, or multiprocessing.get_context("spawn"), or load only after the fork.'
             )
-
-    @property
-    def cap(self) -> int:
-        return self.exported.model_settings.detect.max_detections
 
     def run(self, inputs: Iterable[NetworkInput]) -> Iterator[Instances]:
         self._refuse_fork()

@@ -61,7 +61,7 @@ def test_stored_thresholds_stand_until_others_are_asked_for():
 def test_no_other_threshold_does_better(protocol):
     for seed in range(25):
         matches = match(*random_case(seed, crowd=0.1, misnamed=0.2), protocol, 100)
-        every = [find_mistakes(matches, [cut] * 2).by_class[0] for cut in np.arange(1, 9) / 8]
+        every = [find_mistakes(matches, [cut] * 2).by_class[0] for cut in np.arange(0.5, 8) / 8]
         if not (every := [tally for tally in every if tally.correct]):
             continue
         assert chosen(matches)[1][0].f1 == pytest.approx(max(tally.f1 for tally in every))
