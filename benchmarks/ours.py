@@ -16,8 +16,8 @@ from fpn_det.data.images import read_image
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.fast.memory import keep_freed_memory
 from fpn_det.inference.detector import Detector
-from fpn_det.inference.found import Found
-from fpn_det.inference.opening import open_detector
+from fpn_det.inference.instances import Instances
+from fpn_det.inference.loading import open_detector
 from fpn_det.structures import Batch, to_device
 from fpn_det.training.step import TrainStep
 from fpn_det.weights.checkpoint import read_checkpoint
@@ -34,7 +34,7 @@ def step(work: Workload) -> Turn:
 def predict(work: Workload) -> Turn:
     detector, images, batch = load(work), [read_image(path) for path in work.images("train")], work.row.batch
 
-    def detect(start: int) -> list[Found]:
+    def detect(start: int) -> list[Instances]:
         results = detector(images[start : start + batch])
         for found in results:
             _ = found.masks  # they are pasted at first use, and torchvision pastes them always

@@ -197,7 +197,7 @@ def _model_and_settings(path: str | Path, overrides: Sequence[str]) -> tuple["Ch
 
 def _read(path: str | Path) -> "Checkpoint | Exported":
     with importing():
-        from fpn_det.inference.opening import read_model
+        from fpn_det.inference.loading import read_model
 
         return read_model(user_path(path))
 

@@ -1,4 +1,4 @@
-"""Labelled images, in the one form that every annotation format becomes, and a detector's answers about them.
+"""Labelled images, in the one form that every annotation format becomes.
 
 Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Classes.names`.
 """
@@ -177,14 +177,3 @@ class Split:
         if self.federated:
             return LVIS_DETECTION_CAP
         return detection_cap(int(np.diff(self.starts).max(initial=0)))
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """Detections over a whole split, one to a row."""
-
-    images: NDArray[np.int64]  # indices into the split
-    boxes: NDArray[np.float64]  # [N, 4]
-    scores: NDArray[np.float64]
-    labels: NDArray[np.int64]  # indices into the split's classes
-    masks: Rles | None = None

@@ -23,9 +23,10 @@ from fpn_det.deploy.agreement import (
 from fpn_det.deploy.int8_cost import open_data, report_cost
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
-from fpn_det.inference.opening import settled_checkpoint
+from fpn_det.inference.detector import score_floors
+from fpn_det.inference.instances import Instances
+from fpn_det.inference.loading import apply_settings
 from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork, import_extra, read_exported
-from fpn_det.inference.runtimes.network import Answer
 from fpn_det.outputs import numbered
 from fpn_det.progress import show
 from fpn_det.schema import Settings
@@ -49,7 +50,7 @@ def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
 
     if isinstance(saved, Exported):
         raise UserError(f"{saved.path} is exported already. Give the checkpoint that it came from.")
-    checkpoint = settled_checkpoint(saved, settings)
+    checkpoint = apply_settings(saved, settings)
     settings = replace(settings, model=checkpoint.model_settings)
     if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
         log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
@@ -73,7 +74,7 @@ def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
         report_cost(exported, quantised, splits[1], settings)
         exported = quantised
     if thresholds:
-        content = with_constant(model, "thresholds", thresholds)
+        content = with_constant(model, "thresholds", score_floors(thresholds, len(thresholds)))
         exported = replace(exported, content=content, thresholds=thresholds, filtered=True)
 
     exported = _mark_source(exported, saved.path)
@@ -107,6 +108,8 @@ def _refuse_unsuitable(checkpoint: Checkpoint) -> None:
 
 
 def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[float, ...] | None:
+    if settings.predict.classes or settings.predict.agnostic_nms:
+        raise UserError("predict.classes and predict.agnostic_nms are not built into a file. Give them to `predict`.")
     asked = settings.predict.threshold
     if asked is not None and not settings.export.thresholds:
         raise UserError("predict.threshold has no effect on an export by itself. Add export.thresholds=true.")
@@ -164,7 +167,7 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
     probes = paint_probes(checkpoint.input_settings)
     expected, floor = ask_checkpoint(checkpoint, probes), exported.model_settings.detect.score_threshold
 
-    def answers(file: Exported, runtime: Runtime) -> dict[str, Answer]:
+    def answers(file: Exported, runtime: Runtime) -> dict[str, Instances]:
         return ask(ExportedNetwork(file, runtime=runtime), probes)
 
     found = answers(eager, "onnxruntime")

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
 from fpn_det.data.generated import paint_scene
-from fpn_det.inference.runtimes.network import Answer, Network, View
+from fpn_det.inference.detector import Network, NetworkInput
+from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.torch_network import TorchNetwork
 from fpn_det.schema.model import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
@@ -20,8 +21,8 @@ PIXELS, SCORE, MASK = 0.5, 0.001, 0.01
 NEAR_TIES = 0.02  # the share of detections that may differ: rounding decides between boxes of almost equal score
 NO_FLOOR = -1.0
 
-Probes = dict[str, View]
-Answers = dict[str, Answer]
+Probes = dict[str, NetworkInput]
+Answers = dict[str, Instances]
 
 
 def paint_probes(sizes: InputSettings) -> Probes:
@@ -41,7 +42,7 @@ def paint_probes(sizes: InputSettings) -> Probes:
         "crowded": scenes(side + 9, side + 9, count=6),
         "blank": np.full((side // 2, side // 2 + 1, 3), 255, np.uint8),
     }
-    return {name: View(image, side) for name, image in images.items()}
+    return {name: NetworkInput(image, side) for name, image in images.items()}
 
 
 def ask(network: Network, probes: Probes) -> Answers:
@@ -90,24 +91,24 @@ def compare(expected: Answers, found: Answers) -> Agreement:
     return Agreement(compared, unmatched)
 
 
-def count_unmatched(first: Answer, second: Answer, anywhere: bool = False) -> int:
+def count_unmatched(first: Instances, second: Instances, anywhere: bool = False) -> int:
     """The detections of either side that have no twin on the other."""
 
-    def lonely(ours: Answer, theirs: Answer) -> Iterator[bool]:
+    def lonely(ours: Instances, theirs: Instances) -> Iterator[bool]:
         for row, (box, score, label) in enumerate(zip(ours.boxes, ours.scores, ours.labels, strict=True)):
             near = anywhere | (abs(theirs.boxes - box) <= PIXELS).all(1)
             twins = np.flatnonzero(near & (abs(theirs.scores - score) <= SCORE) & (theirs.labels == label)).tolist()
-            if ours.masks is None or theirs.masks is None:
-                yield not len(twins) or ours.masks is not theirs.masks
+            if ours.maps is None or theirs.maps is None:
+                yield not len(twins) or ours.maps is not theirs.maps
             else:
-                yield not any(anywhere or abs(theirs.masks[twin] - ours.masks[row]).max() <= MASK for twin in twins)
+                yield not any(anywhere or abs(theirs.maps[twin] - ours.maps[row]).max() <= MASK for twin in twins)
 
     return sum(lonely(first, second)) + sum(lonely(second, first))
 
 
 def is_part_above(floor: float, part: Answers, whole: Answers) -> bool:
     """Whether `part` is just what scores above `floor` in `whole`, in shape too where that is nothing."""
-    above = {name: answer.only(answer.scores > np.float32(floor)) for name, answer in whole.items()}
+    above = {name: answer[answer.scores > np.float32(floor)] for name, answer in whole.items()}
     return all(
         part[name].boxes.shape == above[name].boxes.shape and not count_unmatched(part[name], above[name])
         for name in whole

@@ -8,12 +8,12 @@ from dataclasses import replace
 from rich.table import Column, Table
 
 from fpn_det.data.dataset import open_dataset
+from fpn_det.data.images import to_pixels
 from fpn_det.errors import UserError
 from fpn_det.evaluation.evaluator import evaluate_split
 from fpn_det.evaluation.metrics.scoring import flat_figures, headline
-from fpn_det.inference.opening import open_detector
+from fpn_det.inference.loading import open_detector
 from fpn_det.inference.runtimes.exported import Exported
-from fpn_det.inference.sources import read_pixels
 from fpn_det.progress import show
 from fpn_det.records import Split
 from fpn_det.schema import Settings
@@ -49,7 +49,7 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     detectors = [open_detector(file, fast=settings.fast, runtime=runtime) for _, file, runtime in runs]
     scoring = replace(settings.eval, proposals=False)
     metrics = [evaluate_split(detector, split, scoring).metrics for detector in detectors]
-    image, seconds = read_pixels(split[0], settings.input), [list[float]() for _ in detectors]
+    image, seconds = to_pixels(split[0], settings.input), [list[float]() for _ in detectors]
     for _ in range(1 + TIMED_TURNS):
         for detector, turns in zip(detectors, seconds, strict=True):
             begun = time.perf_counter()

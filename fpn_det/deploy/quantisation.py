@@ -9,9 +9,9 @@ import onnx
 from numpy.typing import NDArray
 from onnxscript import ir, optimizer
 
+from fpn_det.data.images import to_pixels
 from fpn_det.data.tiles import lay_grid
 from fpn_det.deploy.rounding import tune
-from fpn_det.inference.sources import read_pixels
 from fpn_det.records import Split
 from fpn_det.schema.model import InputSettings
 
@@ -24,7 +24,7 @@ def calibration_images(split: Split, sizes: InputSettings, most: int) -> Iterato
     rng = np.random.default_rng(0)
     chosen = rng.permutation(len(split))[:most].tolist()
     for index in chosen:
-        pixels = read_pixels(split[index], sizes)
+        pixels = to_pixels(split[index], sizes)
         height, width = pixels.shape[:2]
         windows = lay_grid(height, width, sizes.tile or max(height, width), sizes.tile_overlap).windows
         for x1, y1, x2, y2 in rng.permutation(windows)[: most // len(chosen)]:

@@ -94,8 +94,9 @@ class OnnxSelection(Selection):
         self.thresholds = [thresholds]  # torch warns of a bare tensor that is assigned in a trace
 
     def forward(self, candidates: Detections) -> Detections:
-        found = super().forward(candidates)
-        return found._replace(valid=found.valid & (found.scores >= self.thresholds[0][found.labels]))
+        """The thresholds come first, so that what they drop takes no room under the cap."""
+        passes = candidates.scores >= self.thresholds[0][candidates.labels]
+        return super().forward(candidates._replace(valid=candidates.valid & passes))
 
 
 class OnnxMaskRCNN(MaskRCNN):

@@ -17,8 +17,9 @@ from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
 from fpn_det.evaluation.metrics.scoring import Metrics
 from fpn_det.fast.gpu.graphs import make_room, with_fallback
 from fpn_det.files import atomic_write
-from fpn_det.inference.opening import open_detector
-from fpn_det.records import Predictions, Split
+from fpn_det.inference.instances import SplitInstances
+from fpn_det.inference.loading import open_detector
+from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
 from fpn_det.training.run.state import RunState
@@ -71,7 +72,7 @@ class Validation:
         losses = gather(with_fallback(lambda: self._losses(detector.model, images[rank() :: world_size()])))
         return evaluation.metrics, fmean(loss for share in losses for loss in share)
 
-    def _draw(self, predictions: Predictions, path: Path) -> None:
+    def _draw(self, predictions: SplitInstances, path: Path) -> None:
         with atomic_write(path) as file:
             file.write(to_jpeg(draw_samples(self.split, predictions, self.settings.input)))
 

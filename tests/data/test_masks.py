@@ -11,7 +11,7 @@ from fpn_det.data.images import read_image
 from fpn_det.masks.rle import decode
 from fpn_det.schema.data import DataSettings
 from tests.data.exports import HEIGHT, WIDTH, labels_of, problems, write, write_coco, write_voc, write_yolo
-from tests.ops.test_rle import whole
+from tests.masks.test_rle import whole
 
 BOX = (4, 6, 20, 30)
 SQUARE = [4, 6, 20, 6, 20, 30, 4, 30]

@@ -20,7 +20,7 @@ from fpn_det.masks.warp import resize_patch
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.model import InputSettings
 from tests.data.exports import coco, write, write_image
-from tests.ops.test_rle import whole
+from tests.masks.test_rle import whole
 
 GROUPS = Path(__file__).parents[2] / "configs" / "augment"
 # Three that overlap. Each is painted in a colour channel of its own, so the image itself says where its mask belongs.

@@ -19,7 +19,6 @@ import fpn_det
 from fpn_det.cli import main
 from fpn_det.deploy.agreement import NEAR_TIES, count_unmatched
 from fpn_det.inference.runtimes.exported import read_exported
-from fpn_det.inference.runtimes.network import Answer
 from tests.deploy.conftest import NAMES, THRESHOLDS, winograd_everywhere
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deploy.md"
@@ -38,7 +37,7 @@ def plain(mask_checkpoint):
 
 
 def unmatched(*pair):
-    return count_unmatched(*(Answer(one.boxes, one.scores, one.labels, one.proposals, one.maps) for one in pair))
+    return count_unmatched(*pair)
 
 
 @pytest.fixture(scope="module")

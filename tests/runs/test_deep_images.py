@@ -19,7 +19,7 @@ from fpn_det.data.images import read_image
 from fpn_det.data.load import batches
 from fpn_det.deploy.quantisation import calibration_images
 from fpn_det.errors import UserError
-from fpn_det.inference.test_time_augmentation import Views
+from fpn_det.inference.runtimes.torch_network import TorchNetwork
 from fpn_det.schema.data import DataSettings
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.runs.harness import assert_same_run, load
@@ -62,8 +62,10 @@ def expected(path, run):
 @pytest.fixture
 def shown(monkeypatch):
     """The pixels that any detector is given."""
-    seen, original = [], Views.of
-    monkeypatch.setattr(Views, "of", lambda self, pixels: seen.append(pixels.tobytes()) or original(self, pixels))
+    seen, original = [], TorchNetwork.prepare
+    monkeypatch.setattr(
+        TorchNetwork, "prepare", lambda *given: seen.append(given[1].pixels.tobytes()) or original(*given)
+    )
     return seen
 
 

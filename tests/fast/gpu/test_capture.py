@@ -104,7 +104,7 @@ def test_captured_detection_follows_its_images_and_any_change_to_the_model(kind,
 
     def check(*seeds):
         for images in (tiny_batch([0], seed, 30).images for seed in seeds):
-            found = detect.start(images, tracing=False)()[1]
+            found = detect.start(images)()[1]
             assert found.boxes.dtype == found.scores.dtype == torch.float32
             assert_close(found, detections(model, images), rtol=0, atol=0, check_device=False)
 

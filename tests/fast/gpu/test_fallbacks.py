@@ -245,7 +245,7 @@ def test_a_model_that_overflows_float16_runs_in_float32(capturing, said, kind, f
         for name in second.split():
             model.get_submodule(name).weight /= 2**20
     wanted = model.detect(images)
-    found = passes.GpuPass(accelerate(model), DEVICE).start(images, tracing=False)()[1]
+    found = passes.GpuPass(accelerate(model), DEVICE).start(images)()[1]
     assert wanted.valid.any()
     assert_close(found, wanted, rtol=1e-3, atol=1e-3, check_device=False)
     [line] = said()
