@@ -17,10 +17,10 @@ from fpn_det.data.read.parsing import GLIMPSE, Unreadable, peek, read_json, to_n
 from fpn_det.errors import UserError
 from fpn_det.evaluation.by_name import Category, Image, match_categories, match_images
 from fpn_det.geometry.boxes import Boxes, overlaps, to_xywh
-from fpn_det.geometry.pairs import select
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.masks.rle import NO_MASK, encode
 from fpn_det.masks.segmentation import Rle, enclosing_box, to_rle
-from fpn_det.records import Id, Predictions, Rles, Split
+from fpn_det.records import Id, Rles, Split
 from fpn_det.schema.data import DataSettings
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,16 @@ Key = int | float | str
 Number = float | str | None  # more than is right, so that the message can name the detection
 
 
-class Row(msgspec.Struct, gc=False):
+class CocoResult(msgspec.Struct, gc=False):
+    """One detection as the file holds it."""
+
     image_id: Key
     category_id: Key
     bbox: tuple[Number, Number, Number, Number]  # x y w h
     score: Number
 
 
-class MaskRow(msgspec.Struct, gc=False):
+class CocoMaskResult(msgspec.Struct, gc=False):
     image_id: Key
     category_id: Key
     score: Number
@@ -47,15 +49,15 @@ class MaskRow(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
-_Row = TypeVar("_Row", Row, MaskRow)
+_Result = TypeVar("_Result", CocoResult, CocoMaskResult)
 
 
-class ScoredDataset(msgspec.Struct, Generic[_Row]):
+class ScoredDataset(msgspec.Struct, Generic[_Result]):
     """As `predict` writes it. Its ids are its own, and mean nothing to the labels."""
 
     images: list[Image]
     categories: list[Category]
-    annotations: list[_Row]
+    annotations: list[_Result]
 
 
 def holds_masks(path: Path) -> bool:
@@ -63,24 +65,28 @@ def holds_masks(path: Path) -> bool:
     return re.search(rb'"segmentation"\s*:\s*[{[][\s[]*["\d-]', peek(str(path), GLIMPSE)) is not None
 
 
-def encode_results(predictions: Predictions, split: Split) -> bytes:
+def encode_results(predictions: SplitInstances, split: Split) -> bytes:
     """Nothing is rounded, so scoring the file gives the same figures."""
     image_ids = _image_ids(split)
     images = [image_ids[index] for index in predictions.images.tolist()]
     categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
     boxes = zip(*to_xywh(predictions.boxes).T.tolist(), strict=True)  # as lists, they would busy the garbage collector
-    if predictions.masks is None:
-        return msgspec.json.encode(list(map(Row, images, categories, boxes, predictions.scores.tolist())))
+    if predictions.rles is None:
+        return msgspec.json.encode(list(map(CocoResult, images, categories, boxes, predictions.scores.tolist())))
     sizes = split.sizes[predictions.images].tolist()
-    rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.masks, strict=True))
+    rles = (Rle(size, rle.decode()) for size, rle in zip(sizes, predictions.rles, strict=True))
     masks = map(msgspec.Raw, map(msgspec.json.encode, rles))
-    return msgspec.json.encode(list(map(MaskRow, images, categories, predictions.scores.tolist(), boxes, masks)))
+    return msgspec.json.encode(list(map(CocoMaskResult, images, categories, predictions.scores.tolist(), boxes, masks)))
 
 
-def read_results(path: Path, split: Split, data: DataSettings | None = None) -> Predictions:
+def read_results(path: Path, split: Split, data: DataSettings | None = None) -> SplitInstances:
     """`data` says how the split's classes were renamed and chosen, for a file that gives classes by name."""
     with_masks = holds_masks(path)
-    shape: Any = list[MaskRow] | ScoredDataset[MaskRow] if with_masks else list[Row] | ScoredDataset[Row]
+    shape: Any = (
+        list[CocoMaskResult] | ScoredDataset[CocoMaskResult]
+        if with_masks
+        else list[CocoResult] | ScoredDataset[CocoResult]
+    )
     try:
         content = read_json(path, shape)
     except Unreadable as error:
@@ -123,12 +129,14 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
     _warn_of_partial_results(images, split, path)
-    kept = select(Predictions(images, boxes, scores, labels, masks), labels >= 0)  # less what data.classes leaves out
+    kept = SplitInstances(boxes, scores, labels, images=images, rles=masks)[
+        labels >= 0
+    ]  # less what data.classes leaves out
     _warn_of_other_numbering(kept, split, path)
     return kept
 
 
-def _read_masks(rows: list[MaskRow], sizes: NDArray[np.int64], path: Path) -> Rles:
+def _read_masks(rows: list[CocoMaskResult], sizes: NDArray[np.int64], path: Path) -> Rles:
     """Also gives each row that has no bbox the one around its mask."""
     rles, absent = [], 0
     for index, (row, (height, width)) in enumerate(zip(rows, sizes.tolist(), strict=True)):
@@ -216,7 +224,7 @@ def _warn_of_partial_results(images: NDArray[np.int64], split: Split, path: Path
         )
 
 
-def _warn_of_other_numbering(predictions: Predictions, split: Split, path: Path) -> None:
+def _warn_of_other_numbering(predictions: SplitInstances, split: Split, path: Path) -> None:
     """So would classes that are counted from 1 where the data counts from 0, or that are in another order."""
     placed = right = 0
     for row in np.argsort(-predictions.scores)[:SUREST].tolist():
