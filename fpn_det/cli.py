@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from rich.table import Column, Table
-
 from fpn_det import api
+from fpn_det.commands.sweep import run_sweep, sweep_table
 from fpn_det.config.keys import all_keys
 from fpn_det.config.library import GROUPS, describe, options, presets
 from fpn_det.errors import UserError
@@ -50,8 +49,8 @@ def _train(words: Words) -> int:
     if not words.multirun:
         api.train(words.config(), words.overrides)
         return 0
-    trials = api.sweep(words.config(), words.overrides)
-    show(_sweep_table(trials))
+    trials = run_sweep(words.config(), words.overrides, api.train)
+    show(sweep_table(trials))
     return MISTAKE if any(trial.error for trial in trials) else 0
 
 
@@ -165,7 +164,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(name: str, argv: list[str]) -> int:
     if name == "benchmark":
         return _benchmark(argv)
-    command, arguments = COMMANDS[name], _command_parser(name).parse_intermixed_args(argv)
+    command = COMMANDS[name]
+    arguments = _command_parser(name).parse_intermixed_args(argv)
     files = [word for word in arguments.words if _is_file(word)]
     overrides = [word for word in arguments.words if not _is_file(word)]
     if not (command.shared or is_first_process()):
@@ -192,17 +192,6 @@ def _is_file(word: str) -> bool:
     # A sweep leaves folders such as `seed=1`, and beside one that word is still an override.
     exists = os.path.isfile(word) or (os.path.isdir(word) and key not in [*all_keys(), *GROUPS])  # noqa: PTH112, PTH113
     return not equals or has_folder or exists
-
-
-def _sweep_table(trials: list[api.Trial]) -> Table:
-    figures = ["AP", "AP50", "AP75"]
-    headings = (Column(heading, overflow="fold") for heading in [*trials[0].swept, *figures, "folder"])
-    table = Table(*headings, box=None, pad_edge=False)
-    for trial in trials:
-        scores = [trial.metrics.get(key) for key in figures]
-        cells = ["failed" if trial.error else "n/a" if score is None else f"{score:.3f}" for score in scores]
-        table.add_row(*trial.swept.values(), *cells, trial.output)
-    return table
 
 
 def _main_parser() -> argparse.ArgumentParser:

@@ -27,10 +27,11 @@ from fpn_det.schema import Settings
 from fpn_det.training.loggers.log_file import MessageFile, copy_messages, file_log
 from fpn_det.training.loop import Loop
 from fpn_det.training.monitor import Monitor
+from fpn_det.training.run.data import open_data
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.initialise import initial_weights
-from fpn_det.training.run.plan import Plan, make_plan, open_data
-from fpn_det.training.run.resume import move_in
+from fpn_det.training.run.plan import Plan, make_plan
+from fpn_det.training.run.resume import restore_folder
 from fpn_det.training.run.state import RunState
 from fpn_det.training.step import TrainStep, pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
@@ -73,7 +74,7 @@ def _finished_state(plan: Plan, folder: RunFolder) -> RunState | None:
     if not (saved and saved.path == folder.last and plan.state.finished):
         return None
     log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
-    return on_first(lambda: move_in(saved, plan.state, folder))  # which writes only if best.pt is lost
+    return on_first(lambda: restore_folder(saved, plan.state, folder))  # which writes only if best.pt is lost
 
 
 def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: MessageFile, started: float) -> Loop:
@@ -85,7 +86,7 @@ def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: Messa
     on_first(lambda: folder.describe(settings, origin, [record.path for record in held_out]))
     on_first(lambda: write_thumbnails(plan.seen, folder.path))
     if saved:
-        state = on_first(lambda: move_in(saved, state, folder))
+        state = on_first(lambda: restore_folder(saved, state, folder))
         log.info(f"Continuing from step {state.step} of {saved.path}.")
     log.info(
         f"Training on {device.type}{f' in {world_size()} processes' if world_size() > 1 else ''}, into {folder.path}: "

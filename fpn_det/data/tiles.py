@@ -65,10 +65,10 @@ class Tiles(Split):
     corners: NDArray[np.int64]  # [T, 2] top and left
     stride: int
 
-    def shifted(self, index: int, chance: np.random.Generator) -> Grid:
+    def shifted(self, index: int, rng: np.random.Generator) -> Grid:
         """One tile, moved by up to half the way to its neighbours, so that each epoch cuts in other places."""
         size, reach = self.sizes[index], self.stride // 2
-        corner = self.corners[index] + chance.integers(-reach, reach + 1, 2)
+        corner = self.corners[index] + rng.integers(-reach, reach + 1, 2)
         corner = corner.clip(0, self.whole.sizes[self.images[index]] - size)
         return Grid(corner[:1], corner[1:], *size.tolist())
 

@@ -66,8 +66,8 @@ class Loop:
                 overhead = state.startup_seconds + self.validation.expected_seconds(state)
                 progress = length.progress(state.step, state.seconds - state.startup_seconds, overhead)
                 impatient = state.evaluations_since_best >= (train.patience or math.inf)
-                ending = progress == 1 or impatient or state.finished
-                evaluating = state.step > state.evaluated_step and (ending or self.validation.is_due(state, progress))
+                is_over = progress == 1 or impatient or state.finished
+                evaluating = state.step > state.evaluated_step and (is_over or self.validation.is_due(state, progress))
 
                 self.monitor.show(progress)
                 if state.step > first_step:
@@ -83,7 +83,7 @@ class Loop:
                 if evaluating:
                     with interruption.at_once():
                         self.evaluate()
-                if ending:
+                if is_over:
                     break
                 if not evaluating:  # an evaluation may have used up the time or the patience
                     self.take_step(data, progress)

@@ -13,8 +13,8 @@ from fpn_det.data.load.loader import TrainingData
 from fpn_det.distributed import gather, on_first
 from fpn_det.errors import UserError
 from fpn_det.progress import console, progress_bar
-from fpn_det.training.loggers.curves import Curves, Row
 from fpn_det.training.loggers.log_file import file_log
+from fpn_det.training.loggers.tensorboard import Curves, Row
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.state import RunState
 from fpn_det.training.step import GRADIENT_NORM

@@ -45,13 +45,13 @@ def test_kills_in_a_step_a_save_and_an_evaluation_leave_the_same_run(arguments, 
 @pytest.mark.long
 def test_fifty_kills_at_random_moments_leave_the_same_run(arguments, train, tmp_path):
     recipe = "train.max_steps=200", "train.save_every_steps=2", "train.eval_every_steps=6"
-    folder, chance, cut_saves, steps = tmp_path / "run", random.Random(0), 0, set()
+    folder, rng, cut_saves, steps = tmp_path / "run", random.Random(0), 0, set()
     for kill in range(50):
         fault = [
-            Fault(SIGKILL, STEP, chance.randint(1, 6), chance.uniform(0, 0.1)),
-            Fault(SIGKILL, "torch:save", chance.randint(1, 3), chance.uniform(0, 0.02)),
-            Fault(SIGKILL, "fpn_det.training.validation:evaluate_split", 1, chance.uniform(0, 0.05)),
-            Fault(SIGKILL, "pathlib:Path.replace", chance.randint(1, 9)),
+            Fault(SIGKILL, STEP, rng.randint(1, 6), rng.uniform(0, 0.1)),
+            Fault(SIGKILL, "torch:save", rng.randint(1, 3), rng.uniform(0, 0.02)),
+            Fault(SIGKILL, "fpn_det.training.validation:evaluate_split", 1, rng.uniform(0, 0.05)),
+            Fault(SIGKILL, "pathlib:Path.replace", rng.randint(1, 9)),
         ][kill % 4]
         command = Command(arguments(folder, *recipe), tmp_path / "out", fault)
         assert command.wait() == -SIGKILL, command.output

@@ -36,7 +36,7 @@ def blocks(page):
 @contextlib.contextmanager
 def shrunk(folder):
     """Work in `folder`, and train on SHORT. A command's own keys come after those, but for its length and backbone."""
-    settings = api._training_settings
+    settings = api.training_settings
 
     def tiny(config, overrides, *suffix):
         if config is None and any(word.startswith("resume=") for word in overrides):
@@ -47,7 +47,7 @@ def shrunk(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("HOME", str(folder))
-        patch.setattr(api, "_training_settings", tiny)
+        patch.setattr(api, "training_settings", tiny)
         yield
 
 
@@ -74,7 +74,7 @@ def run_page(page, start=None):
             exec(text, names)
         elif language == "yaml":
             Path("block.yaml").write_text(text)
-            api._training_settings("block.yaml", ["data.root=cells"])
+            api.training_settings("block.yaml", ["data.root=cells"])
         elif language in ("sh", "bash") and "#SBATCH" not in text:
             for line in filter(None, (line.partition("  #")[0].strip() for line in text.splitlines())):
                 exported_already = start and line.startswith("fpn-det export") and line in PAGES[0].read_text("utf-8")

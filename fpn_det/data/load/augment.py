@@ -45,11 +45,11 @@ class Augmenter:
     def __init__(self, specs: Sequence[dict[str, Any]], masks: bool = False) -> None:
         self.pipeline = _compose(specs, masks) if specs else None
 
-    def __call__(self, sample: Sample, chance: np.random.Generator) -> Sample:
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         if self.pipeline is None:
             return sample
         # One shared stream: `Compose(seed=)` would seed every transform alike, and two flips would fire together.
-        self.pipeline.set_random_state(chance, random.Random(int(chance.integers(2**63))))
+        self.pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
         labelled = np.column_stack([sample.boxes, sample.labels, np.arange(len(sample.labels))]).astype(np.float32)
         places = {"mask": coordinate_map(*sample.image.shape[:2])} if sample.masks else {}
         try:

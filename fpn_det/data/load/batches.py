@@ -53,7 +53,7 @@ class Batcher:
             # divided. A crop makes that shape unknowable, and then each pass has its own.
             foreseen = found == [shapes[i] for i in positions]
             height, width = np.max(shapes if foreseen else found, axis=0).tolist()
-            seeds = [int(self._chance(draws[i], SAMPLING).integers(2**31)) for i in positions]
+            seeds = [int(self._rng(draws[i], SAMPLING).integers(2**31)) for i in positions]
             batches.append(collate(samples, padded_shape(height, width, self.multiple), seeds))
         return batches
 
@@ -61,11 +61,11 @@ class Batcher:
         """One image, as the first epoch would show it."""
         return self([Draw(0, image)], [[0]])[0]
 
-    def _chance(self, draw: Draw, purpose: int) -> np.random.Generator:
+    def _rng(self, draw: Draw, purpose: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
 
     def _side(self, draw: Draw) -> int:
-        return int(self._chance(draw, SIDE).choice(self.short_sides))
+        return int(self._rng(draw, SIDE).choice(self.short_sides))
 
     def _decode(self, record: Record) -> NDArray[np.uint8]:
         return read_image(record.path, record.ignore_exif, True, self.reading)
@@ -77,7 +77,7 @@ class Batcher:
         return Sample(self._decode(record), *record.targets(), _masks(record))
 
     def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
-        record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._chance(draw, SHIFT))
+        record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._rng(draw, SHIFT))
         image = self.decoded.read(record) if self.decoded else self._decode(record)
         [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.targets()
         _, rows, pieces = tile.pieces(boxes)
@@ -86,7 +86,7 @@ class Batcher:
 
     def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
         try:
-            image, boxes, labels, masks = self.augment(sample, self._chance(draw, AUGMENTATION))
+            image, boxes, labels, masks = self.augment(sample, self._rng(draw, AUGMENTATION))
         except UserError as error:
             raise UserError(f"{self.split[draw.image].path}: {error}") from error
         height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)

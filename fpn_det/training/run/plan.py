@@ -3,20 +3,19 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
-from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.dataset import Dataset
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
-from fpn_det.data.split.history import History, Seen
+from fpn_det.data.split.history import Seen
 from fpn_det.data.tiles import in_tiles
 from fpn_det.data.verify.depth import describe_range, with_range
-from fpn_det.distributed import gather, on_first
-from fpn_det.errors import UserError
+from fpn_det.distributed import on_first
 from fpn_det.schema import Settings
 from fpn_det.training.optim.schedule import Length
+from fpn_det.training.run.data import follow_history
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.initialise import follow_init, settle
 from fpn_det.training.run.resume import continued_state, find_checkpoint, keep_recipe
@@ -44,38 +43,13 @@ class Plan:
         return self.dataset.seen.after(start.seen if start else None)
 
 
-def open_data(settings: Settings, held_out: tuple[str, ...] | None = None, history: History | None = None) -> Dataset:
-    splits, masks = list(dict.fromkeys(["train", settings.data.split])), settings.model.has_masks
-    dataset = open_dataset(
-        settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True
-    )
-    if settings.resume or (settings.output and RunFolder(Path(settings.output)).last.exists()):
-        dataset = _bear_truncated(dataset)
-    dataset.raise_if_unusable()
-    if len(set(gather(dataset.fingerprint()))) > 1:
-        raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
-    return dataset
-
-
-def _bear_truncated(dataset: Dataset) -> Dataset:
-    """Release 0.1.0 let such files pass, and its runs need them to continue. The fingerprint refuses a new one."""
-    action = "Used as it is, since the run began with it. Replace it before the next run."
-    problems = [
-        replace(problem, severity="warning", action=action)
-        if (problem.kind, problem.severity) == ("truncated_image", "error")
-        else problem
-        for problem in dataset.problems
-    ]
-    return replace(dataset, problems=problems)
-
-
 def make_plan(
     asked: Settings, chosen: Collection[str], dataset: Dataset, folder: RunFolder, device: torch.device
 ) -> Plan:
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
     asked = keep_recipe(asked, saved) if saved else asked
     asked, init = on_first(lambda: follow_init(asked, chosen, saved))
-    dataset = _follow_history(dataset, asked, saved, init)
+    dataset = follow_history(dataset, asked, saved, init)
     earlier = (checkpoint.input_settings if checkpoint else None for checkpoint in (saved, init))
     asked = replace(asked, input=on_first(lambda: with_range(asked.input, dataset.splits["train"], *earlier)))
     dataset = dataset.read_as(asked.input)
@@ -92,12 +66,3 @@ def make_plan(
     length = Length.of(settings.train, data.sampler.steps_per_epoch)
     state = on_first(lambda: continued_state(saved, settings, dataset.fingerprint(), length) if saved else RunState())
     return Plan(settings, dataset, data, Validation(val, settings, device), length, state, saved, init)
-
-
-def _follow_history(dataset: Dataset, settings: Settings, saved: Checkpoint | None, init: Checkpoint | None) -> Dataset:
-    """A run that continues keeps its split and classes as they are. One that starts from `init` adds to them."""
-    if saved and (saved.held_out, saved.classes) != (dataset.held_out, dataset.classes):
-        return open_data(settings, saved.held_out, saved.history)
-    if init and init.history.numbers(dataset.classes.names):
-        return open_data(settings, None, init.history)
-    return dataset

@@ -111,7 +111,7 @@ def _same_file(old: str | None, new: str | None) -> bool:
         return Path(old).name == Path(new).name
 
 
-def move_in(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
+def restore_folder(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
     """Make the folder hold the run, wherever the checkpoint is from, and make `state` describe its best.pt."""
     best = _best_of_run(folder.best, state) or _best_of_run(checkpoint.path.with_name(folder.best.name), state)
     if best and best.path != folder.best and best.step > state.step:

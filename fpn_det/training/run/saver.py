@@ -23,19 +23,19 @@ class Saver(ThreadPoolExecutor):
     def __init__(self, copies: bool = False) -> None:
         super().__init__(max_workers=1)
         self.copies = copies
-        self.landing: deque[Future[None]] = deque()
+        self.pending: deque[Future[None]] = deque()
 
     def save(self, checkpoint: Checkpoint, keep_old_as: Path | None = None, wait: bool = False) -> float:
         """Returns the seconds that the caller lost."""
         started = time.monotonic()
         if self.copies:
             self.wait(leave=1)
-            self.landing.append(self.submit(checkpoint.write, keep_old_as))
+            self.pending.append(self.submit(checkpoint.write, keep_old_as))
         else:
             self.wait()
             with ExitStack() as writing:
                 checkpoint.dump(writing.enter_context(atomic_write(checkpoint.path, keep_old_as)))
-                self.landing.append(self.submit(writing.pop_all().close))
+                self.pending.append(self.submit(writing.pop_all().close))
         if wait:
             self.wait()
         seconds = time.monotonic() - started
@@ -44,5 +44,5 @@ class Saver(ThreadPoolExecutor):
 
     def wait(self, leave: int = 0) -> None:
         """Until the files are in their places, but for the last `leave`. Raises what went wrong with them."""
-        while self.landing and (len(self.landing) > leave or self.landing[0].done()):
-            self.landing.popleft().result()
+        while self.pending and (len(self.pending) > leave or self.pending[0].done()):
+            self.pending.popleft().result()

@@ -1,0 +1,90 @@
+"""What comes before a command's work: its settings, which are checked before torch is imported."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fpn_det.config.library import DEFAULT_PRESET
+from fpn_det.config.settings import Overrides, compose, data_name
+from fpn_det.errors import UserError
+from fpn_det.fast.memory import release_pool
+from fpn_det.files import user_path
+from fpn_det.inference.loading import importing
+from fpn_det.progress import show_messages
+from fpn_det.schema import Settings
+from fpn_det.schema.export import ExportSettings
+from fpn_det.schema.prediction import PredictSettings
+
+if TYPE_CHECKING:
+    from fpn_det.inference.runtimes.exported import Exported
+    from fpn_det.weights.checkpoint import Checkpoint
+
+RUNS = Path("runs")
+
+
+def training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
+    show_messages()
+    given = Overrides.read(overrides)
+    if config is None and (resume := given.value("resume")):
+        checkpoint = user_path(resume)
+        settings = compose(None, given, _resumed_settings(checkpoint, given))
+        if (checkpoint.parent / "config.yaml").exists():
+            settings.output = settings.output or str(checkpoint.parent)
+    else:
+        settings = compose(config or DEFAULT_PRESET, given)
+    name = f"{Path(config or DEFAULT_PRESET).stem}-{data_name(settings.data)}"
+    settings.output = settings.output or str(RUNS / f"{name}{suffix}")
+    return settings
+
+
+def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
+    """Where a run's `last.pt` is damaged or gone, training falls back to the save before, and so do its settings."""
+    from fpn_det.training.run.folder import RunFolder
+
+    folder = RunFolder(path.parent)
+    try:
+        return saved_settings(_read(path), overrides)
+    except UserError:
+        if path != folder.last or not folder.previous.exists():
+            raise
+        return saved_settings(_read(folder.previous), overrides)
+
+
+def model_and_settings(path: str | Path, overrides: Sequence[str]) -> tuple["Checkpoint | Exported", Settings]:
+    show_messages()
+    given = Overrides.read(overrides)
+    saved = _read(path)
+    return saved, compose(None, given, saved_settings(saved, given))
+
+
+def _read(path: str | Path) -> "Checkpoint | Exported":
+    with importing():
+        from fpn_det.inference.opening import read_model
+
+        return read_model(user_path(path))
+
+
+def saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
+    """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
+    saved = model.settings or Settings()
+    data = replace(saved.data, workers=None)
+    if (root := overrides.value("data.root")) and user_path(root).resolve() != Path(data.root or "").resolve():
+        data.format = None
+    scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
+    scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds
+    saved = replace(saved, output=None, device=None, predict=PredictSettings(), export=ExportSettings())
+    return replace(saved, data=data, model=model.model_settings, input=model.input_settings, eval=scoring)
+
+
+@contextmanager
+def as_guest(seeded: str | None = "cpu") -> Iterator[None]:
+    """Leave the calling program's memory as it was, and its random generators, on the CPU and the `seeded` device."""
+    with ExitStack() as stack:
+        stack.callback(release_pool)
+        if torch := sys.modules.get("torch"):  # an exported model does without
+            gpus = torch.cuda.device_count() if seeded != "cpu" and torch.cuda.is_available() else 0
+            stack.enter_context(torch.random.fork_rng(range(gpus)))
+        yield
