@@ -9,19 +9,39 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 
-__all__ = ["FPN", "UserError", "convert", "evaluate", "load", "part", "predict", "train"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "FPN",
+    "UserError",
+    "build_model",
+    "check",
+    "collate",
+    "convert",
+    "evaluate",
+    "export",
+    "load",
+    "part",
+    "predict",
+    "save",
+    "train",
+]
 
 if TYPE_CHECKING:
-    from fpn_det.api import convert, evaluate, predict, train
+    from fpn_det.api import build_model, check, convert, evaluate, export, predict, train
     from fpn_det.errors import UserError
     from fpn_det.inference.loading import load
     from fpn_det.models.fpn import FPN
     from fpn_det.models.parts import part
+    from fpn_det.training.own_loop import collate, save
 else:
     # Imported on first use, so that `--help` need not wait for torch.
     _HOMES = {"FPN": "models.fpn", "part": "models.parts", "load": "inference.loading", "UserError": "errors"}
-    _HOMES |= dict.fromkeys(["convert", "evaluate", "predict", "train"], "api")
+    _HOMES |= dict.fromkeys(["build_model", "check", "convert", "evaluate", "export", "predict", "train"], "api")
+    _HOMES |= dict.fromkeys(["collate", "save"], "training.own_loop")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

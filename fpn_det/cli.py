@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from fpn_det import api
+from fpn_det import __version__, api
 from fpn_det.commands.sweep import run_sweep, sweep_table
 from fpn_det.config.keys import all_keys
 from fpn_det.config.library import GROUPS, describe, options, presets
@@ -123,8 +123,12 @@ COMMANDS = {
     "export": Command(
         _export,
         "CHECKPOINT",
-        "Write one ONNX file, checked against the checkpoint.",
-        ["runs/laptop-cells/best.pt output=cells.onnx", "runs/laptop-cells/best.pt export.int8=true data.root=cells"],
+        "Write one ONNX file, checked against the checkpoint, or a .pt without the training state.",
+        [
+            "runs/laptop-cells/best.pt output=cells.onnx",
+            "runs/laptop-cells/best.pt output=cells.pt",
+            "runs/laptop-cells/best.pt export.int8=true data.root=cells",
+        ],
     ),
     "convert": Command(
         _convert,
@@ -202,6 +206,7 @@ def _main_parser() -> argparse.ArgumentParser:
         epilog="`fpn-det COMMAND --help` says more. To see it work: fpn-det train demo",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"fpn-det {__version__}")
     parser.add_argument("command", choices=SUMMARIES, metavar="COMMAND", help=argparse.SUPPRESS)
     return parser
 

@@ -3,11 +3,13 @@
 Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Classes.names`.
 """
 
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +22,7 @@ LVIS_DETECTION_CAP = 300
 
 def detection_cap(most_objects: int) -> int:
     """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
-    return COCO_DETECTION_CAP if most_objects <= COCO_DETECTION_CAP else -(-most_objects * 3 // 200) * 100
+    return COCO_DETECTION_CAP if most_objects <= COCO_DETECTION_CAP else math.ceil(1.5 * most_objects / 100) * 100
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ class Objects:
     def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
         return Objects(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
+    def clipped(self, height: int, width: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """The boxes clipped to an image, and which of them then have some area."""
+        boxes = self.boxes.clip(0, [width, height] * 2).astype(np.float32)
+        return boxes, np.asarray((boxes[:, 2:] > boxes[:, :2]).all(1))
+
 
 @dataclass(frozen=True)
 class Record:
@@ -90,6 +97,7 @@ class Record:
     width: int
     ignore_exif: bool  # the boxes were drawn on the stored frame, not the upright one
     objects: Objects
+    read: Callable[[], NDArray[np.uint8]] | None = None  # gives the pixels, where `path` is only a name
 
     def targets(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """The boxes and labels to train on: clipped to the image, without crowds or boxes of no area."""
@@ -100,8 +108,8 @@ class Record:
         return None if self.objects.masks is None else self.objects.masks[self._clipped()[1]]
 
     def _clipped(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        boxes = self.objects.boxes.clip(0, [self.width, self.height] * 2).astype(np.float32)
-        return boxes, (boxes[:, 2:] > boxes[:, :2]).all(1) & ~self.objects.crowd
+        boxes, has_area = self.objects.clipped(self.height, self.width)
+        return boxes, has_area & ~self.objects.crowd
 
 
 @dataclass(frozen=True)
@@ -124,6 +132,17 @@ class Bands:
     whites: NDArray[np.float64]  # [I] the value of white for a model without a range; 0 where there is none
 
 
+class ImageSource(Protocol):
+    """Where a split's images come from when they are not files."""
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the same seed always gives the same image."""
+
+    def pixels(self, image: int) -> NDArray[np.uint8]:
+        """The image that the record of this index describes."""
+
+
 @dataclass(frozen=True)
 class Split:
     """A sequence of records, held in columns: forked loader workers share arrays but would copy Python objects."""
@@ -140,6 +159,7 @@ class Split:
     category_labels: dict[str, int] = field(default_factory=dict)
     federated: Federated | None = None
     bands: Bands | None = None  # if the images were opened
+    source: ImageSource | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -148,7 +168,8 @@ class Split:
         height, width = self.sizes[index].tolist()
         objects = self.objects[self.starts[index] : self.starts[index + 1]]
         path = Path(os.fsdecode(self.paths[index]))
-        return Record(self.ids[index].item(), path, height, width, bool(self.ignore_exif[index]), objects)
+        read = partial(self.source.pixels, index) if self.source else None
+        return Record(self.ids[index].item(), path, height, width, bool(self.ignore_exif[index]), objects, read)
 
     def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
@@ -161,7 +182,8 @@ class Split:
     @property
     def usable(self) -> NDArray[np.bool_]:
         """Which objects have some area inside their image."""
-        boxes, limits = self.objects.boxes, np.repeat(self.sizes[:, ::-1], np.diff(self.starts), axis=0)
+        boxes = self.objects.boxes
+        limits = np.repeat(self.sizes[:, ::-1], np.diff(self.starts), axis=0)
         return np.asarray((np.minimum(boxes[:, 2:], limits) > boxes[:, :2].clip(0)).all(1))
 
     @property

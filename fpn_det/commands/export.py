@@ -1,9 +1,10 @@
-"""The `export` command: trace, check against the checkpoint, quantise on request, and only then write."""
+"""The `export` command: a checkpoint without its training state, or an ONNX file that is checked first."""
 
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,7 @@ from fpn_det.progress import show
 from fpn_det.schema import Settings
 from fpn_det.schema.data import SPLITS, SplitSettings
 from fpn_det.schema.export import Runtime
-from fpn_det.weights.checkpoint import Checkpoint
+from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -43,16 +44,62 @@ SOURCE_KEY = "source"  # in the metadata
 
 
 def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
-    for name in "onnx", "onnxscript", "onnxruntime", "openvino", *["nncf"] * settings.export.int8:
-        import_extra(name)
-    from fpn_det.deploy.graph import trace, with_constant
-
     if isinstance(saved, Exported):
         raise UserError(f"{saved.path} is exported already. Give the checkpoint that it came from.")
+    if Path(settings.output or "").suffix.lower() in (".pt", ".pth"):
+        return _export_weights(saved, settings, Path(str(settings.output)))
+    return _export_onnx(saved, settings)
+
+
+def _export_weights(saved: Checkpoint, settings: Settings, output: Path) -> Path:
+    """The checkpoint without the optimiser's state and all else that only continuing its run takes."""
+    if settings.export.int8 or settings.export.thresholds or settings.predict.threshold is not None:
+        raise UserError(
+            "export.int8, export.thresholds and predict.threshold apply only to an output that ends in .onnx."
+        )
+    checkpoint = _with_settings(saved, settings)
+    checkpoint.build()  # refuses settings that the weights do not fit
+    if output.exists():
+        _require_replaceable(output, saved, _read_earlier_weights)
+    replace(checkpoint, path=output, training=None).write()
+    log.info("Wrote %s (%.1f MB)", output, output.stat().st_size / 1e6)
+    return output
+
+
+def _read_earlier_weights(path: Path) -> Checkpoint:
+    earlier = read_checkpoint(path)
+    if earlier.training or not earlier.step:
+        raise UserError("it holds a run, or weights that no run gave")
+    return earlier
+
+
+def _require_replaceable(output: Path, source: Checkpoint, read: Callable[[Path], Checkpoint | Exported]) -> None:
+    try:
+        earlier = read(output)
+    except UserError:
+        raise UserError(f"{output} exists, and is not an earlier export. Choose another `output`.") from None
+    is_built_in = isinstance(earlier, Exported) and earlier.filtered
+    if earlier.thresholds not in (None, source.thresholds) and not is_built_in:
+        raise UserError(f"{output} holds thresholds that {source.path} lacks. Remove it, or choose another `output`.")
+
+
+def _with_settings(saved: Checkpoint, settings: Settings) -> Checkpoint:
     checkpoint = settled_checkpoint(saved, settings)
-    settings = replace(settings, model=checkpoint.model_settings)
-    if saved.thresholds and (saved.model_settings, saved.input_settings) != (settings.model, settings.input):
+    is_changed = (saved.model_settings, saved.input_settings) != (checkpoint.model_settings, checkpoint.input_settings)
+    if saved.thresholds and is_changed:
         log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
+    return checkpoint
+
+
+def _export_onnx(saved: Checkpoint, settings: Settings) -> Path:
+    for name in "onnx", "onnxscript", "onnxruntime", "openvino":
+        import_extra(name)
+    if settings.export.int8:
+        import_extra("nncf")
+    from fpn_det.deploy.graph import trace, with_constant
+
+    checkpoint = _with_settings(saved, settings)
+    settings = replace(settings, model=checkpoint.model_settings)
     _refuse_unsuitable(checkpoint)
     thresholds = _built_in_thresholds(checkpoint, settings)
     output = _choose_output(checkpoint, settings)
@@ -122,19 +169,16 @@ def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[fl
 
 def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
     source = checkpoint.path
-    name = f"{source.absolute().parent.name}-{source.stem}{'-int8' * settings.export.int8}"
+    name = f"{source.absolute().parent.name}-{source.stem}"
+    if settings.export.int8:
+        name += "-int8"
     # Two checkpoints may have one name, and lie in folders of one name.
     defaults = numbered(Path("runs", "export", name), ".onnx")
     output = Path(settings.output or next(path for path in defaults if not path.exists() or _is_from(path, source)))
     if output.suffix.lower() != ".onnx":
-        raise UserError(f"output={output} must be the name of a file that ends in .onnx, such as {name}.onnx.")
+        raise UserError(f"output={output} must be the name of a file that ends in .onnx or .pt, such as {name}.onnx.")
     if output.exists():
-        try:
-            earlier = read_exported(output)
-        except UserError:
-            raise UserError(f"{output} exists, and is not an earlier export. Choose another `output`.") from None
-        if earlier.thresholds not in (None, checkpoint.thresholds) and not earlier.filtered:
-            raise UserError(f"{output} holds thresholds that {source} lacks. Remove it, or choose another `output`.")
+        _require_replaceable(output, checkpoint, read_exported)
     return output
 
 
@@ -162,7 +206,8 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
 
     eager = replace(exported, content=with_constant(model, "score_floor", NO_FLOOR))
     probes = paint_probes(checkpoint.input_settings)
-    expected, floor = ask_checkpoint(checkpoint, probes), exported.model_settings.detect.score_threshold
+    expected = ask_checkpoint(checkpoint, probes)
+    floor = exported.model_settings.detect.score_threshold
 
     def answers(file: Exported, runtime: Runtime) -> dict[str, Answer]:
         return ask(ExportedNetwork(file, runtime=runtime), probes)
@@ -174,7 +219,7 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
             f"On onnxruntime, the graph of {checkpoint.path} does not give the checkpoint's results: {agreement}. "
             "Nothing was written. Use the checkpoint itself, or a model with another model.backbone.name."
         )
-    masks = f", masks within {MASK}" * checkpoint.model_settings.has_masks
+    masks = f", masks within {MASK}" if checkpoint.model_settings.has_masks else ""
     show(f"Boxes within {PIXELS} px{masks} and scores within {SCORE}, on {', '.join(expected)} images:")
     show(f"  onnxruntime  {agreement}")
     if exported.input_settings.antialias:

@@ -1,31 +1,47 @@
 """What comes before a command's work: its settings, which are checked before torch is imported."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fpn_det.config.library import DEFAULT_PRESET
-from fpn_det.config.settings import Overrides, compose, data_name
+from fpn_det.config.settings import DATA_KEYS, Overrides, compose, data_name
 from fpn_det.errors import UserError
 from fpn_det.fast.memory import release_pool
 from fpn_det.files import user_path
 from fpn_det.inference.loading import importing
 from fpn_det.progress import show_messages
 from fpn_det.schema import Settings
+from fpn_det.schema.data import SPLITS, SplitSettings
 from fpn_det.schema.export import ExportSettings
 from fpn_det.schema.prediction import PredictSettings
 
 if TYPE_CHECKING:
+    from fpn_det.data.items.labels import ClassNames
+    from fpn_det.data.items.sets import ItemSets
     from fpn_det.inference.runtimes.exported import Exported
     from fpn_det.weights.checkpoint import Checkpoint
 
 RUNS = Path("runs")
 
 
-def training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
+def preset_settings(config: str | Path | None, given: Overrides) -> Settings:
+    show_messages()
+    if not isinstance(config, str | os.PathLike | None):
+        raise UserError(
+            "The first argument is a preset or a YAML file. Give the settings after it, or as `overrides=`."
+        )
+    return compose(config or DEFAULT_PRESET, given)
+
+
+def training_settings(
+    config: str | Path | None, overrides: Sequence[str], suffix: str = "", data: Any = None
+) -> Settings:
+    """`suffix` goes on the default folder's name. `data` is what the call gave in place of `data.root`."""
     show_messages()
     given = Overrides.read(overrides)
     if config is None and (resume := given.value("resume")):
@@ -34,10 +50,39 @@ def training_settings(config: str | Path | None, overrides: Sequence[str], suffi
         if (checkpoint.parent / "config.yaml").exists():
             settings.output = settings.output or str(checkpoint.parent)
     else:
-        settings = compose(config or DEFAULT_PRESET, given)
-    name = f"{Path(config or DEFAULT_PRESET).stem}-{data_name(settings.data)}"
-    settings.output = settings.output or str(RUNS / f"{name}{suffix}")
+        settings = preset_settings(config, given)
+    if data is not None:
+        settings = _without_data_files(settings, given)
+    name = data_name(settings.data) if data is None else "dataset"
+    settings.output = settings.output or str(RUNS / f"{Path(config or DEFAULT_PRESET).stem}-{name}{suffix}")
     return settings
+
+
+def evaluation_settings(
+    saved: "Checkpoint | Exported | None", given: Overrides, data: Any, classes: "ClassNames | None"
+) -> tuple[Settings, "ItemSets | None"]:
+    settings = compose(None, given, _saved_settings(saved, given) if saved else None)
+    if data is None:
+        refuse_classes_without_data(classes)
+        data_name(settings.data)  # refuses when there is no data
+        return settings, None
+    from fpn_det.data.items.sets import ItemSets
+
+    settings = _without_data_files(settings, given)
+    return settings, ItemSets.for_scoring(data, classes, settings, saved.classes if saved else None)
+
+
+def refuse_classes_without_data(classes: "ClassNames | None") -> None:
+    if classes is not None:
+        raise UserError("`classes` names the labels of `data`. To choose among a folder's classes, set data.classes.")
+
+
+def _without_data_files(settings: Settings, given: Overrides) -> Settings:
+    """Data that is given from Python replaces what a preset, a file or a checkpoint names."""
+    for key in filter(given.value, DATA_KEYS):
+        raise UserError(f"Both `data` and {key} are given. Leave one out.")
+    no_paths: dict[str, Any] = {split: SplitSettings() for split in SPLITS}
+    return replace(settings, data=replace(settings.data, root=None, format=None, generated=False, **no_paths))
 
 
 def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
@@ -46,18 +91,18 @@ def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
 
     folder = RunFolder(path.parent)
     try:
-        return saved_settings(_read(path), overrides)
+        return _saved_settings(_read(path), overrides)
     except UserError:
         if path != folder.last or not folder.previous.exists():
             raise
-        return saved_settings(_read(folder.previous), overrides)
+        return _saved_settings(_read(folder.previous), overrides)
 
 
 def model_and_settings(path: str | Path, overrides: Sequence[str]) -> tuple["Checkpoint | Exported", Settings]:
     show_messages()
     given = Overrides.read(overrides)
     saved = _read(path)
-    return saved, compose(None, given, saved_settings(saved, given))
+    return saved, compose(None, given, _saved_settings(saved, given))
 
 
 def _read(path: str | Path) -> "Checkpoint | Exported":
@@ -67,7 +112,7 @@ def _read(path: str | Path) -> "Checkpoint | Exported":
         return read_model(user_path(path))
 
 
-def saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
+def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
     """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
     saved = model.settings or Settings()
     data = replace(saved.data, workers=None)

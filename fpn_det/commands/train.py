@@ -4,7 +4,7 @@ import logging
 import platform
 import shlex
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -14,7 +14,10 @@ from typing import Any
 import cv2
 import torch
 
+from fpn_det.commands.preparation import refuse_classes_without_data
 from fpn_det.data.dataset import Dataset
+from fpn_det.data.items.labels import ClassNames
+from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.split.history import write_thumbnails
 from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
@@ -25,6 +28,8 @@ from fpn_det.models.build import build_model
 from fpn_det.progress import show
 from fpn_det.schema import Settings
 from fpn_det.training.loggers.log_file import MessageFile, copy_messages, file_log
+from fpn_det.training.loggers.logger import Callback, is_evaluation
+from fpn_det.training.loggers.registry import open_loggers, require_loggers
 from fpn_det.training.loop import Loop
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.run.data import open_data
@@ -48,21 +53,28 @@ class Run:
     last_metrics: dict[str, Any]  # of `last`
 
 
-def run_training(settings: Settings, chosen: Collection[str] = ()) -> Run:
+def run_training(
+    settings: Settings, chosen: Collection[str], data: Any, classes: ClassNames | None, callbacks: Sequence[Callback]
+) -> Run:
     """Train into `settings.output`, continuing the run that is there. `init` leaves the `chosen` keys alone."""
     started = time.monotonic()
     assert settings.output, "the configuration names the folder"
-    folder, device = RunFolder(Path(settings.output)), pick_device(settings.device)
+    folder = RunFolder(Path(settings.output))
+    device = pick_device(settings.device)
+    require_loggers(settings, callbacks)
+    if data is None:
+        refuse_classes_without_data(classes)
+    sets = None if data is None else ItemSets.for_training(data, classes, settings)
     with process_group(device), copy_messages() as messages, ExitStack() as lock:
-        dataset = open_data(settings)  # before the lock, so that unusable data leaves no folder
+        dataset = open_data(settings, sets)  # before the lock, so that unusable data leaves no folder
         on_first(lambda: lock.enter_context(folder.locked()))
-        plan = make_plan(settings, chosen, dataset, folder, device)
+        plan = make_plan(settings, chosen, dataset, sets, folder, device)
         state = _finished_state(plan, folder)
         twins = _describe_twins(plan)
         if not state:
             for line in twins:
                 log.warning(line)
-            loop = _set_up(plan, folder, device, messages, started)
+            loop = _set_up(plan, folder, device, messages, callbacks, started)
             del plan  # and with it the checkpoint that the run starts from
             state = _run(loop)
         _report(state, folder, twins)
@@ -77,20 +89,26 @@ def _finished_state(plan: Plan, folder: RunFolder) -> RunState | None:
     return on_first(lambda: restore_folder(saved, plan.state, folder))  # which writes only if best.pt is lost
 
 
-def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: MessageFile, started: float) -> Loop:
-    settings, dataset, data, state, saved = plan.settings, plan.dataset, plan.data, plan.state, plan.saved
+def _set_up(
+    plan: Plan,
+    folder: RunFolder,
+    device: torch.device,
+    messages: MessageFile,
+    callbacks: Sequence[Callback],
+    started: float,
+) -> Loop:
+    settings = plan.settings
     step = _build_step(plan, device)  # the last thing that can refuse the command
     if rank() == 0:
         messages.path = folder.log
-    origin, held_out = _origin(dataset, device), dataset.splits[settings.data.split] if dataset.held_out else ()
-    on_first(lambda: folder.describe(settings, origin, [record.path for record in held_out]))
-    on_first(lambda: write_thumbnails(plan.seen, folder.path))
-    if saved:
-        state = on_first(lambda: restore_folder(saved, state, folder))
-        log.info(f"Continuing from step {state.step} of {saved.path}.")
+    origin = _origin(plan.dataset, device)
+    state = on_first(lambda: _prepare_folder(plan, folder, origin))
+    if plan.saved:
+        log.info(f"Continuing from step {state.step} of {plan.saved.path}.")
+    processes = f" in {world_size()} processes" if world_size() > 1 else ""
     log.info(
-        f"Training on {device.type}{f' in {world_size()} processes' if world_size() > 1 else ''}, into {folder.path}: "
-        f"{settings.train.batch_size} images a step, {data.sampler.steps_per_epoch} steps an epoch, "
+        f"Training on {device.type}{processes}, into {folder.path}: "
+        f"{settings.train.batch_size} images a step, {plan.data.sampler.steps_per_epoch} steps an epoch, "
         f"{settings.train.optim.name} at a peak learning rate of {step.peak_rate:.3g}."
     )
     template = Checkpoint(
@@ -98,21 +116,35 @@ def _set_up(plan: Plan, folder: RunFolder, device: torch.device, messages: Messa
         {},
         settings.model,
         settings.input,
-        dataset.classes,
-        held_out=dataset.held_out,
+        plan.dataset.classes,
+        held_out=plan.dataset.held_out,
         run_settings=asdict(settings),
         training={"origin": origin},
         seen=plan.seen,
     )
-    monitor, clock_zero = Monitor(state, data, folder), started - state.seconds
-    return Loop(settings.train, plan.length, state, data, step, plan.validation, monitor, folder, template, clock_zero)
+    monitor = Monitor(state, plan.data, open_loggers(settings, folder, state.id, callbacks))
+    clock_zero = started - state.seconds
+    return Loop(
+        settings.train, plan.length, state, plan.data, step, plan.validation, monitor, folder, template, clock_zero
+    )
+
+
+def _prepare_folder(plan: Plan, folder: RunFolder, origin: dict[str, Any]) -> RunState:
+    """Make the folder describe the run as it stands."""
+    held_out = plan.dataset.splits[plan.settings.data.split] if plan.dataset.held_out else ()
+    folder.describe(plan.settings, origin, [record.path for record in held_out])
+    write_thumbnails(plan.seen, folder.path)
+    state = restore_folder(plan.saved, plan.state, folder) if plan.saved else plan.state
+    folder.keep_pictures(row["step"] for row in state.rows if is_evaluation(row))
+    return state
 
 
 def _run(loop: Loop) -> RunState:
     try:
         loop.run()
     except torch.OutOfMemoryError as error:
-        images, device = loop.train.micro_batch, loop.step.device
+        images = loop.train.micro_batch
+        device = loop.step.device
         cure = "Set it lower and run the command again: the batch size stays the same."
         if images == 1:
             cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
@@ -121,7 +153,9 @@ def _run(loop: Loop) -> RunState:
 
 
 def _build_step(plan: Plan, device: torch.device) -> TrainStep:
-    settings, classes, saved = plan.settings, plan.dataset.classes, plan.saved
+    settings = plan.settings
+    classes = plan.dataset.classes
+    saved = plan.saved
     torch.manual_seed(settings.seed % 2**63)
     if saved:
         model = saved.build()

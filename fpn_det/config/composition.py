@@ -64,7 +64,8 @@ class _Store:
         self.files.append(file.resolve())
         if len(self.files) > MAX_FILES:
             raise UserError(f"{trail[0]} builds on more than {MAX_FILES} files. List each of them once")
-        name, trail = f"file{len(self.files)}", (*trail, file.resolve())
+        name = f"file{len(self.files)}"
+        trail = (*trail, file.resolve())
 
         listed, given = read_file(file)
         bases, chosen = _split_defaults(listed, file)

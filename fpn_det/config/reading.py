@@ -21,6 +21,7 @@ from fpn_det.schema import Settings
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # with aliases expanded
+NULLS = ("", "~", "null", "Null", "NULL")
 DEFAULTS_LIST = list[str | dict[str, str | None]]
 
 Tree = dict[str, Any]
@@ -177,7 +178,7 @@ def _value(node: Node, hint: Hint, path: tuple[str, ...]) -> Any:
 
 def _scalar(text: str, quoted: bool, hint: Hint, path: tuple[str, ...]) -> Any:
     members = alternatives(hint)
-    if not quoted and text in ("", "~", "null", "Null", "NULL") and (NoneType in members or str not in members):
+    if not quoted and text in NULLS and (NoneType in members or str not in members):
         return None
     for choice in (choice for member in members if get_origin(member) is Literal for choice in get_args(member)):
         if text == str(choice):

@@ -57,8 +57,6 @@ class Overrides:
 
     @classmethod
     def read(cls, texts: Sequence[str]) -> "Overrides":
-        if isinstance(texts, str):
-            raise UserError(f"overrides must be a list of texts: write [{texts!r}]")
         refuse_repeated_data(texts)
         overrides = cls()
         for text in texts:

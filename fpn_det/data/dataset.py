@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from fpn_det.data.read.classes import (
 from fpn_det.data.read.draft import Draft
 from fpn_det.data.read.federated import federate
 from fpn_det.data.read.folders import canonical
-from fpn_det.data.read.layout import find_layout
+from fpn_det.data.read.layout import Layout, find_layout
 from fpn_det.data.read.masks import draw_masks
 from fpn_det.data.split.groups import name_groups
 from fpn_det.data.split.history import History, Mask, Pictures, Seen
@@ -28,11 +29,15 @@ from fpn_det.data.split.splits import make_val, read_splits
 from fpn_det.data.verify.checks import check_boxes, check_counts, check_crowds, check_validated
 from fpn_det.data.verify.depth import check_bands, gather_bands
 from fpn_det.data.verify.duplicates import report_duplicates
+from fpn_det.data.verify.image_check import short_digest
 from fpn_det.data.verify.problems import Findings, Problem, describe_problems
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
 from fpn_det.schema.data import SPLITS, DataSettings
 from fpn_det.schema.model import InputSettings
+
+if TYPE_CHECKING:
+    from fpn_det.data.items.sets import ItemSets
 
 ERRORS_SHOWN = 200  # of each kind
 
@@ -76,10 +81,10 @@ class Dataset:
             raise UserError(f"The data in {self.name} cannot be used yet.\n{describe_problems(errors, ERRORS_SHOWN)}")
 
     def headline(self) -> str:
-        counts = (
-            f"{name}: {len(s):,} images, {s.usable.sum():,} boxes" + f", {s.mask_count:,} masks" * bool(s.mask_count)
-            for name, s in self.splits.items()
-        )
+        counts = []
+        for name, split in self.splits.items():
+            masks = f", {split.mask_count:,} masks" if split.mask_count else ""
+            counts.append(f"{name}: {len(split):,} images, {split.usable.sum():,} boxes{masks}")
         return "; ".join([f"{self.name} ({self.format.upper()}), {len(self.classes):,} classes", *counts])
 
     def summary(self, examples: int | None = 3) -> str:
@@ -87,6 +92,9 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Changes with the images' content, the labels and the classes, but not when the folder is moved."""
+        if any(split.source and not split.source.repeats for split in self.splits.values()):
+            # Such data looks different each time, and its run must still be able to continue.
+            return short_digest(ascii((self.classes.names, list(map(len, self.splits.values())))).encode())
         digest = hashlib.sha256(ascii((self.classes.names, self.image_digest)).encode())
         for split in self.splits.values():
             for column in (split.starts, split.ignore_exif, *vars(split.objects).values()):
@@ -105,6 +113,7 @@ def open_dataset(
     history: History | None = None,
     masks: bool = False,
     training: bool = False,
+    sets: "ItemSets | None" = None,
 ) -> Dataset:
     """Read and check `splits` (by default all). Only a layout that cannot be read raises; the rest is in `problems`.
 
@@ -112,21 +121,28 @@ def open_dataset(
     validation images that its run made. Without `need_images`, images are opened only where the boxes depend on them.
     `masks` are read only on request. A split may lack them, unless it is the one for `training`.
     With the `history` of a checkpoint, its images stay on their side and its classes keep their numbers.
+    `sets` are torch-style data sets, to be read in place of the files that `settings` name.
     `seed` has no effect: a split does not depend on it.
     """
+    if sets and not training:
+        held_out = None  # a data set that is given for scoring is scored whole
     if settings.generated:
         settings = replace(settings, root=str(generate()), format=None)
     findings = Findings()
     required = {canonical(name) for name in splits or ["train", settings.split]}
     names = splits or list(dict.fromkeys([*SPLITS, canonical(settings.split)]))
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
-    layout = find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
+    layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
     layout.require(required)
     sources = {name: layout.aliases.get(canonical(name), canonical(name)) for name in names}
     wanted = set(sources.values())
 
     divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
-    drafts = read_splits(layout, wanted | {"train"} if divide else wanted, settings, need_images, findings)
+    needed = wanted | {"train"} if divide else wanted
+    if isinstance(layout, Layout):
+        drafts = read_splits(layout, needed, settings, need_images, findings)
+    else:
+        drafts = layout.read(needed, findings)
     pool = None
     if divide and "train" in drafts:
         pool = Pictures.of(drafts["train"]) if need_images else None
@@ -156,6 +172,8 @@ def open_dataset(
         for problem in dict.fromkeys(findings.problems)
     ]
     found = {name: replace(built[source], name=name) for name, source in sources.items() if source in built}
+    if sets:
+        found = {name: sets.attach(split) for name, split in found.items()}
     pixels = hashlib.sha256("".join(digest for draft in drafts.values() for digest in draft.digests).encode())
     own_classes = next((split.classes for split in built.values()), Classes((), ()))
     if history and layout.format == "voc" and settings.classes is None:  # its ids are our own count of the classes

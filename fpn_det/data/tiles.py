@@ -1,5 +1,6 @@
 """Large images as overlapping tiles. Training, evaluation and prediction all cut them by this one rule."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from fpn_det.records import Split
 from fpn_det.schema.model import InputSettings
 
-SLIVER = 0.1  # a piece with less of an object's width or height is not taught as an object
+SLIVER = 0.1  # a piece with less of an object's width or height is not trained on
 
 
 class Grid(NamedTuple):
@@ -39,7 +40,7 @@ def lay_grid(height: int, width: int, tile: int, overlap: float) -> Grid:
 
     def starts(length: int) -> NDArray[np.int64]:
         spare = max(length - tile, 0)
-        steps = -(-spare // _stride(tile, overlap))
+        steps = math.ceil(spare / _stride(tile, overlap))
         return np.arange(steps + 1) * spare // max(steps, 1)
 
     return Grid(starts(height), starts(width), min(height, tile), min(width, tile))
@@ -67,7 +68,8 @@ class Tiles(Split):
 
     def shifted(self, index: int, rng: np.random.Generator) -> Grid:
         """One tile, moved by up to half the way to its neighbours, so that each epoch cuts in other places."""
-        size, reach = self.sizes[index], self.stride // 2
+        size = self.sizes[index]
+        reach = self.stride // 2
         corner = self.corners[index] + rng.integers(-reach, reach + 1, 2)
         corner = corner.clip(0, self.whole.sizes[self.images[index]] - size)
         return Grid(corner[:1], corner[1:], *size.tolist())

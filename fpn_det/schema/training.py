@@ -13,13 +13,13 @@ Decay = Annotated[float, Ge(0), Lt(1)]
 @dataclass
 class OptimSettings(Section):
     name: Literal["sgd", "adamw", "muon"] = "sgd"
-    """`muon` is AdamW, with Muon for most hidden layers. The group `optim=` also sets a rate."""
+    """`muon` is AdamW, with Muon for most hidden layers. The group `optim=` also sets a learning rate."""
     lr: Positive = 0.02
     """The peak learning rate for a batch of `lr_batch_size` images."""
     lr_batch_size: Count = 16
-    """For another `train.batch_size` the rate is scaled: in proportion for SGD, else by the square root."""
+    """For another `train.batch_size` the learning rate is scaled: in proportion for SGD, else by the square root."""
     backbone_lr_factor: NonNegative = 1.0
-    """The backbone learns at this multiple of the rate."""
+    """The backbone learns at this multiple of the learning rate."""
     momentum: Decay = 0.9
     """SGD's momentum."""
     betas: Annotated[list[Decay], Len(2, 2)] = field(default_factory=lambda: [0.9, 0.999])
@@ -35,11 +35,11 @@ class OptimSettings(Section):
 @dataclass
 class ScheduleSettings(Section):
     decay: Literal["cosine", "step"] = "cosine"
-    """The rate falls to zero along half a cosine, or to a tenth at each of `drops`."""
+    """The learning rate falls to zero along half a cosine, or to a tenth at each of `drops`."""
     drops: list[Fraction] = field(default_factory=lambda: [2 / 3, 8 / 9])
     """Where `step` decay drops, as fractions of the run."""
     warmup_steps: Natural = 1000
-    """The rate rises linearly from a thousandth over this many steps."""
+    """The learning rate rises linearly from a thousandth over this many steps."""
     warmup_fraction: Fraction = 0.1
     """The warm-up ends at this fraction of the run, if that comes sooner."""
 
@@ -68,6 +68,8 @@ class TrainSettings(Section):
     """Never draw an image, or a tile, that has no object to learn, as the published recipes do."""
     eval_every_steps: Count | None = None
     """Unset: at each tenth of the run, or less often where evaluating would take over a tenth of the time."""
+    eval_every_epochs: Count | None = None
+    """Evaluate at the end of every so many epochs. Beside `eval_every_steps`, both apply."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row without a better score."""
     save_every_minutes: Positive = 10.0
@@ -76,5 +78,7 @@ class TrainSettings(Section):
     """Also save at every multiple of this step."""
     log_every_steps: Count = 20
     """Steps that each row of `metrics.jsonl` averages."""
+    trackers: list[Literal["mlflow", "wandb"]] = field(default_factory=list)
+    """Also send the settings and metrics to these trackers. Each needs the extra of its name."""
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)

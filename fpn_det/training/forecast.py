@@ -20,10 +20,12 @@ class Forecast:
     def note(self, seconds: float, progress: float) -> None:
         """Call after each step. The first one, which loads kernels, only starts the clock."""
         self.start = self.start or (seconds, progress)
-        spent, done = seconds - self.start[0], progress - self.start[1]
+        spent = seconds - self.start[0]
+        done = progress - self.start[1]
         if self.given or spent < SECONDS_TO_JUDGE or done <= 0 or progress == 1:
             return
-        self.given, left = True, (1 - progress) * spent / done
+        self.given = True
+        left = (1 - progress) * spent / done
         message = f"At this pace the run will take about {describe_duration(left)} more."
         if left >= LONG_SECONDS and self.on_cpu and self.weights > LARGE_MODEL:
             log.warning(

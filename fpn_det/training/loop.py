@@ -20,6 +20,7 @@ from fpn_det.schema.training import TrainSettings
 from fpn_det.signals import Interruption
 from fpn_det.structures import Batch
 from fpn_det.training.forecast import Forecast
+from fpn_det.training.loggers.callbacks import CallbackError
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.optim.schedule import Length, rate_factor
 from fpn_det.training.run.folder import RunFolder
@@ -45,35 +46,31 @@ class Loop:
     template: Checkpoint  # what all of the run's checkpoints share
     clock_zero: float  # by time.monotonic(), as if the run had never stopped
 
-    def run(self) -> None:
-        state, train, length = self.state, self.train, self.length
+    def __post_init__(self) -> None:
         self.saver = Saver(copies=self.step.device.type != "cpu")
         self.tensors: tuple[dict[str, Tensor], dict[str, Any]] | None = None  # of this step, on the CPU
-        self.saved_step, self.saved_at = state.step, state.seconds
+        self.saved_step = self.state.step
+        self.saved_at = self.state.seconds
+
+    def run(self) -> None:
+        state = self.state
         first_step = state.step
         forecast = Forecast(self.step.device.type == "cpu", sum(weight.numel() for weight in self.step.weights))
         interruption = Interruption(lambda: log.warning(f"Stopped at step {state.step}. Run it again to continue."))
-        with (
-            interruption,
-            self.saver,
-            self.monitor.bar,
-            closing(self.data.stream(state.step)) as data,
-        ):
+        with self.monitor, interruption, self.saver, closing(self.data.stream(state.step)) as data:
             while True:
                 state.seconds, signal = largest(self.clock(), interruption.number)
-                if state.step <= 1:  # the first step loads kernels, and says nothing of the pace
-                    state.startup_seconds = state.seconds
-                overhead = state.startup_seconds + self.validation.expected_seconds(state)
-                progress = length.progress(state.step, state.seconds - state.startup_seconds, overhead)
-                impatient = state.evaluations_since_best >= (train.patience or math.inf)
-                is_over = progress == 1 or impatient or state.finished
+                progress = self.progress()
+                out_of_patience = state.evaluations_since_best >= (self.train.patience or math.inf)
+                is_over = progress == 1 or out_of_patience or state.finished
                 evaluating = state.step > state.evaluated_step and (is_over or self.validation.is_due(state, progress))
 
                 self.monitor.show(progress)
                 if state.step > first_step:
                     forecast.note(state.seconds, progress)
-                if evaluating or state.step == 1 or state.step % train.log_every_steps == 0:
+                if evaluating or state.step == 1 or state.step % self.train.log_every_steps == 0:
                     self.monitor.close_window(progress)
+                    self.publish()
                 if state.step > self.saved_step and (evaluating or signal or self.save_is_due()):
                     self.save()
                 if signal:
@@ -83,24 +80,44 @@ class Loop:
                 if evaluating:
                     with interruption.at_once():
                         self.evaluate()
+                    self.publish()
                 if is_over:
                     break
                 if not evaluating:  # an evaluation may have used up the time or the patience
                     self.take_step(data, progress)
 
-            if impatient and progress < 1:
+            if out_of_patience and progress < 1:
                 log.info(f"Stopping early: {state.evaluations_since_best} evaluations in a row were no better.")
             state.finished = True
             self.save(wait=True)
 
+    def progress(self) -> float:
+        """The fraction of the run that is done."""
+        state = self.state
+        if state.step <= 1:  # the first step loads kernels, and says nothing of the pace
+            state.startup_seconds = state.seconds
+        overhead = state.startup_seconds + self.validation.expected_seconds(state)
+        return self.length.progress(state.step, state.seconds - state.startup_seconds, overhead)
+
     def take_step(self, data: Iterator[list[Batch]], progress: float) -> None:
-        started, self.tensors = self.clock(), None
+        started = self.clock()
+        self.tensors = None
         batches = next(data)
         torch.manual_seed(int(batches[0].seeds[0]))  # for dropout, should a backbone have any
         factor = rate_factor(self.train.schedule, self.state.step, progress)
         report = self.step(batches, factor)
         self.state.step += 1
         self.monitor.add_step(report, self.step.peak_rate * factor, self.clock() - started)
+
+    def publish(self) -> None:
+        try:
+            self.monitor.publish()
+            return
+        except CallbackError as error:
+            cause = error.__cause__ or error  # only the first process has the callback's own exception
+        self.save(wait=True)
+        log.warning(f"A callback stopped the run at step {self.state.step}. Run it again to continue.")
+        raise cause
 
     def evaluate(self) -> None:
         state = self.state
@@ -121,7 +138,8 @@ class Loop:
         if not torch.nn.utils.get_total_norm(self.step.weights).isfinite():
             raise self.monitor.divergence(self.state.step, "the weights are not finite")
         self.state.save_seconds = on_first(lambda: self.saver.save(self.checkpoint(), self.folder.previous, wait))
-        self.saved_step, self.saved_at = self.state.step, self.state.seconds
+        self.saved_step = self.state.step
+        self.saved_at = self.state.seconds
 
     def checkpoint(self) -> Checkpoint:
         self.tensors = self.tensors or (self.step.inference_weights(), self.step.state_dict())

@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from itertools import count
 from statistics import fmean
@@ -10,12 +12,11 @@ import torch
 from torch import Tensor
 
 from fpn_det.data.load.loader import TrainingData
-from fpn_det.distributed import gather, on_first
+from fpn_det.distributed import gather, on_first, rank
 from fpn_det.errors import UserError
 from fpn_det.progress import console, progress_bar
 from fpn_det.training.loggers.log_file import file_log
-from fpn_det.training.loggers.tensorboard import Curves, Row
-from fpn_det.training.run.folder import RunFolder
+from fpn_det.training.loggers.logger import Logger, MetricsRow
 from fpn_det.training.run.state import RunState
 from fpn_det.training.step import GRADIENT_NORM
 
@@ -23,11 +24,33 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, state: RunState, data: TrainingData, folder: RunFolder) -> None:
-        self.state, self.data, self.curves = state, data, Curves(folder)
-        on_first(lambda: self.curves.rewrite(state.rows))
+    """A context manager, within which the loggers are open and the bar is shown."""
+
+    def __init__(self, state: RunState, data: TrainingData, loggers: Sequence[Logger]) -> None:
+        self.state = state
+        self.data = data
+        self.loggers = loggers if rank() == 0 else []
+        self.published = len(state.rows)
         self.unread: list[tuple[dict[str, Tensor], dict[str, float]]] = []
         self.bar = progress_bar()
+
+    def __enter__(self) -> "Monitor":
+        def start_loggers() -> None:
+            for logger in self.loggers:
+                logger.start(self.state.rows)
+                opened.callback(self._close, logger)
+
+        with ExitStack() as opened:
+            on_first(start_loggers)
+            opened.enter_context(self.bar)
+            self.opened = opened.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.opened.close()
+
+    def _close(self, logger: Logger) -> None:
+        logger.close(self.state.finished)
 
     def add_step(self, report: dict[str, Tensor], lr: float, seconds: float) -> None:
         self.unread.append((report, {"lr": lr, "step_seconds": seconds}))
@@ -71,7 +94,8 @@ class Monitor:
             return
         means = {name: fmean(step[name] for step in window) for name in window[0]}
         speed = self.data.sampler.batch_size / means.pop("step_seconds")
-        epoch, means["lr"] = state.step / self.data.sampler.steps_per_epoch, window[-1]["lr"]
+        epoch = state.step / self.data.sampler.steps_per_epoch
+        means["lr"] = window[-1]["lr"]
         loss = sum(value for name, value in means.items() if name not in ("lr", GRADIENT_NORM))
         self.add_row({"epoch": round(epoch, 3), "loss": loss, **means, "images_per_second": round(speed, 2)})
 
@@ -82,7 +106,16 @@ class Monitor:
             note += f"  {timedelta(seconds=round(spent / progress - spent))} left"
         (file_log if console.is_terminal else log).info(f"{progress:4.0%}  {note}")
 
-    def add_row(self, figures: Row) -> None:
-        row = {"step": self.state.step, **figures, "seconds": round(self.state.seconds, 2)}
-        self.state.rows.append(row)
-        on_first(lambda: self.curves.add(row))
+    def add_row(self, metrics: MetricsRow) -> None:
+        self.state.rows.append({"step": self.state.step, **metrics, "seconds": round(self.state.seconds, 2)})
+
+    def publish(self) -> None:
+        """Hand the new rows to the loggers. A callback may stop the run here, so the state must be fit to save."""
+
+        def log_row() -> None:
+            for logger in self.loggers:
+                logger.log(self.state.rows[self.published])
+
+        while self.published < len(self.state.rows):
+            on_first(log_row)
+            self.published += 1

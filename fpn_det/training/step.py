@@ -40,7 +40,9 @@ class TrainStep:
     """
 
     def __init__(self, model: nn.Module, train: TrainSettings, device: torch.device) -> None:
-        self.model, self.train, self.device = model.train(), train, device
+        self.model = model.train()
+        self.train = train
+        self.device = device
         self.network = with_shared_statistics(model, device) if world_size() > 1 else model
         self.optimizer = Optimizer(model, train.optim)
         self.weights = list(self.optimizer.weights.values())
@@ -49,7 +51,8 @@ class TrainStep:
         self.precision = pick_precision(train.precision, device)
         self.scaler = LossScaler(device) if self.precision == torch.float16 else None
 
-        on_gpu, captures = gpu.runs_on(device), can_capture(model, device, self.precision)
+        on_gpu = gpu.runs_on(device)
+        captures = can_capture(model, device, self.precision)
         self.gradients = (FlatGradients if on_gpu or world_size() > 1 else Gradients)(self.weights)
         self.upload = Upload(device) if device.type == "cuda" else list
         self.pads = on_gpu and is_accelerated(model) and gpu.verdict_on(device, self.precision).kernels
@@ -86,18 +89,18 @@ class TrainStep:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.precision, self.precision != torch.float32, cache_enabled=False)
 
-    def _update(self, rate: float) -> Tensor:
+    def _update(self, lr: float) -> Tensor:
         # What changes from step to step comes as tensors, or it would be a constant of the graph.
         dtype = torch.float64 if self.device.type == "cpu" else torch.float32
-        numbers = (torch.full((), value, dtype=dtype, device=self.device) for value in (rate, self.average.advance()))
+        numbers = (torch.full((), value, dtype=dtype, device=self.device) for value in (lr, self.average.advance()))
         norm = self.update_graph(self._apply, *numbers)
         # Neither a graph nor a fused kernel marks what it changes, and the fast path would go on using its copies.
         torch.autograd.graph.increment_version(self.weights)
         self.gradients.clear()
         return norm
 
-    def _apply(self, rate: Tensor, average_weight: Tensor) -> Tensor:
-        norm = self.optimizer.step(rate, self.train.optim.clip_norm, self.scaler.scale if self.scaler else None)
+    def _apply(self, lr: Tensor, average_weight: Tensor) -> Tensor:
+        norm = self.optimizer.step(lr, self.train.optim.clip_norm, self.scaler.scale if self.scaler else None)
         self.average.update(average_weight)
         if not self.scaler:
             return norm

@@ -12,7 +12,8 @@ STEPS_AHEAD = 2  # that the host may queue; each holds its batches in pinned mem
 
 class Upload:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
         self.queued: deque[torch.cuda.Event] = deque()
 
     def __call__(self, batches: Sequence[Batch]) -> list[Batch]:

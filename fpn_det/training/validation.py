@@ -35,9 +35,15 @@ LOSS_IMAGES = 16, 500  # the validation loss is over a tenth of the split, withi
 
 
 class Validation:
-    def __init__(self, tiles: Split, settings: Settings, device: torch.device) -> None:
+    def __init__(self, tiles: Split, settings: Settings, device: torch.device, steps_per_epoch: int) -> None:
         """`tiles` are what the model takes as images. The loss is over those, and the scores over whole images."""
-        self.tiles, self.settings, self.device = tiles, settings, device
+        self.tiles = tiles
+        self.settings = settings
+        self.device = device
+        epochs = settings.train.eval_every_epochs
+        self.intervals = [
+            steps for steps in (settings.train.eval_every_steps, epochs and epochs * steps_per_epoch) if steps
+        ]
         self.split = tiles.whole if isinstance(tiles, Tiles) else tiles
         image_cost, fixed_cost = COSTS[device.type]
         self.cost_in_steps = (image_cost * len(self.tiles) + fixed_cost) / settings.train.batch_size
@@ -45,11 +51,12 @@ class Validation:
     def is_due(self, state: RunState, progress: float) -> bool:
         """Whether to evaluate now, before the run's end."""
         train = self.settings.train
-        if train.eval_every_steps:
-            return state.step % train.eval_every_steps == 0
+        if self.intervals:
+            return any(state.step % interval == 0 for interval in self.intervals)
         if progress == 0:
             return False
-        since, total = state.step - state.evaluated_step, state.step / progress
+        since = state.step - state.evaluated_step
+        total = state.step / progress
         gap = max(total / EVALUATIONS, WORK_PER_EVALUATION * self.cost_in_steps, FEWEST_IMAGES / train.batch_size)
         # The clock has no say in a run that can repeat bit for bit.
         pause = max(WORK_PER_EVALUATION * self.expected_seconds(state), WORK_PER_SAVE * state.save_seconds)
@@ -61,7 +68,7 @@ class Validation:
         return state.evaluation_seconds or self.cost_in_steps * pace
 
     def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
-        """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the figures are the same."""
+        """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the metrics are the same."""
         make_room(self.device)
         detector = open_detector(checkpoint, self.settings.device, self.settings.fast)
         evaluation = evaluate_split(detector, self.split, self.settings.eval)

@@ -14,9 +14,10 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
-from fpn_det import cli
+from fpn_det import api, cli
 
 TINY = [
     "device=cpu",
@@ -40,6 +41,7 @@ TINY = [
     "train.log_every_steps=3",
     "train.eval_every_steps=4",
 ]
+SHORT = *TINY, "model.mask.channels=8", "train.max_steps=2", "model.detect.score_threshold=0.001"
 OTHER_DETECTORS = {
     "retinanet": ["model.kind=retinanet", "model.neck.first_level=3", "model.neck.p6=conv", "model.retina.convs=1"],
     "mask_rcnn": ["model.kind=mask_rcnn", "model.mask.channels=8", "model.mask.convs=1"],
@@ -65,6 +67,25 @@ def before_call(target, nth, action):
         return original(*args, **kwargs)
 
     with mock.patch.object(owner, name, watched):
+        yield
+
+
+@contextmanager
+def shrunk(folder):
+    """Work in `folder`, and train on SHORT. A command's own keys come after those, but for its length and backbone."""
+    settings, build_model = api.training_settings, api.build_model
+
+    def tiny(config, overrides, **data):
+        if config is None and any(word.startswith("resume=") for word in overrides):
+            return settings(config, overrides, **data)
+        kept = [word for word in overrides if not word.startswith(("train.max_steps", "model.backbone.name"))]
+        return settings(config, [*SHORT, *kept], **data)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("HOME", str(folder))
+        patch.setattr(api, "training_settings", tiny)
+        patch.setattr(api, "build_model", lambda config, classes: build_model(config, SHORT, classes=classes))
         yield
 
 

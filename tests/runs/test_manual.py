@@ -1,6 +1,5 @@
 """The manual's commands and examples run as they are written, but with a tiny model on generated images."""
 
-import contextlib
 import re
 import runpy
 import shlex
@@ -17,12 +16,11 @@ import fpn_det
 from fpn_det import api, cli
 from fpn_det.config.keys import all_keys, follow
 from fpn_det.data.generated import SHAPES, write_shapes
-from tests.runs.harness import TINY
+from tests.runs.harness import shrunk
 from tests.weights.peers import blank, small_peer
 
 PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
-SHORT = *TINY, "model.mask.channels=8", "train.max_steps=2", "model.detect.score_threshold=0.001"
 
 # What sets a machine up, needs a cluster or a download, or takes minutes by its nature.
 NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate data")
@@ -31,24 +29,6 @@ COMMAND = re.compile(r"(?:python|torchrun(?: --\S+)*) tools/(\w+)\.py(.*)|fpn-de
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
-@contextlib.contextmanager
-def shrunk(folder):
-    """Work in `folder`, and train on SHORT. A command's own keys come after those, but for its length and backbone."""
-    settings = api.training_settings
-
-    def tiny(config, overrides, *suffix):
-        if config is None and any(word.startswith("resume=") for word in overrides):
-            return settings(config, overrides, *suffix)
-        kept = [word for word in overrides if not word.startswith(("train.max_steps", "model.backbone.name"))]
-        return settings(config, [*SHORT, *kept], *suffix)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setenv("HOME", str(folder))
-        patch.setattr(api, "training_settings", tiny)
-        yield
 
 
 def run_line(line):

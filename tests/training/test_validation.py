@@ -9,7 +9,7 @@ from fpn_det.training.validation import Validation
 
 def evaluations(steps, val_images, evaluation_seconds=0.0, save_seconds=0.0, **train):
     """The steps at which a run of one second a step evaluates, before its end."""
-    validation = Validation(range(val_images), Settings(train=TrainSettings(**train)), torch.device("cpu"))
+    validation = Validation(range(val_images), Settings(train=TrainSettings(**train)), torch.device("cpu"), 30)
     state, found = RunState(save_seconds=save_seconds), []
     for state.step in range(1, steps):
         state.seconds += 1
@@ -23,6 +23,11 @@ def evaluations(steps, val_images, evaluation_seconds=0.0, save_seconds=0.0, **t
 
 def test_a_long_run_evaluates_at_each_tenth():
     assert evaluations(90_000, 5000, batch_size=16) == list(range(9000, 90_000, 9000))
+
+
+def test_evaluations_can_come_every_few_epochs():
+    assert evaluations(200, 10, eval_every_epochs=2) == [60, 120, 180]
+    assert evaluations(200, 10, eval_every_epochs=3, eval_every_steps=100) == [90, 100, 180]
 
 
 def test_a_short_run_evaluates_less():

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fpn_det.data.images import read_image
+from fpn_det.data.items.reader import ItemImages
 from fpn_det.data.load.augment import Augmenter, Sample
 from fpn_det.data.load.image_cache import DecodedImages
 from fpn_det.data.load.sampler import Draw
@@ -21,7 +22,7 @@ from fpn_det.records import Record, Split
 from fpn_det.schema.model import InputSettings
 from fpn_det.structures import Batch, Images, Masks, Targets
 
-AUGMENTATION, SIDE, SAMPLING, SHIFT = range(4)  # what a stream of random numbers is for
+AUGMENTATION, SIDE, SAMPLING, SHIFT, ITEM = range(5)  # what a stream of random numbers is for
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Batcher:
     decoded: DecodedImages | None = None
     spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
     reading: InputSettings = field(default_factory=InputSettings)  # for its bands and its range
+    new_views: bool = False  # let a torch-style data set transform each draw anew, as for training
 
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
         """One batch for each forward pass, which names its images by their positions in `draws`."""
@@ -47,14 +49,16 @@ class Batcher:
         batches = []
         for positions in passes:
             originals = self.spread(self._read, [draws[i] for i in positions])
-            samples = [self._vary(sample, draws[i], sides[i]) for i, sample in zip(positions, originals, strict=True)]
+            samples = [
+                self._transform(sample, draws[i], sides[i]) for i, sample in zip(positions, originals, strict=True)
+            ]
             found = [sample.image.shape[:2] for sample in samples]
             # Padding changes the features. With the whole step's padding, the update is the same however the step is
             # divided. A crop makes that shape unknowable, and then each pass has its own.
             foreseen = found == [shapes[i] for i in positions]
             height, width = np.max(shapes if foreseen else found, axis=0).tolist()
             seeds = [int(self._rng(draws[i], SAMPLING).integers(2**31)) for i in positions]
-            batches.append(collate(samples, padded_shape(height, width, self.multiple), seeds))
+            batches.append(pad_batch(samples, padded_shape(height, width, self.multiple), seeds))
         return batches
 
     def alone(self, image: int) -> Batch:
@@ -68,49 +72,73 @@ class Batcher:
         return int(self._rng(draw, SIDE).choice(self.short_sides))
 
     def _decode(self, record: Record) -> NDArray[np.uint8]:
-        return read_image(record.path, record.ignore_exif, True, self.reading)
+        return record.read() if record.read else read_image(record.path, record.ignore_exif, True, self.reading)
 
     def _read(self, draw: Draw) -> Sample:
         if isinstance(self.split, Tiles):
             return self._read_tile(self.split, draw)
+        if isinstance(self.split.source, ItemImages) and self.new_views:
+            return self.split.source.draw(draw.image, self._rng(draw, ITEM))
         record = self.split[draw.image]
         return Sample(self._decode(record), *record.targets(), _masks(record))
 
     def _read_tile(self, tiles: Tiles, draw: Draw) -> Sample:
-        record, tile = tiles.whole[tiles.images[draw.image]], tiles.shifted(draw.image, self._rng(draw, SHIFT))
-        image = self.decoded.read(record) if self.decoded else self._decode(record)
-        [(x1, y1, x2, y2)], (boxes, labels) = tile.windows.tolist(), record.targets()
-        _, rows, pieces = tile.pieces(boxes)
-        sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels[rows], _masks(record, rows))
+        index = int(tiles.images[draw.image])
+        record = tiles.whole[index]
+        tile = tiles.shifted(draw.image, self._rng(draw, SHIFT))
+        [(x1, y1, x2, y2)] = tile.windows.tolist()
+        if isinstance(tiles.whole.source, ItemImages) and self.new_views:
+            whole = tiles.whole.source.draw(index, self._rng(draw, ITEM))
+            if whole.image.shape[:2] != (record.height, record.width):
+                raise UserError(f"{record.path} changes its size, and input.tile needs one. Remove that transform.")
+            _, rows, pieces = tile.pieces(whole.boxes)
+            image, _, labels, masks = whole.select(rows)
+        else:
+            image = self.decoded.read(record) if self.decoded else self._decode(record)
+            boxes, labels = record.targets()
+            _, rows, pieces = tile.pieces(boxes)
+            labels = labels[rows]
+            masks = _masks(record, rows)
+        sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels, masks)
         return sample.move_masks(lambda patch, _: patch.cut(x1, y1, x2, y2))
 
-    def _vary(self, sample: Sample, draw: Draw, side: int) -> Sample:
+    def _transform(self, sample: Sample, draw: Draw, side: int) -> Sample:
         try:
-            image, boxes, labels, masks = self.augment(sample, self._rng(draw, AUGMENTATION))
+            augmented = self.augment(sample, self._rng(draw, AUGMENTATION))
         except UserError as error:
             raise UserError(f"{self.split[draw.image].path}: {error}") from error
-        height, width = resized_shape(image.shape[0], image.shape[1], side, self.max_side)
-        boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
-        resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
-        sample = Sample(resized, boxes, labels, masks).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
-        return sample.move_masks(lambda patch, _: resize_patch(patch, image.shape[:2], (height, width)))
+        return resize_sample(augmented, side, self.max_side)
+
+
+def resize_sample(sample: Sample, short_side: int, max_side: int) -> Sample:
+    image, boxes, labels, masks = sample
+    height, width = resized_shape(image.shape[0], image.shape[1], short_side, max_side)
+    boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
+    resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+    sample = Sample(resized, boxes, labels, masks).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
+    return sample.move_masks(lambda patch, _: resize_patch(patch, image.shape[:2], (height, width)))
 
 
 def _masks(record: Record, rows: slice | NDArray[np.int64] = slice(None)) -> list[Patch] | None:
-    """Those of the is_target objects, or of some `rows` of them."""
+    """Those of the targets, or of some `rows` of them."""
     rles = record.target_masks()
     return None if rles is None else [decode(rle, record.height) for rle in rles[rows]]
 
 
-def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[int]) -> Batch:
-    count, most = len(samples), max(1, *(len(sample.labels) for sample in samples))
+def pad_batch(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[int]) -> Batch:
+    count = len(samples)
+    most = max(1, *(len(sample.labels) for sample in samples))
     pixels = np.zeros((count, *shape, 3), np.uint8)
-    boxes, labels = np.zeros((count, most, 4), np.float32), np.zeros((count, most), np.int64)
+    boxes = np.zeros((count, most, 4), np.float32)
+    labels = np.zeros((count, most), np.int64)
     valid = np.zeros((count, most), np.bool_)
     for i, sample in enumerate(samples):
-        (height, width, _), objects = sample.image.shape, len(sample.labels)
+        height, width, _ = sample.image.shape
+        objects = len(sample.labels)
         pixels[i, :height, :width] = sample.image
-        boxes[i, :objects], labels[i, :objects], valid[i, :objects] = sample.boxes, sample.labels, True
+        boxes[i, :objects] = sample.boxes
+        labels[i, :objects] = sample.labels
+        valid[i, :objects] = True
     images = Images(torch.from_numpy(pixels), torch.tensor([sample.image.shape[:2] for sample in samples]))
     masks = None if samples[0].masks is None else _pack([sample.masks or [] for sample in samples], most)
     targets = Targets(torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(valid), masks)
@@ -119,11 +147,13 @@ def collate(samples: Sequence[Sample], shape: tuple[int, int], seeds: Sequence[i
 
 def _pack(images: Sequence[Sequence[Patch]], most: int) -> Masks:
     length = max(1, *(sum(patch.pixels.size for patch in patches) for patches in images))
-    pixels, windows = np.zeros((len(images), length), np.uint8), np.zeros((len(images), most, 4), np.int64)
+    pixels = np.zeros((len(images), length), np.uint8)
+    windows = np.zeros((len(images), most, 4), np.int64)
     for i, patches in enumerate(images):
         if patches:
             joined = np.concatenate([patch.pixels.ravel() for patch in patches])
-            pixels[i, : len(joined)], windows[i, : len(patches)] = joined, [patch.window for patch in patches]
+            pixels[i, : len(joined)] = joined
+            windows[i, : len(patches)] = [patch.window for patch in patches]
     return Masks(torch.from_numpy(pixels), torch.from_numpy(windows))
 
 

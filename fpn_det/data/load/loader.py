@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import multiprocessing
 import os
 import shutil
@@ -40,7 +41,8 @@ START_METHOD = "fork" if LINUX else "spawn"  # forks share the annotations
 
 class TrainingData(Dataset[list[Batch] | UserError]):
     def __init__(self, split: Split, settings: Settings, device: torch.device) -> None:
-        train, sizes = settings.train, settings.input
+        train = settings.train
+        sizes = settings.input
         if train.batch_size < world_size():
             raise UserError(
                 f"train.batch_size={train.batch_size} counts the images of all {world_size()} processes, so some "
@@ -49,7 +51,9 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.on_gpu = device.type == "cuda"
         self.workers = settings.data.workers
         split = in_tiles(split, sizes)
-        self.decoded = DecodedImages(split.whole, sizes) if isinstance(split, Tiles) else None
+        whole = split.whole if isinstance(split, Tiles) else split
+        self.has_files = whole.source is None
+        self.decoded = DecodedImages(whole, sizes) if self.has_files and whole is not split else None
         drawn = np.unique(split.owners[split.is_target]) if train.skip_empty_images else None
         self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn)
         multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
@@ -64,10 +68,12 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             multiple,
             self.decoded,
             reading=sizes,
+            new_views=True,
         )
         shares = np.array_split(np.arange(train.batch_size), world_size())
-        share, most, fewest = shares[rank()], len(shares[0]), len(shares[-1])
-        passes = min(-(-most // (train.micro_batch or most)), fewest)  # alike on all processes, for SyncBatchNorm
+        share = shares[rank()]
+        most, fewest = len(shares[0]), len(shares[-1])
+        passes = min(math.ceil(most / (train.micro_batch or most)), fewest)  # alike everywhere, for SyncBatchNorm
         self.passes = [part.tolist() for part in np.array_split(share, passes)]
         depth = 5 if settings.model.has_masks else 3  # bytes a pixel; the masks' windows seldom cover an image twice
         self.step_bytes = len(share) * largest_input(split, sizes) * depth
@@ -80,13 +86,14 @@ class TrainingData(Dataset[list[Batch] | UserError]):
 
     def stream(self, first_step: int = 0) -> Generator[list[Batch], None, None]:
         """The batches of each step from `first_step` on, without end. Close it to stop the workers."""
-        workers, opencv_threads = self._count_workers(), cv2.getNumThreads()
+        workers = self._count_workers()
+        opencv_threads = cv2.getNumThreads()
         start_method = START_METHOD if workers else None
         if start_method == "spawn":
             _require_main_guard()
         cv2.setNumThreads(0)  # its threads would take cores from the step, and they do not survive a fork
         readers = ThreadPoolExecutor(torch.get_num_threads())  # without workers, the step's cores are idle meanwhile
-        self.batcher.spread = map if workers else readers.map
+        self.batcher.spread = readers.map if self.has_files and not workers else map
         loader = DataLoader(
             self,
             batch_size=None,

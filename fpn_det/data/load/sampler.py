@@ -1,5 +1,6 @@
 """Which images each step sees. It is a function of (seed, step), so a run can start anywhere."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count
@@ -30,15 +31,15 @@ class Sampler:
         self.groups = np.round(np.log2(sizes[:, 1] / sizes[:, 0]) * GROUPS_PER_OCTAVE)
         self.batch_size = batch_size
         self.seed = seed
-        self.steps_per_epoch = -(-len(self.images) // batch_size)
+        self.steps_per_epoch = math.ceil(len(self.images) / batch_size)
 
     def epoch(self, epoch: int) -> NDArray[np.int64]:
         """The epoch's images: [steps, batch size]."""
-        random = np.random.default_rng([self.seed, epoch])
-        images = np.resize(random.permutation(self.images), self.steps_per_epoch * self.batch_size)
+        rng = np.random.default_rng([self.seed, epoch])
+        images = np.resize(rng.permutation(self.images), self.steps_per_epoch * self.batch_size)
         # A rare shape shares a batch with its nearest neighbours, so it neither waits nor is dropped.
         images = images[np.argsort(self.groups[images], kind="stable")]
-        return random.permutation(images.reshape(-1, self.batch_size))
+        return rng.permutation(images.reshape(-1, self.batch_size))
 
     def steps(self, first: int) -> Iterator[list[Draw]]:
         """The draws of step `first`, counted from 0, and of all steps after it."""

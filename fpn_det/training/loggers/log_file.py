@@ -29,7 +29,8 @@ class MessageFile(logging.Handler):
 
 @contextmanager
 def copy_messages() -> Iterator[MessageFile]:
-    handler, loggers = MessageFile(), (logging.getLogger("fpn_det"), file_log)
+    handler = MessageFile()
+    loggers = logging.getLogger("fpn_det"), file_log
     for logger in loggers:
         logger.addHandler(handler)
     try:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fpn_det.data.dataset import Dataset, open_dataset
+from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.split.history import History
 from fpn_det.distributed import gather
 from fpn_det.errors import UserError
@@ -12,16 +13,21 @@ from fpn_det.training.run.folder import RunFolder
 from fpn_det.weights.checkpoint import Checkpoint
 
 
-def open_data(settings: Settings, held_out: tuple[str, ...] | None = None, history: History | None = None) -> Dataset:
-    splits, masks = list(dict.fromkeys(["train", settings.data.split])), settings.model.has_masks
+def open_data(
+    settings: Settings, sets: ItemSets | None, held_out: tuple[str, ...] | None = None, history: History | None = None
+) -> Dataset:
+    splits = list(dict.fromkeys(["train", settings.data.split]))
+    masks = settings.model.has_masks
     dataset = open_dataset(
-        settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True
+        settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True, sets=sets
     )
     if settings.resume or (settings.output and RunFolder(Path(settings.output)).last.exists()):
         dataset = _allow_truncated(dataset)
     dataset.raise_if_unusable()
     if len(set(gather(dataset.fingerprint()))) > 1:
-        raise UserError(f"The machines hold different data in {settings.data.root}. Give each the same copy.")
+        raise UserError(
+            f"The machines hold different data in {settings.data.root or dataset.name}. Give each the same copy."
+        )
     return dataset
 
 
@@ -37,10 +43,12 @@ def _allow_truncated(dataset: Dataset) -> Dataset:
     return replace(dataset, problems=problems)
 
 
-def follow_history(dataset: Dataset, settings: Settings, saved: Checkpoint | None, init: Checkpoint | None) -> Dataset:
+def follow_history(
+    dataset: Dataset, sets: ItemSets | None, settings: Settings, saved: Checkpoint | None, init: Checkpoint | None
+) -> Dataset:
     """A run that continues keeps its split and classes as they are. One that starts from `init` adds to them."""
     if saved and (saved.held_out, saved.classes) != (dataset.held_out, dataset.classes):
-        return open_data(settings, saved.held_out, saved.history)
+        return open_data(settings, sets, saved.held_out, saved.history)
     if init and init.history.numbers(dataset.classes.names):
-        return open_data(settings, None, init.history)
+        return open_data(settings, sets, None, init.history)
     return dataset

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
@@ -24,12 +25,23 @@ REWRITTEN = ("config.yaml", "metrics.jsonl", "run.json", "val_images.txt", THUMB
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.last, self.previous, self.best = path / "last.pt", path / "previous.pt", path / "best.pt"
-        self.config, self.metrics, self.log = path / "config.yaml", path / "metrics.jsonl", path / "log.txt"
-        self.tensorboard, self.pictures = path / "tensorboard", path / "pictures"
+        self.last = path / "last.pt"
+        self.previous = path / "previous.pt"
+        self.best = path / "best.pt"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.log = path / "log.txt"
+        self.tensorboard = path / "tensorboard"
+        self.pictures = path / "pictures"
 
     def picture(self, step: int) -> Path:
         return self.pictures / f"step_{step:07}.jpg"
+
+    def keep_pictures(self, steps: Iterable[int]) -> None:
+        """Remove those of other steps, which a run that was killed has left behind its checkpoint."""
+        with writing(self.path):
+            for stale in {*self.pictures.glob("step_*.jpg")} - {*map(self.picture, steps)}:
+                stale.unlink()
 
     def locked(self) -> AbstractContextManager[None]:
         refusal = f"Another run is writing to {self.path}. Wait for it, stop it, or choose another `output`."

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fpn_det.data.dataset import Dataset
+from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
 from fpn_det.data.split.history import Seen
@@ -44,14 +45,21 @@ class Plan:
 
 
 def make_plan(
-    asked: Settings, chosen: Collection[str], dataset: Dataset, folder: RunFolder, device: torch.device
+    asked: Settings,
+    chosen: Collection[str],
+    dataset: Dataset,
+    sets: ItemSets | None,
+    folder: RunFolder,
+    device: torch.device,
 ) -> Plan:
     saved = on_first(lambda: find_checkpoint(folder, asked.resume))
     asked = keep_recipe(asked, saved) if saved else asked
     asked, init = on_first(lambda: follow_init(asked, chosen, saved))
-    dataset = follow_history(dataset, asked, saved, init)
+    dataset = follow_history(dataset, sets, asked, saved, init)
     earlier = (checkpoint.input_settings if checkpoint else None for checkpoint in (saved, init))
     asked = replace(asked, input=on_first(lambda: with_range(asked.input, dataset.splits["train"], *earlier)))
+    if sets:
+        sets.require_reading(asked.input)
     dataset = dataset.read_as(asked.input)
     dataset.raise_if_unusable()
     log.info(dataset.summary())
@@ -65,4 +73,5 @@ def make_plan(
     data = TrainingData(train, settings, device)
     length = Length.of(settings.train, data.sampler.steps_per_epoch)
     state = on_first(lambda: continued_state(saved, settings, dataset.fingerprint(), length) if saved else RunState())
-    return Plan(settings, dataset, data, Validation(val, settings, device), length, state, saved, init)
+    validation = Validation(val, settings, device, data.sampler.steps_per_epoch)
+    return Plan(settings, dataset, data, validation, length, state, saved, init)

@@ -32,7 +32,7 @@ CORRECTED = {
 # How the work is done and watched, not what is learned.
 SAFE = (
     *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
-    *("predict.", "export."),
+    *("predict.", "export.", "train.trackers"),
     *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
     *("eval.report", "eval.compare", "eval.target_", "eval.store_"),
 )
@@ -87,7 +87,7 @@ def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str
         )
     new_length = [changes[key] for key in LENGTH if key in changes]
     if new_length and (state.step > length.steps or state.seconds > length.seconds):
-        # Ending here would give the longer run's figures under the shorter one's settings.
+        # Ending here would give the longer run's metrics under the shorter one's settings.
         raise UserError(
             f"{checkpoint.path} is at step {state.step}, after {state.seconds / 60:.1f} minutes, and so past the new "
             f"length: {'; '.join(new_length)}. Make it longer, or start the shorter run in another `output`."

@@ -9,13 +9,13 @@ from fpn_det.evaluation.metrics.scoring import headline_score
 
 @dataclass
 class RunState:
-    """With the weights and the optimiser, this is all of a run. Data order and chance follow from the seed and step."""
+    """With the weights and the optimiser, this is all of a run. All that is random follows from the seed and step."""
 
     id: str = field(default_factory=lambda: uuid4().hex)
     step: int = 0
     finished: bool = False
 
-    seconds: float = 0.0  # over all of the run's sittings
+    seconds: float = 0.0  # in all, across resumes
     startup_seconds: float = 0.0  # up to the end of the first step
     evaluation_seconds: float = 0.0  # that the latest evaluation took, with its saving
     save_seconds: float = 0.0  # that the latest save took
