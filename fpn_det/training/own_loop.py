@@ -1,0 +1,152 @@
+"""`build_model`, `collate` and `save`: the model in a training loop that is not ours, such as Lightning's."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fpn_det.data.items.item import Item
+from fpn_det.data.items.labels import ClassNames, LabelNames
+from fpn_det.data.load.batches import pad_batch, resize_sample
+from fpn_det.errors import UserError
+from fpn_det.fast.accelerate import accelerate
+from fpn_det.fast.gpu.graphs import with_fallback
+from fpn_det.files import user_path
+from fpn_det.models.build import build_model
+from fpn_det.ops.resize import padded_shape
+from fpn_det.records import Classes
+from fpn_det.schema import Settings
+from fpn_det.structures import Batch, to_device
+from fpn_det.training.backward_fallback import with_backward_fallback
+from fpn_det.training.optim.optimizer import on_cpu
+from fpn_det.training.run.initialise import follow_init, initial_weights
+from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+
+
+@dataclass
+class ItemBatch:
+    """Items at their own sizes. Only the model knows the sizes that it takes, so it resizes them itself."""
+
+    items: list[Item]
+    sizes: Tensor  # [B, 2] height and width; Lightning reads the batch size from it
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def to(self, *_: Any, **__: Any) -> "ItemBatch":
+        """It stays on the CPU, and the model moves it to its own device."""
+        return self
+
+
+def collate(items: Sequence[Any]) -> ItemBatch:
+    """Check items and join them into a batch for a model from `build_model`. It serves as a DataLoader's `collate_fn`.
+
+    Args:
+        items: Pairs (image, target). A target has `boxes` (x1 y1 x2 y2), `labels` and, optionally, `masks`.
+    """
+    checked = [Item(pair, f"Item {index} of the batch") for index, pair in enumerate(items)]
+    if not checked:
+        raise UserError("collate got no items. Give it a list of (image, target).")
+    boxes = np.concatenate([item.objects.boxes for item in checked])
+    if len(boxes) > 1 and boxes.max() <= 1 and (boxes[:, 2:] > boxes[:, :2]).all():
+        raise UserError("Every box of the batch lies between 0 and 1. Give x1 y1 x2 y2 in pixels.")
+    return ItemBatch(checked, torch.tensor([item.size for item in checked]))
+
+
+class TrainableModel(nn.Module):
+    """A detector with the settings and the classes that it is trained under, and that `save` stores."""
+
+    def __init__(self, detector: nn.Module, settings: Settings, classes: Classes, labels: dict[int, int]) -> None:
+        super().__init__()
+        self.detector = detector
+        self.settings = settings
+        self.classes = classes
+        self.labels = labels  # the model's label for each of the data set's
+
+    def forward(self, batch: ItemBatch) -> dict[str, Tensor]:
+        """The losses, at one of the training sizes or, in evaluation mode, at the test size."""
+        if not isinstance(batch, ItemBatch):
+            raise UserError(f"The model got a {type(batch).__name__}. Give it fpn_det.collate([(image, target), ...]).")
+        device = next(self.parameters()).device
+        padded = to_device(self._prepare(batch.items), device)
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        # A GPU's kernels are tried out, in both directions, before their first use.
+        if self.settings.fast and device.type == "cpu" and torch.is_grad_enabled() and weights:
+            return with_backward_fallback(lambda: self.detector(padded), weights)
+        return with_fallback(lambda: self.detector(padded))
+
+    def _prepare(self, items: list[Item]) -> Batch:
+        """The size and the sampling seeds come from torch's generator, as dropout's randomness does."""
+        sizes = self.settings.input
+        with_masks = self.settings.model.has_masks
+        if self.training:
+            side = sizes.short_sides[int(torch.randint(len(sizes.short_sides), ()))]
+            seeds = torch.randint(2**31, (len(items),)).tolist()
+        else:
+            side = sizes.inference_side
+            seeds = list(range(len(items)))
+        samples = []
+        for item in items:
+            if with_masks and self.training and item.masks is None and len(item.objects):
+                raise UserError(f"{item.name} has no `masks`. Add them, or build a model for boxes, such as `laptop`.")
+            sample = item.sample(self.labels, with_masks, self.settings.data.crowds_as_objects)
+            samples.append(resize_sample(sample, side, sizes.max_side))
+        height, width = np.max([sample.image.shape[:2] for sample in samples], axis=0).tolist()
+        return pad_batch(samples, padded_shape(height, width), seeds)
+
+
+def build_trainable(asked: Settings, chosen: Collection[str], class_names: ClassNames) -> TrainableModel:
+    names = LabelNames.of(class_names).names
+    unique = tuple(dict.fromkeys(names.values()))  # numbers with one name are one class
+    labels = {number: unique.index(name) for number, name in names.items()}
+    classes = Classes(unique, tuple(min(n for n in names if names[n] == name) for name in unique))
+    settings, init = follow_init(asked, chosen, None)
+    _refuse_what_collate_ignores(settings)
+    torch.default_generator.manual_seed(settings.seed % 2**63)
+    detector = build_model(settings.model, len(classes))
+    detector.load_state_dict(initial_weights(detector, settings, classes, init))
+    return TrainableModel(accelerate(detector) if settings.fast else detector, settings, classes, labels).train()
+
+
+def _refuse_what_collate_ignores(settings: Settings) -> None:
+    """The saved model would apply these, and so see other images or classes than it was trained on."""
+    keys = {"input": ("tile", "bands", "pixel_range"), "data": ("classes", "rename", "one_class")}
+    for section, names in keys.items():
+        for name in names:
+            if getattr(getattr(settings, section), name):
+                raise UserError(
+                    f"{section}.{name} cannot apply in a loop of your own. "
+                    "Leave it out and do that in your data set, or use fpn_det.train(..., data=...)."
+                )
+
+
+def save(model: nn.Module, path: str | Path) -> Path:
+    """Write a checkpoint that `load`, `evaluate`, `predict`, `export` and `init=` take.
+
+    Args:
+        model: What `build_model` returned, or a module that holds it, such as a LightningModule or DDP's wrapper.
+        path: The file to write, such as model.pt.
+    """
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = [module for module in modules if isinstance(module, TrainableModel)]
+    if len(found) != 1:
+        raise UserError(f"save got {len(found)} models from fpn_det.build_model. Give it exactly one.")
+    [own] = found
+    path = user_path(path)
+    if _holds_a_run(path):
+        raise UserError(f"{path} holds a run of fpn_det.train, which would be lost. Choose another path.")
+    settings = own.settings
+    weights = on_cpu(own.detector.state_dict())
+    Checkpoint(path, weights, settings.model, settings.input, own.classes, run_settings=asdict(settings)).write()
+    return path
+
+
+def _holds_a_run(path: Path) -> bool:
+    with suppress(UserError):
+        return bool(read_checkpoint(path).training)
+    return False
