@@ -1,5 +1,6 @@
 """`build_model`, `collate` and `save`: the model in a training loop that is not ours, such as Lightning's."""
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -26,6 +27,8 @@ from fpn_det.training.backward_fallback import with_backward_fallback
 from fpn_det.training.optim.optimizer import on_cpu
 from fpn_det.training.run.initialise import follow_init, initial_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -61,12 +64,14 @@ def collate(items: Sequence[Any]) -> ItemBatch:
 class TrainableModel(nn.Module):
     """A detector with the settings and the classes that it is trained under, and that `save` stores."""
 
-    def __init__(self, detector: nn.Module, settings: Settings, classes: Classes, labels: dict[int, int]) -> None:
+    def __init__(self, detector: nn.Module, settings: Settings, classes: Classes, label_names: LabelNames) -> None:
         super().__init__()
         self.detector = detector
         self.settings = settings
         self.classes = classes
-        self.labels = labels  # the model's label for each of the data set's
+        self.label_names = label_names
+        self.labels = {number: classes.names.index(name) for number, name in label_names.names.items()}  # the model's
+        self.numbers_seen: set[int] = set()
 
     def forward(self, batch: ItemBatch) -> dict[str, Tensor]:
         """The losses, at one of the training sizes or, in evaluation mode, at the test size."""
@@ -95,22 +100,23 @@ class TrainableModel(nn.Module):
             if with_masks and self.training and item.masks is None and len(item.objects):
                 raise UserError(f"{item.name} has no `masks`. Add them, or build a model for boxes, such as `laptop`.")
             sample = item.sample(self.labels, with_masks, self.settings.data.crowds_as_objects)
+            self.numbers_seen.update(item.objects.labels.tolist())
             samples.append(resize_sample(sample, side, sizes.max_side))
         height, width = np.max([sample.image.shape[:2] for sample in samples], axis=0).tolist()
         return pad_batch(samples, padded_shape(height, width), seeds)
 
 
 def build_trainable(asked: Settings, chosen: Collection[str], class_names: ClassNames) -> TrainableModel:
-    names = LabelNames.of(class_names).names
+    label_names = LabelNames.of(class_names)
+    names = label_names.names
     unique = tuple(dict.fromkeys(names.values()))  # numbers with one name are one class
-    labels = {number: unique.index(name) for number, name in names.items()}
     classes = Classes(unique, tuple(min(n for n in names if names[n] == name) for name in unique))
     settings, init = follow_init(asked, chosen, None)
     _refuse_what_collate_ignores(settings)
     torch.default_generator.manual_seed(settings.seed % 2**63)
     detector = build_model(settings.model, len(classes))
     detector.load_state_dict(initial_weights(detector, settings, classes, init))
-    return TrainableModel(accelerate(detector) if settings.fast else detector, settings, classes, labels).train()
+    return TrainableModel(accelerate(detector) if settings.fast else detector, settings, classes, label_names).train()
 
 
 def _refuse_what_collate_ignores(settings: Settings) -> None:
@@ -143,6 +149,10 @@ def save(model: nn.Module, path: str | Path) -> Path:
     settings = own.settings
     weights = on_cpu(own.detector.state_dict())
     Checkpoint(path, weights, settings.model, settings.input, own.classes, run_settings=asdict(settings)).write()
+    try:
+        own.label_names.require_zero(own.numbers_seen)
+    except UserError as doubt:  # raising it would end a loop that may be right, and has only met few labels so far
+        log.warning(f"The classes of {path} may be shifted by one. {doubt}")
     return path
 
 

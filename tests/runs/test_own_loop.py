@@ -118,6 +118,13 @@ def test_a_kernel_that_cannot_be_compiled_in_the_backward_pass_falls_back(messag
     torch.testing.assert_close(read(), expected(), rtol=1e-3, atol=1e-4)  # other kernels round otherwise
 
 
+def test_saving_warns_of_labels_that_may_count_from_one(tmp_path, messages):
+    model = build(classes=["person", "bicycle"])
+    model(fpn_det.collate([DATA[0]]))
+    fpn_det.save(model, tmp_path / "mine.pt")
+    assert "may be shifted by one" in messages.text
+
+
 def test_mistakes_are_named(unbroken):
     image, target = DATA[0]
     boxes_only = {"boxes": target["boxes"], "labels": target["labels"]}
