@@ -13,6 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import torch  # only now, since OpenMP reads that variable as it is loaded
 
+import fpn_det  # before the patch below, which would undo the variables that turn telemetry off
+
 if not torch.cuda.is_available() and find_spec("triton"):
     # Triton decides as it defines a kernel whether to interpret it. tests/fast/gpu sets the switch again to use them.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):

@@ -28,6 +28,7 @@ from fpn_det.records import Split
 from fpn_det.schema import Settings
 
 if TYPE_CHECKING:
+    from fpn_det.data.items.sets import ItemSets
     from fpn_det.evaluation.stored_thresholds import Stamp, Store
     from fpn_det.inference.detector import Detector
     from fpn_det.inference.runtimes.exported import Exported
@@ -56,13 +57,15 @@ def read_source(path: Path) -> Model | None:
     return Model(saved, read_at)
 
 
-def run_evaluation(source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = ()) -> Metrics:
+def run_evaluation(
+    source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = (), sets: "ItemSets | None" = None
+) -> Metrics:
     """`arguments` are the overrides as typed, for the commands that the page suggests."""
     if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
         raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
     if model:
-        return _evaluate_model(source, model, settings, arguments)
-    return _evaluate_results(source, settings, arguments)
+        return _evaluate_model(source, model, settings, arguments, sets)
+    return _evaluate_results(source, settings, arguments, sets)
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,13 @@ def _is_validation(split: str, saved: "Checkpoint | Exported | None") -> bool:
     return canonical(split) in ("val", canonical(own))
 
 
-def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]) -> Metrics:
+def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str], sets: "ItemSets | None") -> Metrics:
     if settings.eval.stores:
         raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
     rival = _read_rival(settings)
     held_out, wanted, masks = rival.held_out if rival else None, [settings.data.split], holds_masks(source)
     dataset = open_dataset(
-        settings.data, settings.seed, wanted, need_images=bool(rival), held_out=held_out, masks=masks
+        settings.data, settings.seed, wanted, need_images=bool(rival), held_out=held_out, masks=masks, sets=sets
     )
     split = _usable_split(dataset, settings)
     ours, other = _score_file(source, split, settings), _rival_results(split, settings)
@@ -131,7 +134,9 @@ def _evaluate_results(source: Path, settings: Settings, arguments: Sequence[str]
     return ours.metrics
 
 
-def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: Sequence[str]) -> Metrics:
+def _evaluate_model(
+    source: Path, model: Model, settings: Settings, arguments: Sequence[str], sets: "ItemSets | None"
+) -> Metrics:
     from fpn_det.distributed import on_first, pick_device, process_group
     from fpn_det.drawing import to_jpeg
     from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
@@ -157,7 +162,7 @@ def _evaluate_model(source: Path, model: Model, settings: Settings, arguments: S
             read = partial(
                 open_dataset, classes=saved.classes, held_out=saved.held_out, history=saved.history, masks=masks
             )
-            dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split]))
+            dataset = on_first(lambda: read(settings.data, settings.seed, [settings.data.split], sets=sets))
             split = _usable_split(dataset, settings)
             # All that can refuse the command comes before the hours of work.
             other, detector = _rival_results(split, settings), _open(saved, split, settings)

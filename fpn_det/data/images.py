@@ -60,7 +60,7 @@ def to_pixels(image: ImageLike, settings: InputSettings = UNSET) -> Pixels:
     The result may share its memory with an array or a tensor.
     """
     if isinstance(image, Record):
-        return read_image(image.path, image.ignore_exif, settings=settings)
+        return image.read() if image.read else read_image(image.path, image.ignore_exif, settings=settings)
     if isinstance(image, str | os.PathLike):
         return read_image(user_path(Path(image)), checked=False, settings=settings)
     if isinstance(image, bytes | bytearray):

@@ -115,6 +115,8 @@ def _view(boxes: Boxes, record: Record) -> Boxes:
 
 def _read(record: Record, settings: InputSettings) -> Picture | None:
     """The images behind a results file are unchecked: they may be absent, turned, or others of the same name."""
+    if record.read:
+        return record.read()
     for ignore_exif in record.ignore_exif, not record.ignore_exif:
         try:
             pixels = read_image(record.path, ignore_exif, settings=settings)
