@@ -1,214 +1,195 @@
-"""What the commands do, as functions. Each checks its settings first, and only then pays for importing torch."""
+"""The commands as functions. Each checks its settings first, and only then pays for importing torch.
 
-import json
-import logging
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+`overrides` are a mapping, as {"train.epochs": 3} or {"train": {"epochs": 3}}, or texts, as ["train.epochs=3"].
+A mistake in the input raises `UserError`.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fpn_det.commands.preparation import (
+    RUNS,
+    as_guest,
+    evaluation_settings,
+    model_and_settings,
+    preset_settings,
+    training_settings,
+)
 from fpn_det.config.chosen import chosen_keys
-from fpn_det.config.library import DEFAULT_PRESET
+from fpn_det.config.mapping import OverridesLike, as_texts
 from fpn_det.config.settings import Overrides, compose, data_name, key_of
-from fpn_det.config.sweep import expand
-from fpn_det.errors import UserError
-from fpn_det.fast.memory import release_pool
-from fpn_det.files import atomic_write, user_path
+from fpn_det.files import user_path
 from fpn_det.inference.loading import importing
-from fpn_det.progress import is_first_process, show_messages
-from fpn_det.schema import Settings
-from fpn_det.schema.export import ExportSettings
-from fpn_det.schema.prediction import PredictSettings
+from fpn_det.progress import show_messages
 
 if TYPE_CHECKING:
     from fpn_det.commands.predict import Outcome
     from fpn_det.commands.train import Run
+    from fpn_det.data.items.labels import ClassNames
     from fpn_det.data_check.report import Report
-    from fpn_det.inference.runtimes.exported import Exported
-    from fpn_det.weights.checkpoint import Checkpoint
-
-RUNS = Path("runs")
-
-log = logging.getLogger(__name__)
+    from fpn_det.training.loggers.logger import Callback
+    from fpn_det.training.own_loop import TrainableModel
 
 
-def train(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Run":
-    """Train from a preset or YAML file with `key=value` overrides, or continue the run that `output` holds."""
-    return _train(_training_settings(config, overrides), config, overrides)
+def train(
+    config: str | Path | None = None,
+    overrides: OverridesLike = (),
+    *,
+    data: Any = None,
+    classes: "ClassNames | None" = None,
+    callbacks: "Sequence[Callback]" = (),
+) -> "Run":
+    """Train a detector, or continue the run that `output` holds.
+
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Settings, as {"data.root": "cells"} or ["data.root=cells"].
+        data: In place of `data.root`, torch-style data sets of (image, target), as (train_set, val_set). Of a training
+            set alone, `data.val_fraction` is held out.
+        classes: The names of the labels in `data`: a list, which counts from 0, or a mapping from label to name.
+        callbacks: Each is called with each new row of `metrics.jsonl`. One that raises stops the run, after a save.
+
+    Returns:
+        The paths `output`, `best` and `last`, and the `metrics` of `best`.
+    """
+    texts = as_texts(overrides)
+    settings = training_settings(config, texts, data=data)
+    chosen = chosen_keys(config, Overrides.read(texts)) if settings.init or settings.resume else frozenset()
+    with importing():
+        from fpn_det.commands.train import run_training
+
+    with as_guest(settings.device):
+        return run_training(settings, chosen, data, classes, callbacks)
 
 
-def evaluate(source: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Score a checkpoint or a COCO results file. Returns what `metrics.json` holds."""
-    show_messages()
-    given = Overrides.read(overrides)
-    path = user_path(source)
+def evaluate(
+    source: str | Path, overrides: OverridesLike = (), *, data: Any = None, classes: "ClassNames | None" = None
+) -> dict[str, Any]:
+    """Score a model or a results file, and write the report.
+
+    Args:
+        source: A checkpoint, an exported .onnx, or a COCO results file.
+        overrides: Settings, as {"data.split": "test"} or ["data.split=test"].
+        data: In place of `data.root`, one torch-style data set of (image, target). All of it is scored.
+        classes: The names of the labels in `data`, as for `train`. By default, the model's.
+
+    Returns:
+        What `metrics.json` holds.
+    """
     from fpn_det.commands.eval import read_source, run_evaluation
 
+    show_messages()
+    texts = as_texts(overrides)
+    given = Overrides.read(texts)
+    path = user_path(source)
     model = read_source(path)
-    settings = compose(None, given, _saved_settings(model.saved, given) if model else None)
-    data_name(settings.data)  # refuses when there is no data
-    with _as_guest():
-        return run_evaluation(path, model, settings, overrides)
+    settings, sets = evaluation_settings(model.saved if model else None, given, data, classes)
+    with as_guest():
+        return run_evaluation(path, model, settings, texts, sets)
 
 
-def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: Sequence[str] = ()) -> "Outcome":
-    """Detect in images, folders and videos, and write the results. Files that cannot be read are in `skipped`."""
+def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: OverridesLike = ()) -> "Outcome":
+    """Detect in files, and write the results. To get detections in memory, use `load`.
+
+    Args:
+        model: A checkpoint or an exported .onnx.
+        sources: Images, folders and videos.
+        overrides: Settings, as {"predict.threshold": 0.7} or ["predict.threshold=0.7"].
+
+    Returns:
+        What was done. Files that could not be read are in `skipped`.
+    """
     paths = [user_path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
-    saved, settings = _model_and_settings(model, overrides)
+    saved, settings = model_and_settings(model, as_texts(overrides))
     with importing():
         from fpn_det.commands.predict import run_prediction
 
-    with _as_guest():
+    with as_guest():
         return run_prediction(saved, paths, settings)
 
 
-def export(checkpoint: str | Path, overrides: Sequence[str] = ()) -> Path:
-    """Write a checkpoint as one ONNX file, checked against it."""
-    saved, settings = _model_and_settings(checkpoint, overrides)
+def check(config: str | Path | None = None, overrides: OverridesLike = ()) -> "Report":
+    """Report on a data set, as `config` would train on it.
+
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Settings, as {"data.root": "cells"} or ["data.root=cells"].
+
+    Returns:
+        The findings. `trainable` says whether training can start, and `as_json()` is what `check.json` holds.
+    """
+    texts = as_texts(overrides)
+    settings = preset_settings(config, Overrides.read(texts))
+    name = data_name(settings.data)
+    from fpn_det.commands.check import run_check
+
+    arguments = [text for text in texts if key_of(text) != "output"]
+    return run_check(settings, [str(config), *arguments] if config else arguments, RUNS / f"check-{name}")
+
+
+def export(checkpoint: str | Path, overrides: OverridesLike = ()) -> Path:
+    """Write a checkpoint as one ONNX file that is checked against it, or as a .pt without the training state.
+
+    Args:
+        checkpoint: The file to export.
+        overrides: Settings, as {"output": "cells.onnx"} or ["output=cells.pt"]. The suffix decides the form.
+
+    Returns:
+        The path of the new file.
+    """
+    saved, settings = model_and_settings(checkpoint, as_texts(overrides))
     with importing():
         from fpn_det.commands.export import run_export
 
-    with _as_guest():
+    with as_guest():
         return run_export(saved, settings)
 
 
-def convert(weights: str | Path, overrides: Sequence[str] = ()) -> Path:
-    """Write torchvision's, detectron2's or mmdetection's weights as a checkpoint."""
+def convert(weights: str | Path, overrides: OverridesLike = ()) -> Path:
+    """Write another library's weights as a checkpoint.
+
+    Args:
+        weights: A file from torchvision, detectron2 or mmdetection.
+        overrides: Settings, as {"output": "pets.pt", "convert.classes": ["cat", "dog"]}, or texts.
+
+    Returns:
+        The path of the checkpoint.
+    """
     show_messages()
-    given = Overrides.read(overrides)
+    given = Overrides.read(as_texts(overrides))
     settings = compose(None, given)
     with importing():
         from fpn_det.commands.convert import run_conversion
 
-    with _as_guest():
+    with as_guest():
         return run_conversion(user_path(weights), settings, chosen_keys(None, given))
 
 
-def ablate(config: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
+def ablate(config: str | Path | None = None, overrides: OverridesLike = ()) -> Path:
     """Train the paper's six ablations, and write their table with a plot."""
     from fpn_det.commands.ablate import run_ablations
 
-    return run_ablations(config, overrides, train)
+    return run_ablations(config, as_texts(overrides), train)
 
 
-def check(config: str | Path | None = None, overrides: Sequence[str] = ()) -> "Report":
-    """Report on a data set, as this preset or YAML file would train on it."""
-    show_messages()
-    settings = compose(config or DEFAULT_PRESET, Overrides.read(overrides))
-    name = data_name(settings.data)
-    from fpn_det.commands.check import run_check
+def build_model(
+    config: str | Path | None = None, overrides: OverridesLike = (), *, classes: "ClassNames"
+) -> "TrainableModel":
+    """Build a model with its first weights and the fast kernels, for a training loop of one's own.
 
-    arguments = [str(config)] * bool(config) + [text for text in overrides if key_of(text) != "output"]
-    return run_check(settings, arguments, RUNS / f"check-{name}")
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        overrides: Settings, as {"input.short_sides": [320]}. Those under `train` have no effect: the loop is yours.
+        classes: The names of the labels: a list, which counts from 0, or a mapping from label to name.
 
-
-@dataclass(frozen=True)
-class Trial:
-    """One run of a sweep."""
-
-    swept: dict[str, str]
-    output: str
-    metrics: dict[str, Any]
-    error: str | None = None
-
-
-def sweep(config: str | Path | None, overrides: Sequence[str]) -> list[Trial]:
-    """Train every combination of the comma-separated values in turn, each in a folder of its own."""
-    named = [text for text in overrides if key_of(text) == "output"]
-    variants = expand([text for text in overrides if text not in named])
-    planned = [_training_settings(config, [*variant.overrides, *named], "-sweep") for variant in variants]
-    from fpn_det.distributed import pick_device, process_group, world_size
-
-    trials: list[Trial] = []
-    with process_group(pick_device("cpu" if planned[0].device == "cpu" else None)):
-        for variant, settings in zip(variants, planned, strict=True):
-            output = str(Path(str(settings.output), variant.folder))
-            log.info("Run %d of %d: %s", len(trials) + 1, len(variants), output)
-            try:
-                run = _train(replace(settings, output=output), config, variant.overrides)
-                trials.append(Trial(variant.swept, output, run.metrics))
-            except UserError as error:  # one rate that diverges must not cost the other runs their night
-                if world_size() > 1:  # but the other processes may not know, and would wait
-                    raise
-                log.error("%s", error)
-                trials.append(Trial(variant.swept, output, {}, str(error)))
-    if is_first_process():
-        with atomic_write(Path(str(planned[0].output), "sweep.json")) as file:
-            file.write(json.dumps([vars(trial) for trial in trials], indent=1).encode())
-    return trials
-
-
-def _train(settings: Settings, config: str | Path | None, overrides: Sequence[str]) -> "Run":
-    chosen = chosen_keys(config, Overrides.read(overrides)) if settings.init or settings.resume else frozenset()
+    Returns:
+        An `nn.Module` on the CPU, in training mode. It takes what `collate` gives, and returns a dict of losses.
+    """
+    given = Overrides.read(as_texts(overrides))
+    settings = preset_settings(config, given)
     with importing():
-        from fpn_det.commands.train import run_training
+        from fpn_det.training.own_loop import build_trainable
 
-    with _as_guest(settings.device):
-        return run_training(settings, chosen)
-
-
-@contextmanager
-def _as_guest(seeded: str | None = "cpu") -> Iterator[None]:
-    """Leave the calling program's memory as it was, and its random generators, on the CPU and the `seeded` device."""
-    with ExitStack() as stack:
-        stack.callback(release_pool)
-        if torch := sys.modules.get("torch"):  # an exported model does without
-            gpus = torch.cuda.device_count() if seeded != "cpu" and torch.cuda.is_available() else 0
-            stack.enter_context(torch.random.fork_rng(range(gpus)))
-        yield
-
-
-def _training_settings(config: str | Path | None, overrides: Sequence[str], suffix: str = "") -> Settings:
-    show_messages()
-    given = Overrides.read(overrides)
-    if config is None and (resume := given.value("resume")):
-        checkpoint = user_path(resume)
-        settings = compose(None, given, _resumed_settings(checkpoint, given))
-        if (checkpoint.parent / "config.yaml").exists():
-            settings.output = settings.output or str(checkpoint.parent)
-    else:
-        settings = compose(config or DEFAULT_PRESET, given)
-    name = f"{Path(config or DEFAULT_PRESET).stem}-{data_name(settings.data)}"
-    settings.output = settings.output or str(RUNS / f"{name}{suffix}")
-    return settings
-
-
-def _resumed_settings(path: Path, overrides: Overrides) -> Settings:
-    """Where a run's `last.pt` is damaged or gone, training falls back to the save before, and so do its settings."""
-    from fpn_det.training.run.folder import RunFolder
-
-    folder = RunFolder(path.parent)
-    try:
-        return _saved_settings(_read(path), overrides)
-    except UserError:
-        if path != folder.last or not folder.previous.exists():
-            raise
-        return _saved_settings(_read(folder.previous), overrides)
-
-
-def _model_and_settings(path: str | Path, overrides: Sequence[str]) -> tuple["Checkpoint | Exported", Settings]:
-    show_messages()
-    given = Overrides.read(overrides)
-    saved = _read(path)
-    return saved, compose(None, given, _saved_settings(saved, given))
-
-
-def _read(path: str | Path) -> "Checkpoint | Exported":
-    with importing():
-        from fpn_det.inference.loading import read_model
-
-        return read_model(user_path(path))
-
-
-def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Settings:
-    """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
-    saved = model.settings or Settings()
-    data = replace(saved.data, workers=None)
-    if (root := overrides.value("data.root")) and user_path(root).resolve() != Path(data.root or "").resolve():
-        data.format = None
-    scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
-    scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds
-    saved = replace(saved, output=None, device=None, predict=PredictSettings(), export=ExportSettings())
-    return replace(saved, data=data, model=model.model_settings, input=model.input_settings, eval=scoring)
+    with as_guest():
+        return build_trainable(settings, chosen_keys(config, given), classes)

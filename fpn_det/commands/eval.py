@@ -29,6 +29,7 @@ from fpn_det.records import Split
 from fpn_det.schema import Settings
 
 if TYPE_CHECKING:
+    from fpn_det.data.items.sets import ItemSets
     from fpn_det.evaluation.stored_thresholds import Stamp, Store
     from fpn_det.inference.detector import Detector
     from fpn_det.inference.runtimes.exported import Exported
@@ -57,17 +58,19 @@ def read_source(path: Path) -> Model | None:
     return Model(saved, read_at)
 
 
-def run_evaluation(source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = ()) -> Metrics:
+def run_evaluation(
+    source: Path, model: Model | None, settings: Settings, arguments: Sequence[str] = (), sets: "ItemSets | None" = None
+) -> Metrics:
     """`arguments` are the overrides as typed, for the commands that the page suggests."""
     if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
         raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
     with _Output(source, settings, arguments) as output:
         if model:
-            return _evaluate_model(model, settings, output)
-        return _evaluate_results(source, settings, output)
+            return _evaluate_model(model, settings, output, sets)
+        return _evaluate_results(source, settings, output, sets)
 
 
-def _evaluate_model(model: Model, settings: Settings, output: "_Output") -> Metrics:
+def _evaluate_model(model: Model, settings: Settings, output: "_Output", sets: "ItemSets | None") -> Metrics:
     from fpn_det.distributed import on_first, pick_device, process_group
     from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
     from fpn_det.evaluation.stored_thresholds import Store
@@ -77,7 +80,7 @@ def _evaluate_model(model: Model, settings: Settings, output: "_Output") -> Metr
     _refuse_to_store_on_test(saved, settings)
     with process_group(pick_device(settings.device)):
         # All that can refuse the command comes before the hours of work.
-        dataset = on_first(lambda: _open_data_for(saved, settings))
+        dataset = on_first(lambda: _open_data_for(saved, settings, sets))
         split = _usable_split(dataset, settings)
         baseline = _score_baseline_file(split, settings)
         detector = _open_detector(saved, split, settings)
@@ -97,7 +100,7 @@ def _evaluate_model(model: Model, settings: Settings, output: "_Output") -> Metr
     return evaluation.metrics
 
 
-def _evaluate_results(source: Path, settings: Settings, output: "_Output") -> Metrics:
+def _evaluate_results(source: Path, settings: Settings, output: "_Output", sets: "ItemSets | None") -> Metrics:
     if settings.eval.stores:
         raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
     baseline_model = _read_baseline_model(settings)
@@ -108,6 +111,7 @@ def _evaluate_results(source: Path, settings: Settings, output: "_Output") -> Me
         need_images=bool(baseline_model),
         held_out=baseline_model.held_out if baseline_model else None,
         masks=holds_masks(source),
+        sets=sets,
     )
     split = _usable_split(dataset, settings)
     evaluation = _score_file(source, split, settings)
@@ -193,7 +197,7 @@ def _is_results(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def _open_data_for(saved: "Checkpoint | Exported", settings: Settings) -> Dataset:
+def _open_data_for(saved: "Checkpoint | Exported", settings: Settings, sets: "ItemSets | None") -> Dataset:
     return open_dataset(
         settings.data,
         settings.seed,
@@ -202,6 +206,7 @@ def _open_data_for(saved: "Checkpoint | Exported", settings: Settings) -> Datase
         held_out=saved.held_out,
         history=saved.history,
         masks=settings.model.has_masks,
+        sets=sets,
     )
 
 

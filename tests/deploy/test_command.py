@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from tests.weights.test_format_2 import write_boxes
 
 import fpn_det
 from fpn_det.cli import main
@@ -17,6 +16,7 @@ from fpn_det.commands import export as command
 from fpn_det.inference.runtimes import exported as runtime
 from fpn_det.inference.runtimes.exported import read_exported
 from tests.deploy.conftest import NAMES, THRESHOLDS
+from tests.weights.test_format_2 import write_boxes
 
 
 def export(checkpoint, *overrides):

@@ -32,7 +32,7 @@ CORRECTED = {
 # How the work is done and watched, not what is learned.
 SAFE = (
     *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
-    *("predict.", "export."),
+    *("predict.", "export.", "train.trackers"),
     *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
     *("eval.report", "eval.compare", "eval.target_", "eval.store_"),
 )
@@ -87,7 +87,7 @@ def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str
         )
     new_length = [changes[key] for key in LENGTH if key in changes]
     if new_length and (state.step > length.steps or state.seconds > length.seconds):
-        # Ending here would give the longer run's figures under the shorter one's settings.
+        # Ending here would give the longer run's metrics under the shorter one's settings.
         raise UserError(
             f"{checkpoint.path} is at step {state.step}, after {state.seconds / 60:.1f} minutes, and so past the new "
             f"length: {'; '.join(new_length)}. Make it longer, or start the shorter run in another `output`."
@@ -111,7 +111,7 @@ def _same_file(old: str | None, new: str | None) -> bool:
         return Path(old).name == Path(new).name
 
 
-def move_in(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
+def restore_folder(checkpoint: Checkpoint, state: RunState, folder: RunFolder) -> RunState:
     """Make the folder hold the run, wherever the checkpoint is from, and make `state` describe its best.pt."""
     best = _best_of_run(folder.best, state) or _best_of_run(checkpoint.path.with_name(folder.best.name), state)
     if best and best.path != folder.best and best.step > state.step:
