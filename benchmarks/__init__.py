@@ -44,8 +44,10 @@ def main(argv: list[str]) -> None:
     from benchmarks.race import HEADING, describe_machine, race
     from fpn_det.distributed import pick_device
 
-    device, results = pick_device(arguments.device), []
-    machine, repeats = describe_machine(device), 1 if arguments.data else arguments.repeats
+    device = pick_device(arguments.device)
+    results = []
+    machine = describe_machine(device)
+    repeats = 1 if arguments.data else arguments.repeats
     print(f"{machine}\nMedians of {repeats} turns, and the peak memory of each side's process.\n\n{HEADING}")
     for row in rows:
         results.append(race(row, device, repeats, arguments.data))

@@ -106,7 +106,8 @@ class Counting(TorchDispatchMode):
         self.count = count
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
         if not func.is_view and name not in FREE:
             reads = () if name.endswith("_like") or name.startswith("new_") else args
             self.count.add(name, reads, result)

@@ -32,7 +32,9 @@ def step(work: Workload) -> Turn:
 
 
 def predict(work: Workload) -> Turn:
-    detector, images, batch = load(work), [read_image(path) for path in work.images("train")], work.row.batch
+    detector = load(work)
+    images = [read_image(path) for path in work.images("train")]
+    batch = work.row.batch
 
     def detect(start: int) -> list[Instances]:
         results = detector(images[start : start + batch])
@@ -45,7 +47,8 @@ def predict(work: Workload) -> Turn:
 
 def loader(work: Workload) -> Turn:
     """From files to the normalised batch, as torchvision's loader and transform make it."""
-    normalise, data = load(work).model.backbone.normalise, _data(work)
+    normalise = load(work).model.backbone.normalise
+    data = _data(work)
 
     def turn() -> None:
         for batches in _epochs(work, data, work.row.rounds):
@@ -67,7 +70,8 @@ def report(work: Workload) -> Turn:
 
 def folder(work: Workload) -> Turn:
     """The whole `predict` command but for its imports: loading, reading the files, and writing the results."""
-    outputs, overrides = (work.folder / f"found{n}" for n in itertools.count()), [f"device={work.device}"]
+    outputs = (work.folder / f"found{n}" for n in itertools.count())
+    overrides = [f"device={work.device}"]
     model, source = work.folder / "ours.pt", work.folder / "train"
     return lambda: fpn_det.predict(model, source, [*overrides, "predict.pictures=false", f"output={next(outputs)}"])
 
@@ -78,7 +82,8 @@ def onnx(work: Workload) -> Turn:
     from fpn_det.deploy.graph import trace
     from fpn_det.deploy.quantisation import quantise
 
-    checkpoint, images = read_checkpoint(work.folder / "ours.pt"), [read_image(path) for path in work.images("train")]
+    checkpoint = read_checkpoint(work.folder / "ours.pt")
+    images = [read_image(path) for path in work.images("train")]
     model = trace(checkpoint)
     model = quantise(model, images) if work.row.precisions[0] == "int8" else model
     detector = open_detector(describe(checkpoint, work.settings, work.folder / "ours.onnx", model.SerializeToString()))
@@ -98,7 +103,8 @@ def start(work: Workload) -> Turn:
 
 def epoch(work: Workload) -> Turn:
     """The whole command: start-up, the data check, one epoch, one evaluation and the checkpoints."""
-    config, runs = work.folder / "config.yaml", (work.folder / f"run{number}" for number in itertools.count())
+    config = work.folder / "config.yaml"
+    runs = (work.folder / f"run{number}" for number in itertools.count())
     config.write_text(yaml.safe_dump(asdict(work.settings)))
     overrides = "train.epochs=1", f"train.eval_every_steps={work.row.count}", f"init={work.folder / 'ours.pt'}"
     return lambda: run_python("-m", "fpn_det", "train", config, *overrides, f"output={next(runs)}")
@@ -106,7 +112,8 @@ def epoch(work: Workload) -> Turn:
 
 def run(work: Workload) -> Turn:
     """The whole command as a user types it, with the preset's own model, optimiser and evaluations."""
-    preset, runs = MODELS[work.row.model][0], (work.folder / f"run{number}" for number in itertools.count())
+    preset = MODELS[work.row.model][0]
+    runs = (work.folder / f"run{number}" for number in itertools.count())
     overrides = f"data.root={work.settings.data.root}", f"device={work.device}", *work.row.overrides
     return lambda: run_python("-m", "fpn_det", "train", preset, *overrides, f"output={next(runs)}")
 
@@ -116,7 +123,7 @@ def load(work: Workload) -> Detector:
 
 
 def _data(work: Workload) -> TrainingData:
-    split = open_dataset(work.settings.data, 0, ["train"], masks=work.settings.model.has_masks).splits["train"]
+    split = open_dataset(work.settings.data, ["train"], masks=work.settings.model.has_masks).splits["train"]
     return TrainingData(split, work.settings, torch.device(work.device))
 
 

@@ -58,7 +58,8 @@ def _backbone(settings: ModelSettings) -> Any:
     body = torchvision.models.get_model(settings.backbone.name.split(".")[0], norm_layer=FrozenBatchNorm2d)
     for name, parameter in body.named_parameters():
         parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
-    neck, levels = settings.neck, settings.neck.pooled_levels
+    neck = settings.neck
+    levels = settings.neck.pooled_levels
     channels = [body.fc.in_features >> (BACKBONE_LEVELS[-1] - level) for level in levels]
     stages = {f"layer{level - 1}": str(level) for level in levels}
     extra = (
@@ -68,7 +69,10 @@ def _backbone(settings: ModelSettings) -> Any:
 
 
 def _two_stages(settings: ModelSettings, outputs: int, anchors: Any, **arguments: Any) -> Any:
-    rpn, roi, mask, width = settings.rpn, settings.roi, settings.mask, settings.neck.channels
+    rpn = settings.rpn
+    roi = settings.roi
+    mask = settings.mask
+    width = settings.neck.channels
     maps = list(map(str, settings.neck.pooled_levels))
     pool = partial(MultiScaleRoIAlign, maps, sampling_ratio=roi.sampling_ratio, canonical_scale=int(roi.canonical_side))
     if settings.has_masks:

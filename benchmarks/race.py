@@ -66,10 +66,12 @@ def describe_machine(device: torch.device) -> str:
 
 def race(row: Row, device: torch.device, repeats: int, data: Path | None = None) -> Result:
     """A whole run, on `data`, has no warm-up."""
-    context, result = multiprocessing.get_context("spawn"), Result(row)
+    context = multiprocessing.get_context("spawn")
+    result = Result(row)
     with tempfile.TemporaryDirectory() as folder:
         work = prepare_run(row, Path(folder), str(device), data) if data else prepare(row, Path(folder), str(device))
-        pipes, processes = {}, []
+        pipes = {}
+        processes = []
         try:
             for side in SIDES:
                 pipes[side], far_end = context.Pipe()
@@ -120,7 +122,7 @@ def prepare(row: Row, folder: Path, device: str) -> Workload:
         work.write_split("val", row.count)
     else:
         work.write_split("train", row.count)
-        work.write_split("val", -(-row.count // VAL_SHARE))
+        work.write_split("val", math.ceil(row.count / VAL_SHARE))
     if row.task != "score":
         # ImageNet weights, because a random ResNet has zero gradients that our backward pass would skip.
         torch.manual_seed(0)
@@ -137,8 +139,9 @@ def prepare_run(row: Row, folder: Path, device: str, data: Path) -> Workload:
     """The preset as it is, on real data, which torchvision's side reads from COCO files."""
     overrides = [f"data.root={json.dumps(str(data.resolve()))}", f"device={device}", *row.overrides]
     settings = compose(MODELS[row.model][0], Overrides.read(overrides))
-    dataset = open_dataset(settings.data, settings.seed, ["train", "val"])
-    settings.model, settings.data.workers = with_peer_conventions(settings.model), 0 if device == "cpu" else GPU_WORKERS
+    dataset = open_dataset(settings.data, ["train", "val"])
+    settings.model = with_peer_conventions(settings.model)
+    settings.data.workers = 0 if device == "cpu" else GPU_WORKERS
     settings.train.optim.name = "adamw"
     work = Workload(row, settings, folder, device, len(dataset.classes))
     for name in "train", "val":

@@ -23,7 +23,8 @@ def serve(side: str, work: Workload, pipe: Connection) -> None:
         turn()
         if work.device != "cpu":
             torch.cuda.synchronize(work.device)
-        seconds, peak = time.perf_counter() - begun, _peak_bytes(work)
+        seconds = time.perf_counter() - begun
+        peak = _peak_bytes(work)
         reserved = torch.cuda.max_memory_reserved(work.device) if peak and work.device != "cpu" else None
         pipe.send((seconds, peak, reserved))
 

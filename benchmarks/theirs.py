@@ -30,19 +30,23 @@ TO_FLOAT = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 
 
 def step(work: Workload) -> Turn:
-    model, batches = _load(work), list(_loader(work, "train"))
+    model = _load(work)
+    batches = list(_loader(work, "train"))
     optimizer = _optimizer(work, model)
     return lambda: _train(work, model, optimizer, batches * work.row.rounds)
 
 
 def predict(work: Workload) -> Turn:
-    model, images, batch = _load(work), [np.array(Image.open(path)) for path in work.images("train")], work.row.batch
+    model = _load(work)
+    images = [np.array(Image.open(path)) for path in work.images("train")]
+    batch = work.row.batch
     starts = [*range(0, len(images), batch)] * work.row.rounds
     return lambda: [_detect(work, model, images[start : start + batch]) for start in starts]
 
 
 def loader(work: Workload) -> Turn:
-    transform, batches = _load(work).transform, _loader(work, "train")
+    transform = _load(work).transform
+    batches = _loader(work, "train")
 
     def turn() -> None:
         for batch in chain(*[batches] * work.row.rounds):
@@ -72,7 +76,8 @@ def onnx(work: Workload) -> Turn:
     """Exported as torchvision's manual says, for one image size, and run on OpenVINO."""
     from fpn_det.inference.runtimes.exported import import_extra
 
-    images, file = [np.array(Image.open(path)) for path in work.images("train")], work.folder / "theirs.onnx"
+    images = [np.array(Image.open(path)) for path in work.images("train")]
+    file = work.folder / "theirs.onnx"
     torch.onnx.export(_load(work).cpu().eval(), ([TO_FLOAT(images[0])],), file, opset_version=11, dynamo=False)
     precision = {"INFERENCE_PRECISION_HINT": work.row.precisions[1]}
     compiled = import_extra("openvino").Core().compile_model(file, "CPU", precision)
@@ -123,7 +128,8 @@ def _autocast(work: Workload, on_gpu: torch.dtype) -> torch.autocast:
 
 
 def _optimizer(work: Workload, model: Any) -> torch.optim.Optimizer:
-    optim, weights = work.settings.train.optim, [weight for weight in model.parameters() if weight.requires_grad]
+    optim = work.settings.train.optim
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     if optim.name == "adamw":
         return torch.optim.AdamW(weights, optim.lr, weight_decay=optim.weight_decay, fused=True)
     return torch.optim.SGD(weights, optim.lr, optim.momentum, weight_decay=optim.weight_decay, fused=True)

@@ -39,12 +39,14 @@ class Workload:
 
     def write_split(self, split: str, count: int) -> None:
         """COCO's layout. For `score` there are no images, but a results file."""
-        rng, (height, width) = np.random.default_rng(list(split.encode())), self.row.size
+        rng = np.random.default_rng(list(split.encode()))
+        height, width = self.row.size
         (self.folder / split).mkdir(exist_ok=True)
         images, objects, results = [], [], []
         for image in range(1, count + 1):
             images.append({"id": image, "file_name": f"{image:06}.jpg", "height": height, "width": width})
-            boxes, labels = self._boxes(rng, self.row.objects), rng.integers(self.classes, size=self.row.objects)
+            boxes = self._boxes(rng, self.row.objects)
+            labels = rng.integers(self.classes, size=self.row.objects)
             outlines = {"segmentation": _ellipses(boxes)} if self.settings.model.has_masks else {}
             objects += _records(image, boxes, labels, area=boxes[:, 2] * boxes[:, 3], **outlines)
             if self.row.task == "score":

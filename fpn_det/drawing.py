@@ -133,7 +133,8 @@ def _draw_tag(
     taken: NDArray[np.bool_],
 ) -> None:
     """Put the text above the box, inside it or below it: wherever no earlier tag is. Failing that, leave it out."""
-    width, height = math.ceil(font.getlength(text)) + 6, sum(font.getmetrics()) + 1
+    width = math.ceil(font.getlength(text)) + 6
+    height = sum(font.getmetrics()) + 1
     x1, y1, _, y2 = map(round, box)
     left = max(min(x1, taken.shape[1] - width), 0)
     for top in (y1 - height, y1, y2 + 1):

@@ -38,7 +38,8 @@ def run_ablations(config: str | Path | None, overrides: Sequence[str], train: Ca
     planned = [(row, seed) for seed in seeds for row in (PAPER if seed is seeds[0] else REPEATED)]
     runs = []
     for row, seed in planned:  # every mistake shows now, not after hours
-        preset, words = config or f"paper/{row}", [*common, *seed, f"model.neck.kind={row}"]
+        preset = config or f"paper/{row}"
+        words = [*common, *seed, f"model.neck.kind={row}"]
         runs.append((row, preset, words, output / f"{row}-seed{compose(preset, Overrides.read(words)).seed}"))
 
     results: Results = {row: [] for row in PAPER}

@@ -106,7 +106,6 @@ def _evaluate_results(source: Path, settings: Settings, output: "_Output", sets:
     baseline_model = _read_baseline_model(settings)
     dataset = open_dataset(
         settings.data,
-        settings.seed,
         [settings.data.split],
         need_images=bool(baseline_model),
         held_out=baseline_model.held_out if baseline_model else None,
@@ -200,7 +199,6 @@ def _is_results(path: Path) -> bool:
 def _open_data_for(saved: "Checkpoint | Exported", settings: Settings, sets: "ItemSets | None") -> Dataset:
     return open_dataset(
         settings.data,
-        settings.seed,
         [settings.data.split],
         classes=saved.classes,
         held_out=saved.held_out,

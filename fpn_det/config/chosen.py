@@ -10,7 +10,8 @@ from fpn_det.config.settings import Overrides
 
 def chosen_keys(config: str | Path | None, overrides: Overrides) -> frozenset[str]:
     """Those on the command line or in a file that it names, and those in which `config` departs from the default."""
-    given, files = list(overrides.assignments), list(overrides.choices.values())
+    given = list(overrides.assignments)
+    files = list(overrides.choices.values())
     if config and (file := find(str(config))) != (default := find(DEFAULT_PRESET)):
         usual = flatten(compose_files(default, {}))
         given += [assignment for assignment in flatten(compose_files(file, {})) if assignment not in usual]

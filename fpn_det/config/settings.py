@@ -60,7 +60,8 @@ class Overrides:
         refuse_repeated_data(texts)
         overrides = cls()
         for text in texts:
-            key, (_, equals, value) = key_of(text), text.partition("=")
+            key = key_of(text)
+            _, equals, value = text.partition("=")
             if not (key and equals):
                 raise UserError(f"`{text}` is not key=value. Put no spaces around `=`, and quote values that hold any")
             if key in GROUPS and not value.startswith(("{", "[")):
@@ -115,12 +116,14 @@ def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> It
         return os.path.realpath(Path(*(user_path(str(part)) for part in parts)))
 
     def changed(*path: str) -> bool:
-        old, new = before.get(path), overrides.value(".".join(path))
+        old = before.get(path)
+        new = overrides.value(".".join(path))
         return bool(new) and not (old and locate(old) == locate(new))
 
     root = overrides.value("data.root")
     for split, name in product(SPLITS, ("annotations", "images")):
-        key, annotations = f"data.{split}.{name}", ("data", split, "annotations")
+        key = f"data.{split}.{name}"
+        annotations = ("data", split, "annotations")
         if (old := before.get(("data", split, name))) and not overrides.value(key):
             stale = name == "images" and before.get(annotations) and changed(*annotations)
             if changed("data", "root"):
@@ -146,7 +149,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "dataclass_type":
         names = ", ".join(fields_of(follow(key)[1]))
         return f"{key} is a section, not a value. Set one of its keys: {names}"
-    given, wanted = error["input"], error["msg"].removeprefix("Input ").split(", unable")[0]
+    given = error["input"]
+    wanted = error["msg"].removeprefix("Input ").split(", unable")[0]
     cure = ""
     if error["type"] == "list_type":
         cure = f". Write it in brackets: [{given}]"

@@ -57,7 +57,8 @@ def _values(text: str) -> list[str]:
         if not values:
             raise UserError(f"`{text}` gives no values. Write it like range(0,3), or list them: 0,1,2")
         return values
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
         depth += (token in "[{") - (token in "]}")
         if token == "," and depth == 0:

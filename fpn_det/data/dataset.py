@@ -103,7 +103,6 @@ class Dataset:
 
 def open_dataset(
     settings: DataSettings,
-    seed: int,
     splits: Sequence[str] | None = None,
     *,
     classes: Classes | None = None,
@@ -121,7 +120,6 @@ def open_dataset(
     `masks` are read only on request. A split may lack them, unless it is the one for `training`.
     With the `history` of a checkpoint, its images stay on their side and its classes keep their numbers.
     `sets` are torch-style data sets, to be read in place of the files that `settings` name.
-    `seed` has no effect: a split does not depend on it.
     """
     if sets and not training:
         held_out = None  # a data set that is given for scoring is scored whole

@@ -18,7 +18,8 @@ from fpn_det.files import cache_folder
 
 FOLDER = "shapes-v2"  # a change to the pictures or labels needs a new name, or caches would serve the old ones
 SPLITS = {"train": 400, "val": 60}
-SHORT_SIDES, LONG_SIDE = (192, 256), 256
+SHORT_SIDES = (192, 256)
+LONG_SIDE = 256
 OBJECT_SIDES = (14, 180)
 
 _TURN = np.linspace(0, 2 * np.pi, 64, endpoint=False)
@@ -110,9 +111,11 @@ def _place_boxes(rng: np.random.Generator, height: int, width: int) -> list[Box]
     boxes = []
     for side in np.sort(sides)[::-1]:
         stretch = rng.uniform(0.87, 1.15)
-        w, h = min(round(side * stretch), OBJECT_SIDES[1]), min(round(side / stretch), OBJECT_SIDES[1])
+        w = min(round(side * stretch), OBJECT_SIDES[1])
+        h = min(round(side / stretch), OBJECT_SIDES[1])
         for _ in range(20):
-            x, y = int(rng.integers(width - w + 1)), int(rng.integers(height - h + 1))
+            x = int(rng.integers(width - w + 1))
+            y = int(rng.integers(height - h + 1))
             if not taken[y : y + h, x : x + w].any():
                 taken[max(y - 3, 0) : y + h + 3, max(x - 3, 0) : x + w + 3] = True
                 boxes.append((x, y, w, h))

@@ -116,7 +116,8 @@ def _from_tensor(tensor: "Tensor", settings: InputSettings) -> Pixels:
     if not _has_bands_last(values, settings):
         raise UserError(f"Got {name} for an image. Pass (3, height, width) for RGB or (1, height, width) for grey.")
     if values.dtype.kind == "f":
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
         is_scaled = low >= -ROUNDING_ERROR and high <= 1 + ROUNDING_ERROR
         if not settings.pixel_range:
             if not is_scaled:

@@ -18,7 +18,7 @@ MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles a
 
 @dataclass(frozen=True)
 class Resized:
-    """A split's is_target objects at the inference size."""
+    """A split's objects to train on, at the inference size."""
 
     images: NDArray[np.int64]  # [N] indices into the split
     boxes: NDArray[np.float32]  # [N, 4] in the network's pixels
@@ -38,7 +38,8 @@ def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) 
     targets = [resized_shape(h, w, settings.inference_side, settings.max_side) for h, w in sizes.tolist()]
     keep = split.is_target
     images = split.owners[keep]
-    before, after = seen[images], np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
+    before = seen[images]
+    after = np.array(targets, np.int64).reshape(-1, 2)[kinds.ravel()[images]]
     scales = (after / before)[:, [1, 0, 1, 0]]
     limits = split.sizes[images, ::-1]
     boxes = split.objects.boxes[keep].clip(0, np.tile(limits, 2))
@@ -54,20 +55,23 @@ def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) 
 
 def largest_input(split: Split, settings: InputSettings) -> int:
     """The pixels of the largest training image."""
-    side, ratio = min(max(settings.short_sides), settings.max_side), (split.sizes.max(1) / split.sizes.min(1)).max()
+    side = min(max(settings.short_sides), settings.max_side)
+    ratio = (split.sizes.max(1) / split.sizes.min(1)).max()
     return side * min(round(side * float(ratio)), settings.max_side)
 
 
 def count_shapes(split: Split, settings: InputSettings) -> int:
     """How many padded shapes the training images take."""
-    sizes, longest = np.unique(split.sizes, axis=0).tolist(), settings.max_side
+    sizes = np.unique(split.sizes, axis=0).tolist()
+    longest = settings.max_side
     return len({padded_shape(*resized_shape(h, w, side, longest)) for h, w in sizes for side in settings.short_sides})
 
 
 def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) -> str | None:
     """A warning, when one object in a hundred or more is too small to be learnt."""
     resized = resize_objects(split, settings, first_level)
-    count, total = int(resized.tiny.sum()), len(resized.sides)
+    count = int(resized.tiny.sum())
+    total = len(resized.sides)
     if not count or count * 100 < total:
         return None
     smallest = resized.sides.argmin()

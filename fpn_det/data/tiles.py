@@ -24,12 +24,14 @@ class Grid(NamedTuple):
     @property
     def windows(self) -> NDArray[np.int64]:
         """[T, 4] x1 y1 x2 y2."""
-        x, y = np.tile(self.lefts, len(self.tops)), np.repeat(self.tops, len(self.lefts))
+        x = np.tile(self.lefts, len(self.tops))
+        y = np.repeat(self.tops, len(self.lefts))
         return np.column_stack([x, y, x + self.width, y + self.height])
 
     def pieces(self, boxes: NDArray[np.floating]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
         """What the tiles show of [N, 4] boxes: each piece's tile, its row in `boxes`, and its box in the tile."""
-        down, across = _shows(boxes[:, 1::2], self.tops, self.height), _shows(boxes[:, ::2], self.lefts, self.width)
+        down = _shows(boxes[:, 1::2], self.tops, self.height)
+        across = _shows(boxes[:, ::2], self.lefts, self.width)
         row, column, owners = np.nonzero(down[:, None] & across)
         corners = np.column_stack([self.lefts[column], self.tops[row]] * 2)
         return row * len(self.lefts) + column, owners, (boxes[owners] - corners).clip(0, [self.width, self.height] * 2)

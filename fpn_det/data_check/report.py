@@ -109,7 +109,7 @@ def _describe_fit(fit: Fit, sizes: InputSettings) -> str:
 def examine(settings: Settings, arguments: list[str]) -> Report:
     start = _read_start(settings)
     history = start.history if start else None
-    dataset = open_dataset(settings.data, settings.seed, history=history, masks=settings.model.has_masks, training=True)
+    dataset = open_dataset(settings.data, history=history, masks=settings.model.has_masks, training=True)
     train = dataset.splits.get("train")
     if train is not None:
         settings = replace(settings, input=_reading(settings, train, start))
@@ -163,7 +163,8 @@ def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Pr
     _, firsts, counts = np.unique(objects.images[rows], return_index=True, return_counts=True)
     problems = []
     for first, count in sorted(zip(firsts.tolist(), counts.tolist(), strict=True)):
-        record, (x1, y1, x2, y2) = split[objects.images[rows[first]]], objects.boxes[rows[first]]
+        record = split[objects.images[rows[first]]]
+        x1, y1, x2, y2 = objects.boxes[rows[first]]
         what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
         if count > 1:
             what += f", one of {count:,} under {objects.tiny_side} px a side"

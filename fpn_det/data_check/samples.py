@@ -35,8 +35,10 @@ def draw_samples(fit: Fit, settings: Settings) -> list[Picture]:
     for image in list(dict.fromkeys(chosen))[:COUNT]:
         images, targets, _ = batcher.alone(image)
         height, width = images.sizes[0].tolist()
-        boxes, labels = targets.boxes[targets.valid].numpy(), targets.labels[targets.valid].numpy()
-        pixels, masks = images.pixels[0, :height, :width].numpy(), targets.masks and unpack(targets.masks, 0)
+        boxes = targets.boxes[targets.valid].numpy()
+        labels = targets.labels[targets.valid].numpy()
+        pixels = images.pixels[0, :height, :width].numpy()
+        masks = targets.masks and unpack(targets.masks, 0)
         drawn = draw_boxes(pixels, boxes, labels, train.classes.names, side=SIDE, masks=masks)
         facts = [f"{width}×{height}", f"objects: {len(labels):,}", reasons.get(image)]
         pictures.append(Picture(to_jpeg(drawn), train[image].path.name, " · ".join(filter(None, facts))))

@@ -55,7 +55,8 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
 
 def _anchors(objects: Resized, current: AnchorSettings, levels: tuple[int, ...]) -> Suggestion | None:
     rows = np.random.default_rng(0).permutation(len(objects.boxes))[:FITTING_SAMPLE]
-    boxes, shapes = objects.boxes[rows], objects.shapes[rows]
+    boxes = objects.boxes[rows]
+    shapes = objects.shapes[rows]
 
     def coverage(anchors: AnchorSettings) -> float:
         return float((best_anchors(boxes, shapes, anchors, levels)[0] >= COVERED_IOU).mean())

@@ -27,7 +27,8 @@ Answers = dict[str, Instances]
 
 def paint_probes(sizes: InputSettings) -> Probes:
     """Some must be enlarged and some shrunk. Only the blank one has flat areas, where all scores tie."""
-    rng, side = np.random.default_rng(0), sizes.inference_side
+    rng = np.random.default_rng(0)
+    side = sizes.inference_side
 
     def scenes(height: float, width: float, count: int = 1) -> NDArray[np.uint8]:
         tiles = [[cv2.resize(paint_scene(rng)[0], (256, 256)) for _ in range(count)] for _ in range(count)]
@@ -79,7 +80,8 @@ class Agreement:
         return all(self.compared.values()) and sum(self.unmatched.values()) <= NEAR_TIES * sum(self.compared.values())
 
     def __str__(self) -> str:
-        total, counts = sum(self.compared.values()), [f"{name} {n}" for name, n in self.unmatched.items() if n]
+        total = sum(self.compared.values())
+        counts = [f"{name} {n}" for name, n in self.unmatched.items() if n]
         differing = f" (unmatched: {', '.join(counts)})" if counts else ""
         return f"{total - sum(self.unmatched.values()):,} of {total:,} detections match{differing}"
 

@@ -25,7 +25,8 @@ OUTPUTS = "boxes", "scores", "labels", "masks"  # the last for a model that has 
 class WholeDetector(nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.model, self.antialias = checkpoint.build(), checkpoint.input_settings.antialias
+        self.model = checkpoint.build()
+        self.antialias = checkpoint.input_settings.antialias
         self.resized_size = ResizedSize(checkpoint.input_settings)
         make_traceable(self.model)
 
@@ -34,7 +35,9 @@ class WholeDetector(nn.Module):
 
         The network is thus traced at plain multiples of 32, not at formulas of the image's sides.
         """
-        size, own, backbone = self.resized_size(image), torch.tensor(image.shape[:2]), self.model.backbone
+        size = self.resized_size(image)
+        own = torch.tensor(image.shape[:2])
+        backbone = self.model.backbone
         statistics = backbone.mean[:, None, None], backbone.std[:, None, None]
         cast(OnnxSelection, self.model.select).limit(score_floor, thresholds)
         boxes, scores, labels, valid, masks = self.model.detect(Images(planes.permute(0, 2, 3, 1), size[None]))
@@ -81,7 +84,8 @@ def trace(checkpoint: Checkpoint) -> onnx.ModelProto:
         graph.register_initializer(value)
     for output, name in zip(graph.outputs, OUTPUTS, strict=False):
         assert output.shape is not None
-        output.name, output.shape = name, ir.Shape(["detections", *output.shape[1:]])
+        output.name = name
+        output.shape = ir.Shape(["detections", *output.shape[1:]])
     graph.sort()
     return _without_notes(ir.to_proto(program.model))
 

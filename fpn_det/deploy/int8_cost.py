@@ -31,8 +31,10 @@ def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]
     if not (data.root or data.generated or data.train.annotations):
         raise UserError("export.int8 is calibrated on your training images. Add data.root=DIR.")
     wanted = ["train", data.split]
-    classes, held_out, masks = checkpoint.classes, checkpoint.held_out, checkpoint.model_settings.has_masks
-    dataset = open_dataset(data, settings.seed, wanted, classes=classes, held_out=held_out, masks=masks)
+    classes = checkpoint.classes
+    held_out = checkpoint.held_out
+    masks = checkpoint.model_settings.has_masks
+    dataset = open_dataset(data, wanted, classes=classes, held_out=held_out, masks=masks)
     dataset = dataset.read_as(settings.input)
     dataset.raise_if_unusable()
     log.info("%s", dataset.summary())
@@ -49,7 +51,8 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     detectors = [open_detector(file, fast=settings.fast, runtime=runtime) for _, file, runtime in runs]
     scoring = replace(settings.eval, proposals=False)
     metrics = [evaluate_split(detector, split, scoring).metrics for detector in detectors]
-    image, seconds = to_pixels(split[0], settings.input), [list[float]() for _ in detectors]
+    image = to_pixels(split[0], settings.input)
+    seconds = [list[float]() for _ in detectors]
     for _ in range(1 + TIMED_TURNS):
         for detector, turns in zip(detectors, seconds, strict=True):
             begun = time.perf_counter()
@@ -59,7 +62,8 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     figures = [{COLUMNS[k]: v for k, v in flat_figures(m).items() if k in COLUMNS and v is not None} for m in metrics]
     table = Table("", "", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
     for (name, file, runtime), row, turns in zip(runs, figures, seconds, strict=True):
-        latency, size = f"{1000 * statistics.median(turns[1:]):.1f}", f"{len(file.content) / 1e6:.1f}"
+        latency = f"{1000 * statistics.median(turns[1:]):.1f}"
+        size = f"{len(file.content) / 1e6:.1f}"
         table.add_row(name, runtime, *(f"{figure:.3f}" for figure in row.values()), latency, size)
     show(f"\n{split.name}, {len(split):,} images, {metrics[0]['protocol']} protocol:")
     show(table)

@@ -87,7 +87,9 @@ def pool(pyramid: Sequence[Any], boxes: Any, levels: Any, finest: int, size: int
     how = {"output_height": size, "output_width": size, "sampling_ratio": ratio, "coordinate_transformation_mode": mode}
     # From the top down, so that a box finds in the cache what the last one read.
     _, order = op.TopK(op.Gather(boxes, op.Constant(value_int=1), axis=1), op.Shape(levels), largest=0)
-    ordered_levels, bins, indices = op.Gather(levels, order), [], []
+    ordered_levels = op.Gather(levels, order)
+    bins = []
+    indices = []
     for level, features in enumerate(pyramid, finest):
         indices.append(index := op.Gather(order, _places(op.Equal(ordered_levels, _ints(level)))))
         bins.append(

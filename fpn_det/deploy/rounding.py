@@ -33,7 +33,8 @@ def _make_unsigned(rounding: ir.Node) -> None:
 def _pool_rounded_map(pool: ir.Node) -> None:
     """Let the pyramid's layers write 8 bits alone. Spelt out, the way back takes OpenVINO one pass and not two."""
     if restoring := _way_back(pool.inputs[0]):
-        (rounded, scale, zero), nodes = restoring.inputs, ir.tape.Tape()
+        rounded, scale, zero = restoring.inputs
+        nodes = ir.tape.Tape()
         assert zero and zero.const_value
         floats = [
             nodes.op("Cast", [rounded], {"to": ir.DataType.FLOAT}),
@@ -52,7 +53,9 @@ def _round_no_more(enlarging: ir.Node) -> None:
 def _round_again(gather: ir.Node) -> None:
     """It changes nothing, but tells onnxruntime that the layer after it may work in 8 bits."""
     if restoring := _restorer(gather):
-        (_, *grid), nodes, uses = restoring.inputs, ir.tape.Tape(), gather.outputs[0].uses()
+        _, *grid = restoring.inputs
+        nodes = ir.tape.Tape()
+        uses = gather.outputs[0].uses()
         again = nodes.op("DequantizeLinear", [nodes.op("QuantizeLinear", [gather.outputs[0], *grid]), *grid])
         gather.append(nodes.nodes)
         for user, place in uses:

@@ -23,9 +23,11 @@ class ResizedSize(nn.Module):
 
     def __init__(self, settings: InputSettings) -> None:
         super().__init__()
-        self.targets, self.rounding = (settings.inference_side, settings.max_side), settings.rounding
+        self.targets = (settings.inference_side, settings.max_side)
+        self.rounding = settings.rounding
         if self.rounding == "torchvision":
-            sources, sides = range(1, LONGEST_SOURCE + 1), range(settings.max_side + 1)
+            sources = range(1, LONGEST_SOURCE + 1)
+            sides = range(settings.max_side + 1)
             shortfalls = [[0, *(_shortfall(target, source) for source in sources), 0] for target in self.targets]
             self.register_buffer("shortfalls", torch.tensor(shortfalls))
             self.register_buffer("mantissas", torch.tensor([2 * n / 2 ** (n - 1).bit_length() for n in sides]))
@@ -34,7 +36,8 @@ class ResizedSize(nn.Module):
         height, width = image.shape[:2]
         if self.rounding != "torchvision":
             return torch.tensor(resized_shape(height, width, *self.targets, self.rounding))
-        size, sides = torch.tensor(resized_shape(height, width, *self.targets)), torch.tensor([height, width])
+        size = torch.tensor(resized_shape(height, width, *self.targets))
+        sides = torch.tensor([height, width])
         sources = torch.stack([sides.min(), sides.max()])[:, None]
         whole = sides * torch.tensor(self.targets)[:, None] == size * sources
         short = self.shortfalls.gather(1, sources.clamp(max=LONGEST_SOURCE + 1)) * self.mantissas[size] > MARGIN

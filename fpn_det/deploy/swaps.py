@@ -73,7 +73,8 @@ class OnnxRPNHead(RPNHead):
             parameter.data = torch.cat([self.objectness.get_parameter(name), parameter])
 
     def read_out(self, hidden: Tensor) -> DenseOutputs:
-        both, anchors = self.both(hidden).permute(0, 2, 3, 1), self.objectness.out_channels
+        both = self.both(hidden).permute(0, 2, 3, 1)
+        anchors = self.objectness.out_channels
         return DenseOutputs(both[..., :anchors].flatten(1), both[..., anchors:].reshape(1, -1, 4))
 
 

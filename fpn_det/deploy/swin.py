@@ -19,7 +19,9 @@ class OnnxSwinBlock(SwinTransformerBlock):
     def attend(self, x: Tensor) -> Tensor:
         axes = map(_windows_along, x.shape[1:3], self.window_size, self.shift_size)
         (rows, late_rows, rows_back), (columns, late_columns, columns_back) = axes
-        down, across, channels = rows.shape[0], columns.shape[0], x.shape[3]
+        down = rows.shape[0]
+        across = columns.shape[0]
+        channels = x.shape[3]
         shifted = F.pad(x[0], (0, 0, 0, 1, 0, 1)).index_select(0, rows.flatten()).index_select(1, columns.flatten())
         windows = shifted.view(*rows.shape, *columns.shape, channels).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         mask = None
@@ -36,7 +38,8 @@ def _windows_along(side: int, window: int, shift: int) -> tuple[Tensor, Tensor, 
 
     And for each pixel, its place.
     """
-    pixels, length = torch.arange(side), torch.tensor([side])
+    pixels = torch.arange(side)
+    length = torch.tensor([side])
     place = places(pixels % window == 0)[:, None] + torch.arange(window)
     source = torch.where(place < length, (place + shift) % length, length)
     return source, (place > place.max() - shift).float(), (pixels + shift * (length - 1)) % length

@@ -138,7 +138,8 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
 
 def _read_masks(rows: list[CocoMaskResult], sizes: NDArray[np.int64], path: Path) -> Rles:
     """Also gives each row that has no bbox the one around its mask."""
-    rles, absent = [], 0
+    rles = []
+    absent = 0
     for index, (row, (height, width)) in enumerate(zip(rows, sizes.tolist(), strict=True)):
         try:
             rle = to_rle(row.segmentation, (height, width))
@@ -167,7 +168,8 @@ def _look_up(keys: Sequence[Key], known: Mapping[str, int], fault: str, cure: st
     spellings = defaultdict(list)
     for own, index in known.items():
         spellings[own.lstrip("0") if own.isdecimal() else own].append(index)
-    table, unknown = {}, []
+    table = {}
+    unknown = []
     for key in dict.fromkeys(keys):
         text = str(own_id(key))
         matches = [known[text]] if text in known else spellings[text.lstrip("0")] if text.isdecimal() else []

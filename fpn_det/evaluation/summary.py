@@ -29,7 +29,8 @@ def format_scores(metrics: Metrics) -> str:
     else:
         parts = [title, _tables(metrics)]
     if unseen := metrics.get("unseen"):
-        learned, key = metrics["images"] - unseen["images"], headline(metrics)
+        learned = metrics["images"] - unseen["images"]
+        key = headline(metrics)
         parts.append(
             f"The model trained on {learned:,} of these images, or on their twins. "
             f"On the other {unseen['images']:,}, {key} is {figure(unseen[key])}."

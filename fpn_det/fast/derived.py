@@ -30,7 +30,8 @@ class Convolution(NamedTuple):
     @classmethod
     def of(cls, layer: nn.Conv2d, norm: Any = None) -> "Convolution":
         """A layer, and the frozen BatchNorm that follows it."""
-        scale, bias = None, None if layer.bias is None else uncached(layer.bias)
+        scale = None
+        bias = None if layer.bias is None else uncached(layer.bias)
         if norm is not None:
             sources = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
             scale, shift = remember(norm, sources, None, norm.scale_and_shift)

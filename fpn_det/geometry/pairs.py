@@ -28,7 +28,8 @@ def overlapping(
     firsts, ends = (truth_keys[order].searchsorted(found_keys, side) for side in ("left", "right"))  # type: ignore[call-overload]
     rows = np.flatnonzero(ends > firsts)
     firsts, counts = firsts[rows], (ends - firsts)[rows]
-    (found, found_areas), (truth, truth_areas) = _as_scored(found[rows]), _as_scored(truth)
+    found, found_areas = _as_scored(found[rows])
+    truth, truth_areas = _as_scored(truth)
     parts = []
     for chunk in np.split(np.arange(len(rows)), run_starts(counts.cumsum() // CHUNK)[1:]):
         ours = chunk.repeat(counts[chunk])
@@ -55,7 +56,8 @@ def places_in_runs(keys: Rows) -> Rows:
 
 def places(keys: Rows) -> Rows:
     """How many earlier rows have each row's key: [7, 9, 7] -> [0, 0, 1]."""
-    order, result = keys.argsort(kind="stable"), np.empty_like(keys)
+    order = keys.argsort(kind="stable")
+    result = np.empty_like(keys)
     result[order] = places_in_runs(keys[order])
     return result
 

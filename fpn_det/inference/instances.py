@@ -98,7 +98,8 @@ class Instances:
         return self._moved(Move(lambda points: points + np.array([x, y], np.float64)))
 
     def mirrored(self: Self) -> Self:
-        signs, origin = np.array([-1, 1], np.float32), np.array([self.size[1], 0], np.float32)
+        signs = np.array([-1, 1], np.float32)
+        origin = np.array([self.size[1], 0], np.float32)
         return self._moved(Move(lambda points: origin + signs * points, mirrors=True))
 
     def _columns(self) -> dict[str, Any]:

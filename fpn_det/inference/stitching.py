@@ -51,7 +51,8 @@ def _one_mask(masks: Maps, boxes: Boxes, pieces: list[int]) -> Map:
     """The highest of the pieces' maps, over the box around them all. It has more cells, so no detail is lost."""
     if len(pieces) == 1:
         return masks[pieces[0]]
-    whole, sides = _enclosing(boxes[pieces]), boxes[pieces, 2:] - boxes[pieces, :2]
+    whole = _enclosing(boxes[pieces])
+    sides = boxes[pieces, 2:] - boxes[pieces, :2]
     # Twice as fine as the largest piece, because resampling blurs.
     counts = np.ceil(2 * len(masks[pieces[0]]) * (whole[2:] - whole[:2]) / sides.max(0)).astype(int)
     return reduce(np.maximum, (_resampled(masks[row], boxes[row], whole, counts) for row in pieces))
@@ -102,7 +103,8 @@ class _PieceMatcher:
 
     def groups(self) -> list[list[int]]:
         """The rows of each object. A tile has told its own detections apart, so it gives at most one to a group."""
-        pairs, outseen = [], np.zeros(len(self.tiles), np.bool_)
+        pairs = []
+        outseen = np.zeros(len(self.tiles), np.bool_)
         for first, second, ours, theirs in _neighbours(self.grid, self.tiles):
             pairs += self._agreements(ours, theirs, first, second)
             for rows, other in (ours, second), (theirs, first):
@@ -133,7 +135,8 @@ class _PieceMatcher:
     def _agreements(self, ours: Rows, theirs: Rows, first: int, second: int) -> list[tuple[float, int, int]]:
         """The pairs of rows that may be one object, each after a weight that puts the surest first."""
         both = self.windows[[first, second]]
-        low, high = np.tile(both[:, :2].max(0), 2), np.tile(both[:, 2:].min(0), 2)
+        low = np.tile(both[:, :2].max(0), 2)
+        high = np.tile(both[:, 2:].min(0), 2)
         iou = overlaps(self.boxes[ours].clip(low, high), self.boxes[theirs].clip(low, high))
         iou *= self.labels[ours, None] == self.labels[theirs]
         if self.masks is not None:

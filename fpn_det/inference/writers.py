@@ -59,7 +59,8 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> 
     image_ids, ids = count(1), count(1)
 
     def add(frame: MediaFrame, found: Instances) -> None:
-        image_id, (height, width, _) = next(image_ids), frame.pixels.shape
+        image_id = next(image_ids)
+        height, width, _ = frame.pixels.shape
         image: dict[str, Any] = {"id": image_id, "file_name": frame.name, "width": width, "height": height}
         if frame.number is None:
             image["path"] = as_text(frame.media.path)
@@ -104,10 +105,8 @@ def _csv(folder: OutputFolder) -> Iterator[Add]:
 
     def add(frame: MediaFrame, found: Instances) -> None:
         height, width, _ = frame.pixels.shape
-        name, time = (
-            _cell(frame.media.name),
-            ["", ""] if frame.number is None else [frame.number, f"{frame.seconds:.3f}"],
-        )
+        name = _cell(frame.media.name)
+        time = ["", ""] if frame.number is None else [frame.number, f"{frame.seconds:.3f}"]
         for box, label, score in zip(found.boxes.tolist(), found.names, found.scores.tolist(), strict=True):
             table.writerow([name, width, height, _cell(label), *(f"{x:.2f}" for x in box), f"{score:.4f}", *time])
 
@@ -159,7 +158,8 @@ def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
     """
 
     def add(frame: MediaFrame, found: Instances) -> None:
-        starts, ends = found.boxes[:, :2].astype(float), found.boxes[:, 2:]
+        starts = found.boxes[:, :2].astype(float)
+        ends = found.boxes[:, 2:]
         boxes = _yolo_rows(found, np.stack([(starts + ends) / 2, ends - starts], 1))
         rows = boxes if found.maps is None else _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes))
         _place_image(folder, "images/train", frame)

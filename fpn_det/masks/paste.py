@@ -18,7 +18,8 @@ def paste(cells: Map, box: NDArray[np.float32], height: int, width: int, rule: s
         cells, box = _on_whole_pixels(cells, box)
     x1, y1, x2, y2 = corners = box.tolist()
     left, top = max(math.floor(x1), 0), max(math.floor(y1), 0)
-    xs, ys = np.arange(left, min(math.ceil(x2), width)), np.arange(top, min(math.ceil(y2), height))
+    xs = np.arange(left, min(math.ceil(x2), width))
+    ys = np.arange(top, min(math.ceil(y2), height))
     if not (len(xs) and len(ys) and x1 < x2 and y1 < y2):
         return NO_MASK
     return Patch((sample(cells, corners, xs + 0.5, ys + 0.5) > 0.5).view(np.uint8), left, top)

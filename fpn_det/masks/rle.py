@@ -53,9 +53,11 @@ def decode(rle: bytes, height: int) -> Patch:
     starts, ends = starts[starts < ends], ends[starts < ends]
     if not len(starts):
         return NO_MASK
-    (first_columns, first_rows), (last_columns, last_rows) = divmod(starts, height), divmod(ends - 1, height)
+    first_columns, first_rows = divmod(starts, height)
+    last_columns, last_rows = divmod(ends - 1, height)
     top, bottom = (0, height) if (first_columns < last_columns).any() else (first_rows.min(), last_rows.max() + 1)
-    left, right = first_columns[0], last_columns[-1] + 1
+    left = first_columns[0]
+    right = last_columns[-1] + 1
     starts = (first_columns - left) * (bottom - top) + first_rows - top
     ends = (last_columns - left) * (bottom - top) + last_rows - top + 1
     counts = np.diff(np.column_stack([starts, ends]).ravel(), prepend=0, append=(right - left) * (bottom - top))

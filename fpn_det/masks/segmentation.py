@@ -66,7 +66,8 @@ def to_rle(text: Text, size: Size, drawn_on: Size | None = None, area: float = 0
 
     `area` is the annotated one, in pixels of `size`. It tells a hole from a part.
     """
-    value, (height, width) = parse(text), size
+    value = parse(text)
+    height, width = size
     if not value:
         return b""
     if height * width > LARGEST_IMAGE:

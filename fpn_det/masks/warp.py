@@ -46,9 +46,13 @@ def resize_patch(patch: Patch, before: tuple[int, ...], after: tuple[int, ...]) 
     """Bilinear, on the grid of the whole image, whose height and width change from `before` to `after`."""
     if not patch.pixels.size or before == after:
         return patch
-    (x1, y1, x2, y2), down, across = patch.window, before[0] / after[0], before[1] / after[1]
-    left, right = int(x1 / across), min(math.ceil(x2 / across), after[1])
-    top, bottom = int(y1 / down), min(math.ceil(y2 / down), after[0])
+    x1, y1, x2, y2 = patch.window
+    down = before[0] / after[0]
+    across = before[1] / after[1]
+    left = int(x1 / across)
+    right = min(math.ceil(x2 / across), after[1])
+    top = int(y1 / down)
+    bottom = min(math.ceil(y2 / down), after[0])
     source = np.array([[across, 0, (left + 0.5) * across - 0.5 - x1], [0, down, (top + 0.5) * down - 0.5 - y1]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return _binary(cv2.warpAffine(patch.pixels * 255, source, (right - left, bottom - top), flags=flags), left, top)

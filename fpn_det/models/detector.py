@@ -21,7 +21,10 @@ class Selection(nn.Module):
         self.nms = NMS(settings.nms_iou)
 
     def forward(self, candidates: Detections) -> Detections:
-        boxes, scores, labels, settings = candidates.boxes, candidates.scores, candidates.labels, self.settings
+        boxes = candidates.boxes
+        scores = candidates.scores
+        labels = candidates.labels
+        settings = self.settings
         valid = candidates.valid & (scores > settings.score_threshold) & is_larger(boxes, settings.min_side)
         kept, valid = self.nms(boxes, scores, labels, valid, settings.max_detections)
         return Detections(take(boxes, kept), take(scores, kept), take(labels, kept), valid)

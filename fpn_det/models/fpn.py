@@ -32,7 +32,10 @@ class FPN(nn.Module):
         super().__init__()
         if upsample not in ("nearest", "bilinear") or p6 not in ("subsample", "conv", "c5", None) or (p7 and not p6):
             raise ValueError("upsample is 'nearest' or 'bilinear'; p6 is 'subsample', 'conv' or 'c5', and p7 needs it")
-        self.depth, self.upsample, self.top_down, self.lateral = len(in_channels_list), upsample, top_down, lateral
+        self.depth = len(in_channels_list)
+        self.upsample = upsample
+        self.top_down = top_down
+        self.lateral = lateral
         connected = in_channels_list if lateral else in_channels_list[-1:]
         self.laterals = nn.ModuleList(convolution(channels, out_channels, 1, norm) for channels in connected)
         levels = 1 if finest_only else self.depth

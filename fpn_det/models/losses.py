@@ -43,7 +43,8 @@ class FocalLoss(nn.Module):
 
     def __init__(self, alpha: float, gamma: float) -> None:
         super().__init__()
-        self.alpha, self.gamma = alpha, gamma
+        self.alpha = alpha
+        self.gamma = gamma
 
     def forward(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum over [..., K] logits. The label of background is -1."""
@@ -78,7 +79,8 @@ class BoxLoss:
 
 def generalised_iou(first: Tensor, second: Tensor) -> Tensor:
     """IoU, less the share of the pair's hull that neither box covers (Rezatofighi et al., 2019)."""
-    low, high = torch.minimum(first, second), torch.maximum(first, second)
+    low = torch.minimum(first, second)
+    high = torch.maximum(first, second)
     shared = (low[..., 2:] - high[..., :2]).clamp(min=0)
     hull = high[..., 2:] - low[..., :2]
     shared, hull = (sides[..., 0] * sides[..., 1] for sides in (shared, hull))

@@ -18,10 +18,12 @@ from fpn_det.structures import Batch, Detections, Images, Masks, Proposals
 class MaskRCNN(FasterRCNN):
     def __init__(self, *shared: Any, mask_pool: PyramidRoIAlign, mask_head: MaskHead, **stages: Any) -> None:
         super().__init__(*shared, **stages)
-        self.mask_pool, self.mask_head = mask_pool, mask_head
+        self.mask_pool = mask_pool
+        self.mask_head = mask_head
 
     def region_losses(self, maps: list[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:
-        losses, masks = super().region_losses(maps, regions, batch), batch.targets.masks
+        losses = super().region_losses(maps, regions, batch)
+        masks = batch.targets.masks
         if masks is None:  # a validation split may have boxes alone
             return losses
         return losses | {"mask": self.mask_branch_loss(maps, regions, masks, batch.images.sizes)}

@@ -28,13 +28,16 @@ class Regions(NamedTuple):
 class RoIHead(nn.Module):
     def __init__(self, pool: PyramidRoIAlign, head: nn.Module, settings: RoISettings) -> None:
         super().__init__()
-        self.pool, self.head, self.settings = pool, head, settings
+        self.pool = pool
+        self.head = head
+        self.settings = settings
         self.coder = BoxCoder(shift_weight=10, scale_weight=5)
         self.matcher = Matcher(settings.positive_iou, settings.positive_iou)
         self.box_loss = BoxLoss(self.coder, settings.box_weight, settings.box_loss, settings.smooth_l1_beta)
 
     def sample(self, proposals: Proposals, batch: Batch) -> Regions:
-        settings, targets = self.settings, batch.targets
+        settings = self.settings
+        targets = batch.targets
         # The objects join the proposals, so that there are positives from the first step on.
         boxes = torch.cat([proposals.boxes, torch.where(targets.valid[..., None], targets.boxes, 0)], 1)
         valid = torch.cat([proposals.valid, targets.valid], 1)
@@ -42,7 +45,8 @@ class RoIHead(nn.Module):
         matches = matches._replace(negative=matches.negative & valid)
         # The inverted seeds give other random keys than the RPN drew.
         sample = sample_matches(matches, ~batch.seeds, settings.samples, settings.positive_fraction)
-        objects, labels = take(targets.boxes, sample.target), take(targets.labels, sample.target)
+        objects = take(targets.boxes, sample.target)
+        labels = take(targets.labels, sample.target)
         return Regions(take(boxes, sample.chosen), objects, labels, sample)
 
     def forward(self, pyramid: Sequence[Tensor], regions: Regions, batch: Batch) -> dict[str, Tensor]:

@@ -65,7 +65,9 @@ class SeparateHeads(DenseHead):
 class RPN(nn.Module):
     def __init__(self, head: DenseHead, anchors: Anchors, settings: RPNSettings) -> None:
         super().__init__()
-        self.head, self.anchors, self.settings = head, anchors, settings
+        self.head = head
+        self.anchors = anchors
+        self.settings = settings
         self.coder = BoxCoder()
         self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
         self.box_loss = BoxLoss(self.coder, settings.box_weight, "l1", settings.smooth_l1_beta)

@@ -20,7 +20,8 @@ def box_area(boxes: Tensor) -> Tensor:
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
     """[..., M, 4] and [..., N, 4] -> [..., M, N]. Boxes of no area overlap nothing."""
-    a, b = first[..., :, None, :], second[..., None, :, :]
+    a = first[..., :, None, :]
+    b = second[..., None, :, :]
     width = (torch.minimum(a[..., 2], b[..., 2]) - torch.maximum(a[..., 0], b[..., 0])).clamp(min=0)
     height = (torch.minimum(a[..., 3], b[..., 3]) - torch.maximum(a[..., 1], b[..., 1])).clamp(min=0)
     shared = width * height

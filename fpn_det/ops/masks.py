@@ -13,10 +13,14 @@ def crop_masks(masks: Masks, sizes: Tensor, owners: Tensor, rois: Tensor, side: 
     import torchvision  # noqa: F401  # slow to import, and only training on masks needs it
 
     windows, ends, limits = (part.tolist() for part in (masks.windows, box_area(masks.windows).cumsum(1), sizes))
-    crops, owners = rois.new_zeros(len(rois), side, side), owners.cpu()
+    crops = rois.new_zeros(len(rois), side, side)
+    owners = owners.cpu()
     for owner in owners.unique(dim=0):
-        (image, number), own = owner.tolist(), (owners == owner).all(1).nonzero()[:, 0]
-        (x1, y1, x2, y2), end, (height, width) = windows[image][number], ends[image][number], limits[image]
+        image, number = owner.tolist()
+        own = (owners == owner).all(1).nonzero()[:, 0]
+        x1, y1, x2, y2 = windows[image][number]
+        end = ends[image][number]
+        height, width = limits[image]
         bitmap = masks.pixels[image, end - (x2 - x1) * (y2 - y1) : end].view(1, 1, y2 - y1, x2 - x1)
         # RoIAlign repeats a map's outermost pixels, which is right only at the edge of the image.
         left, right, top, bottom = map(int, (x1 > 0, x2 < width, y1 > 0, y2 < height))

@@ -22,7 +22,9 @@ class Matcher(nn.Module):
 
     def __init__(self, positive_iou: float, negative_iou: float, keep_best: bool = False) -> None:
         super().__init__()
-        self.positive_iou, self.negative_iou, self.keep_best = positive_iou, negative_iou, keep_best
+        self.positive_iou = positive_iou
+        self.negative_iou = negative_iou
+        self.keep_best = keep_best
 
     def forward(self, boxes: Tensor, targets: Targets) -> Matches:
         """Match [B, N, 4] boxes."""

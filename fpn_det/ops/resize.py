@@ -17,7 +17,8 @@ def resized_shape(height: int, width: int, short_side: int, max_side: int, round
 
     It never branches on a size, so that an export can trace it.
     """
-    short, long = min(height, width), max(height, width)
+    short = min(height, width)
+    long = max(height, width)
 
     def scaled(side: int, target: int, source: int) -> int:
         if rounding == "torchvision":  # its float scale makes 799 of 800 for some sizes

@@ -30,8 +30,11 @@ class PyramidRoIAlign(nn.Module):
         finest: int = FINEST_LEVEL,
     ) -> None:
         super().__init__()
-        self.size, self.sampling_ratio, self.aligned = size, sampling_ratio, aligned
-        self.canonical_side, self.finest = canonical_side, finest
+        self.size = size
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+        self.canonical_side = canonical_side
+        self.finest = finest
 
     def levels(self, pyramid: Sequence[Tensor], boxes: Tensor) -> Tensor:
         return assign_levels(boxes, self.canonical_side, self.finest + len(pyramid) - 1, self.finest)

@@ -38,7 +38,8 @@ class Matrix(NamedTuple):
 
 def render_page(report: Report, arguments: Sequence[str], output: Path, storing: str | None) -> str:
     """`arguments` are the command's overrides, which the page's commands repeat. `storing` stores the thresholds."""
-    matches, names = report.mistakes.matches, report.split.classes.names
+    matches = report.mistakes.matches
+    names = report.split.classes.names
     busy = np.array([(tally.objects, tally.detections) for tally in report.mistakes.by_class]).reshape(-1, 2)
     commonest = [label for label in np.lexsort(-busy.T[::-1]).tolist() if busy[label].any()]
     plotted = commonest[:MOST_PLOTTED]
@@ -103,8 +104,11 @@ def _curve(matches: Matches, label: int, level: int) -> Curve:
 
 def _matrix(mistakes: Mistakes, shown: list[int], others: list[int]) -> Matrix:
     """The rarest classes share the last row and column, so that every object still has its cell."""
-    names = [mistakes.matches.split.classes.names[label] for label in shown] + ["all others"] * bool(others)
-    groups = [[label] for label in shown] + [others] * bool(others)
+    names = [mistakes.matches.split.classes.names[label] for label in shown]
+    groups = [[label] for label in shown]
+    if others:
+        names.append("all others")
+        groups.append(others)
     place = {label: index for index, group in enumerate(groups) for label in group}
     tallies = [Tally(*np.sum([mistakes.by_class[label] for label in group], 0).tolist()) for group in groups]
     counts = Counter({(index, index): tally.correct for index, tally in enumerate(tallies)})

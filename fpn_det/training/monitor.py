@@ -59,7 +59,8 @@ class Monitor:
 
     def check(self) -> None:
         """Read the latest steps' losses, and stop at the first that is not finite. It precedes every save."""
-        unread, self.unread = self.unread, []
+        unread = self.unread
+        self.unread = []
         if not unread:
             return
         values = torch.stack([torch.stack([v.double() for v in report.values()]) for report, _ in unread])
@@ -89,7 +90,8 @@ class Monitor:
         """Log the mean of the steps since the last row."""
         self.check()
         state = self.state
-        window, state.window = state.window, []
+        window = state.window
+        state.window = []
         if not window:
             return
         means = {name: fmean(step[name] for step in window) for name in window[0]}

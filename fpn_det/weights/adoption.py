@@ -48,7 +48,8 @@ def adopt_architecture(settings: Settings, source: Checkpoint, chosen: Collectio
     ours = values_of(settings, theirs)
     taken = {key: value for key, value in theirs.items() if key not in chosen}
     for part in vars(settings.model.custom.arguments):
-        name, arguments = f"model.custom.{part}", f"model.custom.arguments.{part}"
+        name = f"model.custom.{part}"
+        arguments = f"model.custom.arguments.{part}"
         if arguments in taken:  # they belong to their class, and those that the user gave come first
             is_same_class = name in taken or ours[name] == theirs[name]
             taken[arguments] = theirs[arguments] | ours[arguments] if is_same_class else ours[arguments]

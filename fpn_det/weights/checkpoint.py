@@ -175,7 +175,8 @@ def _store_pictures(pictures: Pictures) -> dict[str, Any]:
 
 
 def _read_seen(stored: Any, path: Path) -> Seen:
-    sides, kept = parse(dict[str, dict[str, tuple[str, ...]]], stored, path), read_thumbnails(path.parent)
+    sides = parse(dict[str, dict[str, tuple[str, ...]]], stored, path)
+    kept = read_thumbnails(path.parent)
 
     def read(side: dict[str, tuple[str, ...]]) -> Pictures:
         digests, sources = side.get("digests"), side.get("sources")

@@ -35,7 +35,7 @@ def root(shapes_root, detector):
 
 @pytest.fixture
 def val(root):
-    return open_dataset(DataSettings(str(root)), 0).splits["val"]
+    return open_dataset(DataSettings(str(root))).splits["val"]
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_classes_in_another_order_and_under_other_ids_are_matched_by_name(evalua
     old, new = (json.loads(Path(name, "predictions.json").read_text()) for name in ("before", "after"))
     assert [row["category_id"] for row in new] == [90 - 10 * row["category_id"] for row in old]
 
-    split = open_dataset(DataSettings(str(root)), 0, ["val"]).splits["val"]
+    split = open_dataset(DataSettings(str(root)), ["val"]).splits["val"]
     assert split.classes.names == detector.classes.names[::-1]
     assert figures(evaluate_split(detector, split, EvalSettings()).metrics) == figures(before)
 

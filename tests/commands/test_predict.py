@@ -58,7 +58,7 @@ def written():
 
 
 def read_back():
-    dataset = open_dataset(DataSettings(str(OUT)), 0, ["train"])
+    dataset = open_dataset(DataSettings(str(OUT)), ["train"])
     dataset.raise_if_unusable()
     return dataset.splits["train"]
 

@@ -113,8 +113,8 @@ def write_yolo(root, splits=BOTH, names=NAMES):
 WRITERS = {"coco": write_coco, "voc": write_voc, "yolo": write_yolo}
 
 
-def load(root, splits=None, seed=0, **settings):
-    return open_dataset(DataSettings(root=root and str(root), **settings), seed, splits)
+def load(root, splits=None, **settings):
+    return open_dataset(DataSettings(root=root and str(root), **settings), splits)
 
 
 def labels_of(split):

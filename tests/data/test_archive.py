@@ -42,7 +42,7 @@ def test_a_zip_reads_as_its_folder_and_nothing_is_written_beside_it(tmp_path, fo
 
 def test_a_report_finds_the_images_in_a_zip(tmp_path):
     settings = DataSettings(root=str(pack(tmp_path / "pets.zip", files_in(write_coco(tmp_path / "data")))))
-    split = locate_images(open_dataset(settings, 0, ["val"], need_images=False).splits["val"], settings)
+    split = locate_images(open_dataset(settings, ["val"], need_images=False).splits["val"], settings)
     assert [record.path.is_file() for record in split] == [True, True]
 
 

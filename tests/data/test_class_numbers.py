@@ -41,7 +41,7 @@ def test_a_model_keeps_its_own_spellings(tmp_path):
     names = ["red\u00a0fox", "red fox"]
     both = Classes(tuple(names), (1, 2))
     root = write_names(tmp_path / "both", "coco", names)
-    assert open_dataset(DataSettings(str(root)), 0, held_out=(), history=History(both)).classes == both
+    assert open_dataset(DataSettings(str(root)), held_out=(), history=History(both)).classes == both
     root = write_names(tmp_path / "plain", "coco", names[1:])
-    scored = open_dataset(DataSettings(str(root)), 0, ["val"], classes=Classes((names[0],), (1,)))
+    scored = open_dataset(DataSettings(str(root)), ["val"], classes=Classes((names[0],), (1,)))
     assert contents(scored)["val"]["a"][0][0] == names[0]

@@ -46,7 +46,7 @@ def test_a_class_that_only_val_has_is_named(tmp_path):
 
 def test_labels_follow_the_classes_of_a_checkpoint(tmp_path):
     known = Classes(("dog", "bird", "cat"), (5, 6, 7))
-    dataset = open_dataset(DataSettings(root=str(write_coco(tmp_path))), 0, ["val"], classes=known)
+    dataset = open_dataset(DataSettings(root=str(write_coco(tmp_path))), ["val"], classes=known)
     assert (contents(dataset), dataset.classes.names) == ({"val": VAL}, known.names)
     assert dataset.classes.ids[::2] == (2, 1)
 
@@ -112,7 +112,7 @@ def test_every_category_id_leads_to_its_label(tmp_path, format):
     splits = one_of_each(names) | {"val": {"b": [("dog", 1, 1, 9, 9)]}}
     root = str(WRITERS[format](tmp_path, splits, names))
     settings = DataSettings(root=root, rename={"puppy": "dog"}, classes=["dog", "cat"])
-    split = open_dataset(settings, 0, ["val"], need_images=False).splits["val"]
+    split = open_dataset(settings, ["val"], need_images=False).splits["val"]
     assert split.category_labels == {str(id): n for id, n in enumerate([1, 0, -1, 0], int(format != "yolo"))}
 
 
@@ -121,12 +121,12 @@ def test_every_category_id_leads_to_its_label(tmp_path, format):
 )
 def test_renaming_away_a_class_of_the_checkpoint_is_named(tmp_path, rename, count):
     settings = DataSettings(root=str(write_coco(tmp_path)), rename=rename)
-    dataset = open_dataset(settings, 0, ["val"], classes=Classes(("cat", "dog"), (1, 2)))
+    dataset = open_dataset(settings, ["val"], classes=Classes(("cat", "dog"), (1, 2)))
     assert [problem.kind for problem in dataset.problems] == ["renamed_model_class"] * count
 
 
 def test_classes_chosen_for_a_checkpoint_must_be_its_own_or_the_datas(tmp_path):
     settings = DataSettings(root=str(write_coco(tmp_path)), classes=["cat", "bird", "dgo"])
-    dataset = open_dataset(settings, 0, ["val"], classes=Classes(("cat", "dog", "bird"), (1, 2, 3)))
+    dataset = open_dataset(settings, ["val"], classes=Classes(("cat", "dog", "bird"), (1, 2, 3)))
     [problem] = problems(dataset, "unknown_class")
     assert "no class 'dgo'" in problem.what

@@ -63,7 +63,7 @@ def history_of(dataset, remembers=True):
 
 
 def follow(root, history, **more):
-    return open_dataset(DataSettings(root=str(root)), 0, history=history, **more)
+    return open_dataset(DataSettings(root=str(root)), history=history, **more)
 
 
 def members(kind, key):
@@ -91,7 +91,7 @@ def test_no_group_is_on_both_sides_and_adding_images_moves_none(tmp_path, seed):
             for name in list(group)[:member_count]:
                 if name not in written:
                     written[name] = add(tmp_path, name, group[name])
-        found = sides(load(tmp_path, seed=group_count), tmp_path)
+        found = sides(load(tmp_path), tmp_path)
         assert_whole([group.keys() & written for group in groups[:group_count]], found)
         assert before.items() <= found.items()
         before = found

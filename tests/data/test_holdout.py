@@ -59,13 +59,13 @@ def test_copies_and_augmented_versions_stay_on_one_side(tmp_path):
 def test_a_checkpoint_gets_its_own_images_after_the_data_has_grown(tmp_path):
     first = load(write_yolo(tmp_path, {"train": POOL}, NAMES))
     write_yolo(tmp_path, {"train": {f"new{stem}": objects for stem, objects in POOL.items()}}, NAMES)
-    later = open_dataset(DataSettings(root=str(tmp_path)), 9, ["val"], classes=first.classes, held_out=first.held_out)
+    later = open_dataset(DataSettings(root=str(tmp_path)), ["val"], classes=first.classes, held_out=first.held_out)
     assert val_of(later) == val_of(first)
 
 
 @pytest.mark.parametrize("how", [{"held_out": ()}, {"held_out": ["elsewhere"]}, {"need_images": False}])
 def test_other_data_without_splits_is_scored_whole(tmp_path, how):
-    dataset = open_dataset(DataSettings(root=str(write_coco(tmp_path, {"train": POOL}, NAMES))), 0, ["val"], **how)
+    dataset = open_dataset(DataSettings(root=str(write_coco(tmp_path, {"train": POOL}, NAMES))), ["val"], **how)
     assert contents(dataset) == {"val": POOL}
     assert problems(dataset, "no_validation_split")[0].severity == "warning"
 

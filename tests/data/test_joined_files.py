@@ -13,7 +13,7 @@ MORE = {"f": [("fox", 1, 2, 9, 9), ("cat", 20, 20, 40, 40)]}
 def test_coco_files_with_clashing_ids_are_joined_by_name(tmp_path, need_images):
     write(write_coco(tmp_path) / "annotations/more_train.json", coco(MORE, ["fox", "cat"]))
     write_images(tmp_path / "train", MORE)
-    dataset = open_dataset(DataSettings(root=str(tmp_path)), 0, need_images=need_images)
+    dataset = open_dataset(DataSettings(root=str(tmp_path)), need_images=need_images)
     assert contents(dataset) == {"train": TRAIN | MORE, "val": VAL}
     assert (dataset.classes.names, dataset.classes.ids) == (("cat", "dog", "fox"), (1, 2, 3))
     assert dataset.splits["train"].ids.tolist() == ["1:1", "1:2", "1:3", "2:1"]
@@ -26,7 +26,7 @@ def test_batches_keep_their_own_images_masks_and_distinct_ids(tmp_path):
         content["annotations"][0]["segmentation"] = [[x1, y1, x2, y1, x2, y2]]
         write(tmp_path / f"batch{number}/result.json", content)
         write_images(tmp_path / f"batch{number}/images", ["same"])
-    split = open_dataset(DataSettings(root=str(tmp_path)), 0, ["train"], masks=True).splits["train"]
+    split = open_dataset(DataSettings(root=str(tmp_path)), ["train"], masks=True).splits["train"]
     assert [(record.id, record.path.parts[-3]) for record in split] == [(0, "batch0"), (10, "batch1")]
     assert (split.objects.labels.tolist(), split.mask_count) == ([0, 1], 2)
 

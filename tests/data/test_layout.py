@@ -352,7 +352,7 @@ def test_a_list_of_any_name_can_be_a_split(tmp_path):
 
 def test_a_bare_coco_file_needs_no_images(tmp_path):
     file = write(tmp_path / "instances_train.json", coco(VAL))
-    dataset = open_dataset(DataSettings(root=str(file)), 0, ["val"], need_images=False)
+    dataset = open_dataset(DataSettings(root=str(file)), ["val"], need_images=False)
     assert (contents(dataset), dataset.problems) == ({"val": VAL}, [])
 
 
@@ -360,7 +360,7 @@ def test_a_bare_coco_file_needs_no_images(tmp_path):
 def test_ids_and_boxes_do_not_depend_on_what_else_is_opened(tmp_path, format):
     WRITERS[format](tmp_path, {"train": TRAIN, "val": {"e": VAL["e"]}})
     whole = load(tmp_path).splits["val"]
-    alone = open_dataset(DataSettings(root=str(tmp_path)), 0, ["val"], need_images=False).splits["val"]
+    alone = open_dataset(DataSettings(root=str(tmp_path)), ["val"], need_images=False).splits["val"]
     assert (labels_of(alone), alone.ids.tolist()) == (labels_of(whole), whole.ids.tolist())
     assert alone.classes.ids[alone.classes.names.index("dog")] == whole.classes.ids[1]
 
@@ -369,7 +369,7 @@ def test_what_is_absent_is_named_with_its_key(tmp_path):
     with pytest.raises(UserError, match=r"data\.root=FOLDER"):
         load(None)
     with pytest.raises(UserError, match=r"data\.root: ~no-such-user does not exist"):
-        open_dataset(DataSettings(root="~no-such-user"), 0)
+        open_dataset(DataSettings(root="~no-such-user"))
     with pytest.raises(UserError, match=r"data\.root: .*nowhere does not exist"):
         load(tmp_path / "nowhere")
     with pytest.raises(UserError, match=r"export\.tar: it is an archive.*Unpack it"):
@@ -538,7 +538,7 @@ def test_voc_archives_that_were_unpacked_apart_are_still_07_12(tmp_path):
 def test_a_listed_image_without_labels_is_not_scored_as_empty(tmp_path):
     shutil.rmtree(write_voc(tmp_path) / "JPEGImages")
     (tmp_path / "Annotations/d.xml").unlink()
-    dataset = open_dataset(DataSettings(root=str(tmp_path)), 0, ["val"], need_images=False)
+    dataset = open_dataset(DataSettings(root=str(tmp_path)), ["val"], need_images=False)
     assert contents(dataset) == {"val": {"e": VAL["e"]}}
     assert problems(dataset, "unlabelled_image")[0].record == "d"
 

@@ -22,7 +22,7 @@ RUNS = [4 * HEIGHT + 6, *[24, 24] * 15, 24, 18 + 44 * HEIGHT]
 
 
 def load(root, masks=True, **settings):
-    return open_dataset(DataSettings(str(root), **settings), 0, ["train"], masks=masks, training=True)
+    return open_dataset(DataSettings(str(root), **settings), ["train"], masks=masks, training=True)
 
 
 def with_fields(root, *fields, image=None):
@@ -99,7 +99,7 @@ def test_objects_without_masks_are_named_and_stop_training_if_they_are_all(tmp_p
 @pytest.mark.parametrize("writer", [write_coco, write_voc, write_yolo])
 def test_boxes_alone_cannot_be_trained_on_but_can_be_scored(tmp_path, writer):
     assert [problem.severity for problem in problems(load(writer(tmp_path)), "no_masks")] == ["error"]
-    open_dataset(DataSettings(str(tmp_path)), 0, masks=True).raise_if_unusable()
+    open_dataset(DataSettings(str(tmp_path)), masks=True).raise_if_unusable()
 
 
 def test_masks_that_are_empty_or_away_from_their_boxes_are_named(tmp_path):
@@ -145,7 +145,7 @@ def test_masks_are_rescaled_with_their_boxes(tmp_path):
 def test_masks_stay_with_their_objects_through_choosing_merging_and_holding_out(tmp_path):
     root = write_shapes(tmp_path / "shapes", {"train": 8})
     settings = DataSettings(str(root), classes=["circle", "square"], rename={"triangle": "square"})
-    dataset = open_dataset(settings, 0, masks=True)
+    dataset = open_dataset(settings, masks=True)
     assert not problems(dataset, "mask_outside_box")
     for record in (record for split in dataset.splits.values() for record in split):
         vivid = np.ptp(read_image(record.path), axis=2) > 70

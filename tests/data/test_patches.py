@@ -40,7 +40,7 @@ def root(tmp_path_factory):
     for image in content["images"]:
         image |= {"width": 128, "height": 96}
     write(root / "train.json", json.dumps(content))
-    masks = open_dataset(DataSettings(str(root)), 0, ["train"], need_images=False, masks=True).splits["train"]
+    masks = open_dataset(DataSettings(str(root)), ["train"], need_images=False, masks=True).splits["train"]
     pixels = np.dstack([whole(decode(rle, 96), 96, 128) for rle in masks.objects.masks]) * 255
     write_image(root / "a.png", pixels[..., ::-1])
     write_image(root / "b.png", pixels * 0)
@@ -48,7 +48,7 @@ def root(tmp_path_factory):
 
 
 def load(root, masks=True):
-    return open_dataset(DataSettings(str(root)), 0, ["train"], masks=masks).splits["train"]
+    return open_dataset(DataSettings(str(root)), ["train"], masks=masks).splits["train"]
 
 
 def errors(split, specs, side, draws):

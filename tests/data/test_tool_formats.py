@@ -74,7 +74,7 @@ def expected_mask(drawn):
 
 def read_whole(root, masks=False, **settings):
     """All the images as one split."""
-    return open_dataset(DataSettings(root=str(root), **settings), 0, ["train"], masks=masks)
+    return open_dataset(DataSettings(root=str(root), **settings), ["train"], masks=masks)
 
 
 def boxes_of(root, **settings):

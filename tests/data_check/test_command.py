@@ -188,7 +188,7 @@ def test_suggestions_work_when_pasted_into_a_shell_and_leave_nothing_to_suggest(
 def test_tiny_objects_are_named_with_the_size_or_tiles_that_keep_them(tmp_path, image_side, box_side, cure):
     data = CocoSet(tmp_path / "set", ["bird"])
     data.add("train", "sky.jpg", [(100, 100, box_side, box_side)], size=(image_side, image_side))
-    train = open_dataset(DataSettings(str(data.write())), 0, ["train"], need_images=False).splits["train"]
+    train = open_dataset(DataSettings(str(data.write())), ["train"], need_images=False).splits["train"]
     warning = tiny_objects(train, InputSettings([500]))
     assert "sky.jpg" in warning
     assert cure in warning

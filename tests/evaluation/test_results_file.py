@@ -331,7 +331,7 @@ def test_voc_pixels_are_inclusive_and_a_class_may_be_absent_from_val(protocol, e
 @pytest.mark.parametrize("name", ["aquarium", "bccd", "chess", "coco", "voc"])
 @pytest.mark.parametrize("part", ["train", "val"])
 def test_real_labels_scored_against_themselves_are_perfect(real_data, name, part):
-    split = open_dataset(DataSettings(str(real_data / name)), 0, [part], need_images=False).splits[part]
+    split = open_dataset(DataSettings(str(real_data / name)), [part], need_images=False).splits[part]
     Path("results.json").write_bytes(encode_results(perfect(split), split))
     for protocol, figure in [("coco", "AP"), ("voc07", "AP50"), ("voc12", "AP50")]:
         keys = [f"data.root={real_data / name}", f"data.split={part}", f"eval.protocol={protocol}"]

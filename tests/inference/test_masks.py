@@ -88,7 +88,7 @@ def test_the_output_reads_back_as_masks_to_train_on(settings, least):
     image, detector = scene()[0], blob_detector(masks=True)
     Image.fromarray(image).save("a.png")
     predict_files(detector, [Path("a.png")], PredictSettings(**settings), Path("out"))
-    dataset = open_dataset(DataSettings("out"), 0, ["train"], masks=True, training=True)
+    dataset = open_dataset(DataSettings("out"), ["train"], masks=True, training=True)
     dataset.raise_if_unusable()
     masks = np.stack([whole(decode(rle, 200), 200, 250) for rle in dataset.splits["train"].objects.masks])
     assert iou(masks, detector(image)[0].masks).min() >= least

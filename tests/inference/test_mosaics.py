@@ -40,7 +40,7 @@ def write_sheets(root, records, names, height, width):
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "height", "width"), [("bccd", 480, 640), ("aquarium", 512, 384)])
 def test_tiles_of_a_mosaic_score_within_3_ap_of_its_images(real_data, tmp_path, name, height, width):
-    splits = open_dataset(DataSettings(str(real_data / name)), 0, ["train", "val"]).splits
+    splits = open_dataset(DataSettings(str(real_data / name)), ["train", "val"]).splits
 
     def paths(split, shape):
         records = [record for record in splits[split] if (record.height, record.width) == (height, width)]

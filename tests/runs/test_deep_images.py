@@ -85,7 +85,7 @@ def test_every_command_reads_by_the_saved_range_and_bands(run, thermal, argument
         command()
         assert sorted(shown) == wanted
 
-    split = open_dataset(DataSettings(root=str(thermal)), 0, ["val"]).splits["val"]
+    split = open_dataset(DataSettings(root=str(thermal)), ["val"]).splits["val"]
     calibration = calibration_images(split, read_checkpoint(run.best).input_settings, len(split))
     assert sorted(pixels.tobytes() for pixels in calibration) == wanted
     assert main(["check", *arguments(tmp_path / "check", *keys)]) == 0

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 START, END = b"\xff\xd8", b"\xff\xd9"
 CUT_SHORT = "the image is truncated: its data ends before its last pixel"
 
-SEQUENTIAL, PROGRESSIVE = (0xC0, 0xC1), 0xC2  # the frames with Huffman codes; others may end early by design
-SCAN, END_CODE = 0xDA, END[1]
+SEQUENTIAL = (0xC0, 0xC1)
+PROGRESSIVE = 0xC2  # the frames with Huffman codes; others may end early by design
+SCAN = 0xDA
+END_CODE = END[1]
 MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # but not a restart, which lies within a scan
 GREY = 128
 UNWRITTEN = bytes(64)  # the end of a file whose download stopped
@@ -39,7 +41,8 @@ def _segments(data: bytes) -> Iterator[Segment]:
     """Those of the main picture: a thumbnail lies inside one, and a phone's further pictures after the end."""
     position = len(START)
     while marker := MARKER.search(data, position):
-        code, after = marker[0][1], marker.end()
+        code = marker[0][1]
+        after = marker.end()
         position = after + int.from_bytes(data[after : after + 2], "big")
         yield Segment(code, marker.start(), data[after + 2 : position] if code < 0xE0 else b"")
         if code == END_CODE:

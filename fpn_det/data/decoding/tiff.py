@@ -50,7 +50,8 @@ def count_pages(file: Any) -> int:
 def read_tiff(data: bytes, ignore_exif: bool) -> Raster | None:
     """The first page, or None if it is in a colour space that only libtiff converts."""
     with _opened(io.BytesIO(data)) as tiff:
-        page, pages = tiff.pages.first, _count_pages(tiff)
+        page = tiff.pages.first
+        pages = _count_pages(tiff)
         if not _is_understood(page):
             return None
         orientation = 1 if ignore_exif else page.tags.valueof(ORIENTATION_TAG, 1)
@@ -92,7 +93,8 @@ def _band_axis(tiff: TiffFile) -> int | None:
 
 
 def _read_bands(tiff: TiffFile) -> NDArray[Any]:
-    page, axis = tiff.pages.first, _band_axis(tiff)
+    page = tiff.pages.first
+    axis = _band_axis(tiff)
     source = page if axis is None else tiff.series[0]
     if page.imagelength * page.imagewidth > MAX_PIXELS or source.nbytes > MAX_BYTES:
         raise _Refused(f"the image is {TOO_LARGE[:-1]} and {MAX_BYTES >> 30} GB)")
@@ -120,6 +122,7 @@ def _as_light(values: NDArray[Any], page: TiffPage) -> NDArray[Any]:
         return values
     white = 2**page.bitspersample - 1
     if white < 255:
-        values, white = values.astype(np.uint16) * 255 // white, 255
+        values = values.astype(np.uint16) * 255 // white
+        white = 255
         values = values.astype(np.uint8)
     return white - values if page.photometric == PHOTOMETRIC.MINISWHITE else values

@@ -56,7 +56,8 @@ class Augmenter:
             result = self.pipeline(image=sample.image, bboxes=labelled, **places)
         except Exception as error:  # each transform has errors of its own, such as a crop larger than the image
             raise UserError(f"train.augment failed: {error}. Change that transform's arguments.") from error
-        image, labelled = result["image"], np.asarray(result["bboxes"], np.float32).reshape(-1, 6)
+        image = result["image"]
+        labelled = np.asarray(result["bboxes"], np.float32).reshape(-1, 6)
         if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise UserError(
                 "train.augment must leave an 8-bit RGB image. Remove Normalize and the like: the model does that."

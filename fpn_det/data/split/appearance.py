@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 THUMBNAIL_SIDE = 16
 # Two thumbnails show one picture if no cell differs by more than this many grey levels, nor by more than this share
 # of their contrast: flat pictures are told apart by small details.
-TOLERANCE, SHARE_OF_CONTRAST = 6, 1 / 8
+TOLERANCE = 6
+SHARE_OF_CONTRAST = 1 / 8
 SIMILAR = 0.5  # the cosine between two pictures' edges, below which they are never related
 SAME_SCENE = 9  # standard deviations above chance: many, since a large set has many pairs
 EDGE = 8  # grey levels between two cells. Larger steps count no more, so that one object cannot outweigh the scene.

@@ -64,7 +64,8 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
         if entry.ignore_exif:
             what = "its annotated size is that of the stored frame, not of the upright one that EXIF asks for"
             findings.add("note", "exif_ignored", entry.path, what, "Read as stored, where its boxes lie.")
-        entry.height, entry.width = facts.height, facts.width
+        entry.height = facts.height
+        entry.width = facts.width
     with np.errstate(all="ignore"):
         draft.objects.boxes[:] *= np.tile(scales, 2)[draft.owners]
         draft.objects.areas[:] *= scales.prod(1)[draft.owners]

@@ -20,7 +20,8 @@ def report_duplicates(
     if not entries:
         return {}
     sizes = [len(draft.entries) for draft in drafts.values()]
-    names, splits = list(drafts), np.repeat(np.arange(len(drafts)), sizes)
+    names = list(drafts)
+    splits = np.repeat(np.arange(len(drafts)), sizes)
     starts = [0, *accumulate(sizes)]
     thumbnails = thumbnails_of(entries)
     # Split against split, or a picture's versions within its own split would crowd out its twin.
@@ -45,7 +46,8 @@ def report_duplicates(
 
     in_train = np.zeros(len(entries), np.bool_)
     for index, entry in enumerate(entries):
-        split, first = names[splits[index]], entries[identical[1, index]]
+        split = names[splits[index]]
+        first = entries[identical[1, index]]
         if index in twins:
             twin, how = twins[index]
             in_train[index] = names[splits[twin]] == "train"

@@ -44,11 +44,16 @@ class Example:
 def pick_examples(report: Report) -> dict[str, list[Example]]:
     """By the key of each kind of error, and under SUSPECTS. The worst are the surest, or of misses the largest."""
     mistakes, split = report.mistakes, report.split
-    found, is_missed = mistakes.matches.found, mistakes.detections == NONE
-    images, badness = np.zeros(len(is_missed), int), np.zeros(len(is_missed))
-    missed, detected = mistakes.objects[is_missed], mistakes.detections[~is_missed]
-    images[is_missed], badness[is_missed] = split.owners[missed], split.objects.areas[missed]
-    images[~is_missed], badness[~is_missed] = found.images[detected], found.scores[detected]
+    found = mistakes.matches.found
+    is_missed = mistakes.detections == NONE
+    images = np.zeros(len(is_missed), int)
+    badness = np.zeros(len(is_missed))
+    missed = mistakes.objects[is_missed]
+    detected = mistakes.detections[~is_missed]
+    images[is_missed] = split.owners[missed]
+    badness[is_missed] = split.objects.areas[missed]
+    images[~is_missed] = found.images[detected]
+    badness[~is_missed] = found.scores[detected]
 
     def worst(rows: Rows) -> Rows:
         rows = rows[(-badness[rows]).argsort(kind="stable")]
@@ -70,13 +75,21 @@ def pick_examples(report: Report) -> dict[str, list[Example]]:
 
 
 def _describe(report: Report, row: int, image: int) -> Example:
-    mistakes, split, names = report.mistakes, report.split, report.split.classes.names
-    found, truth, record = mistakes.matches.found, split.objects, split[image]
-    target, detection, boxes = mistakes.objects[row], mistakes.detections[row], {}
+    mistakes = report.mistakes
+    split = report.split
+    names = report.split.classes.names
+    found = mistakes.matches.found
+    truth = split.objects
+    record = split[image]
+    target = mistakes.objects[row]
+    detection = mistakes.detections[row]
+    boxes = {}
     if detection == NONE:
-        title, detail = names[truth.labels[target]], TITLES[Stage(report.lost.stages[target])]
+        title = names[truth.labels[target]]
+        detail = TITLES[Stage(report.lost.stages[target])]
     else:
-        title, detail = names[found.labels[detection]], f"score {found.scores[detection]:.2f}"
+        title = names[found.labels[detection]]
+        detail = f"score {found.scores[detection]:.2f}"
         iou = overlaps(found.boxes[[detection]], record.objects.boxes)[0] * ~record.objects.crowd
         if target == NONE and iou.max(initial=0) >= NEAR_IOU:  # it has no object of its own, but lies on one
             target = split.starts[image] + iou.argmax()
@@ -89,7 +102,8 @@ def _describe(report: Report, row: int, image: int) -> Example:
                 title = f"{names[truth.labels[target]]} as {title}"
     if target != NONE:
         boxes = {"truth": truth.boxes[target], **boxes}
-    view, labels = _view(np.vstack(list(boxes.values())), record), record.objects.boxes
+    view = _view(np.vstack(list(boxes.values())), record)
+    labels = record.objects.boxes
     neighbours = labels[shared_area(labels, view) > 0][:MOST_NEIGHBOURS].tolist()
     masks = {"truth": _path(truth.masks, target, record), "found": _path(found.rles, detection, record)}
     corners = {role: box.tolist() for role, box in boxes.items()}
@@ -106,7 +120,8 @@ def _path(masks: Rles | None, row: int, record: Record) -> str:
 def _view(boxes: Boxes, record: Record) -> Boxes:
     """A window around the boxes, as far as can be within the image."""
     extent = np.array([record.width, record.height])
-    low, high = boxes[:, :2].min(0), boxes[:, 2:].max(0)
+    low = boxes[:, :2].min(0)
+    high = boxes[:, 2:].max(0)
     wanted = np.minimum(np.maximum((high - low) * CONTEXT, ASPECT * NARROWEST / ASPECT[0]), extent)
     size = ASPECT * (wanted / ASPECT).max()
     start = np.where(size < extent, np.clip((low + high - size) / 2, 0, extent - size), (extent - size) / 2)

@@ -81,12 +81,14 @@ class Mistakes:
     @cached_property
     def labels(self) -> tuple[Rows, Rows]:
         """The true and the detected class of each row, or NONE."""
-        truth, found = self.matches.split.objects, self.matches.found
+        truth = self.matches.split.objects
+        found = self.matches.found
         return np.append(truth.labels, NONE)[self.objects], np.append(found.labels, NONE)[self.detections]
 
     @cached_property
     def by_class(self) -> list[Tally]:
-        (true, detected), classes = self.labels, len(self.matches.objects)
+        true, detected = self.labels
+        classes = len(self.matches.objects)
         owners = np.where(true == NONE, detected, true)
         columns = [true[true != NONE], detected[detected != NONE], *(owners[self.outcomes == o] for o in Outcome)]
         return list(map(Tally, *(np.bincount(column, minlength=classes).tolist() for column in columns)))
@@ -114,12 +116,15 @@ class Mistakes:
 
 def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) -> Mistakes:
     """`thresholds` has one for each class, or a row of those for each fold of a cross-validation."""
-    split, found, truth = matches.split, matches.found, matches.split.objects
+    split = matches.split
+    found = matches.found
+    truth = matches.split.objects
     by_fold = np.atleast_2d(thresholds)
     if found.scores.max(initial=0) <= 1:  # as in `predict`, a threshold of 1 keeps nothing
         by_fold = np.where(by_fold < 1, by_fold, np.inf)
     kept = found.scores >= by_fold[found.images % len(by_fold), found.labels]
-    hits, alarms = np.flatnonzero(kept & matches.hit[0]), np.flatnonzero(kept & ~matches.hit[0] & ~matches.excused[0])
+    hits = np.flatnonzero(kept & matches.hit[0])
+    alarms = np.flatnonzero(kept & ~matches.hit[0] & ~matches.excused[0])
     alarms = alarms[(-found.scores[alarms]).argsort(kind="stable")]
     unfound = is_required(truth)
     unfound[matches.claimed[hits]] = False
@@ -130,17 +135,22 @@ def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) ->
     alone[pairs.found[pairs.iou >= NEAR_IOU]] = False
 
     # Each false alarm is about one object at most: one that it fits but misnames, or else the one it overlaps most.
-    same, fits = found.labels[alarms[pairs.found]] == truth.labels[pairs.truth], pairs.iou >= MATCH_IOU
-    misnames, loose = unfound[pairs.truth] & fits & ~same, unfound[pairs.truth] & ~fits & same
+    same = found.labels[alarms[pairs.found]] == truth.labels[pairs.truth]
+    fits = pairs.iou >= MATCH_IOU
+    misnames = unfound[pairs.truth] & fits & ~same
+    loose = unfound[pairs.truth] & ~fits & same
     order = np.lexsort((-pairs.iou, ~misnames, pairs.found))
     order = order[(same | fits)[order]]
     about = order[run_starts(pairs.found[order])]
-    outcomes, objects = np.full(len(alarms), Outcome.BACKGROUND), np.full(len(alarms), NONE)
+    outcomes = np.full(len(alarms), Outcome.BACKGROUND)
+    objects = np.full(len(alarms), NONE)
     outcomes[pairs.found[about[pairs.iou[about] >= NEAR_IOU]]] = Outcome.DUPLICATE
     for outcome, suits in (Outcome.WRONG_CLASS, misnames), (Outcome.LOOSE_BOX, loose):
         claims = pairs.take(about[suits[about] & unfound[pairs.truth[about]]])
         surest = claims.take(np.unique(claims.truth, return_index=True)[1])
-        outcomes[surest.found], objects[surest.found], unfound[surest.truth] = outcome, surest.truth, False
+        outcomes[surest.found] = outcome
+        objects[surest.found] = surest.truth
+        unfound[surest.truth] = False
 
     sure = found.scores[alarms] >= _typical_scores(matches, hits).clip(DOUBTFUL, CONFIDENT)[found.labels[alarms]]
     missed = np.flatnonzero(unfound)
@@ -156,7 +166,8 @@ def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) ->
 
 def _typical_scores(matches: Matches, hits: Rows) -> np.ndarray:
     """The median score of each class's correct detections. A class without any takes that of all classes."""
-    scores, labels = matches.found.scores[hits], matches.found.labels[hits]
+    scores = matches.found.scores[hits]
+    labels = matches.found.labels[hits]
     typical = np.full(len(matches.objects), np.quantile(scores, 0.5, method="lower") if len(hits) else np.inf)
     starts = run_starts(labels)
     typical[labels[starts]] = scores[starts + np.diff(starts, append=len(hits)) // 2]

@@ -111,10 +111,13 @@ class Report:
         return headline(self.metrics)
 
     def as_json(self) -> dict[str, Any]:
-        names, mistakes, found = self.split.classes.names, self.mistakes, self.mistakes.matches.found
+        names = self.split.classes.names
+        mistakes = self.mistakes
+        found = self.mistakes.matches.found
         suspects = mistakes.detections[mistakes.suspects]
         columns = found.images[suspects], found.labels[suspects], to_xywh(found.boxes[suspects]), found.scores[suspects]
-        ids, paths = self.split.ids.tolist(), self.split.paths
+        ids = self.split.ids.tolist()
+        paths = self.split.paths
         other = self.comparison
         return {
             "figure": self.key,
@@ -143,7 +146,8 @@ class Report:
         }
 
     def as_text(self, by_class: bool) -> str:
-        lines, total = [], self.mistakes.total
+        lines = []
+        total = self.mistakes.total
         if "segm" in self.metrics:
             lines.append("What follows judges the boxes.")
         if spread := self.intervals.overall:
@@ -179,7 +183,8 @@ def analyse(
 
     Only a validation split is reported at thresholds that were chosen on it. Any other is cross-validated.
     """
-    key, weights = headline(ours.metrics), draw_weights(split, settings.seed)
+    key = headline(ours.metrics)
+    weights = draw_weights(split, settings.seed)
 
     def resample(evaluation: Evaluation, among: Flags | None = None) -> tuple[Matches, Floats, Floats]:
         """The scorer's figure overall and by class, and the same in each resample."""

@@ -106,7 +106,8 @@ class LostObjects:
 def find_lost_objects(
     mistakes: Mistakes, thresholds: Sequence[float], progress: np.ndarray | None, settings: Settings
 ) -> LostObjects:
-    matches, truth = mistakes.matches, mistakes.matches.split.objects
+    matches = mistakes.matches
+    truth = mistakes.matches.split.objects
     wanted = mistakes.objects[mistakes.objects != NONE]
     lost = mistakes.objects[(mistakes.objects != NONE) & (mistakes.outcomes != Outcome.CORRECT)]
     stages = np.full(len(truth), NONE)

@@ -71,8 +71,11 @@ def _choose(
 
     slack = np.abs(scores) * NEAR_TIE
     cuts = np.flatnonzero(np.append(scores[:-1] - slack[:-1] > scores[1:], True))
-    right, kept = hits[cuts], cuts + 1
-    precision, recall, note = right / kept, right / objects, None
+    right = hits[cuts]
+    kept = cuts + 1
+    precision = right / kept
+    recall = right / objects
+    note = None
     if target := settings.target_recall or settings.target_precision:
         name = "recall" if settings.target_recall else "precision"
         given, other = (recall, precision) if settings.target_recall else (precision, recall)

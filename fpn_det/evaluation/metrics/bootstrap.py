@@ -33,7 +33,8 @@ class Interval(NamedTuple):
 
 def draw_weights(split: Split, seed: int) -> Weights:
     count = int(np.clip(RESAMPLED_OBJECTS // max(len(split.objects), len(split)), *RESAMPLES))
-    generator, images = np.random.default_rng(seed), len(split)
+    generator = np.random.default_rng(seed)
+    images = len(split)
     draws = (np.bincount(generator.integers(images, size=images), minlength=images) for _ in range(count))
     return np.stack([draw.astype(np.uint8) for draw in draws], 1)
 
@@ -43,14 +44,17 @@ def weighted_ap(matches: Matches, weights: Weights) -> Floats:
     split = matches.split
     wanted = is_required(split.objects)
     totals = np.zeros((len(split.classes), weights.shape[1]))
-    owners, labels = split.owners[wanted], split.objects.labels[wanted]
+    owners = split.owners[wanted]
+    labels = split.objects.labels[wanted]
     ap = np.zeros_like(totals)
     for label in np.flatnonzero(matches.objects):
         totals[label] = weights[owners[labels == label]].sum(0)
         rows = np.r_[matches.classes[label]]
         rows = rows[matches.scored[rows]]
         rows = rows[: np.flatnonzero(matches.hit[:, rows].any(0)).max(initial=-1) + 1]  # the rest cannot raise AP
-        images, hit, excused = matches.found.images[rows], matches.hit[:, rows], matches.excused[:, rows]
+        images = matches.found.images[rows]
+        hit = matches.hit[:, rows]
+        excused = matches.excused[:, rows]
         step = max(BLOCK // max(len(rows), 1), 1)
         for block in (slice(start, start + step) for start in range(0, weights.shape[1], step)):
             own = weights[images, block].T
@@ -60,9 +64,11 @@ def weighted_ap(matches: Matches, weights: Weights) -> Floats:
 
 def _class_ap(weights: Weights, hit: Flags, excused: Flags, totals: Floats, protocol: str) -> Floats:
     """[resamples, N] weights of the ranked detections, and their [IoUs, N] outcomes -> [resamples]."""
-    seen, ap = weights.cumsum(1, np.int32), np.zeros(len(weights))
+    seen = weights.cumsum(1, np.int32)
+    ap = np.zeros(len(weights))
     for hits, skipped in zip(map(np.flatnonzero, hit), map(np.flatnonzero, excused), strict=True):
-        right, counted = weights[:, hits].cumsum(1, np.int32), seen[:, hits]
+        right = weights[:, hits].cumsum(1, np.int32)
+        counted = seen[:, hits]
         if len(skipped):
             before = np.pad(weights[:, skipped], ((0, 0), (1, 0))).cumsum(1, np.int32)
             counted -= before[:, skipped.searchsorted(hits)]

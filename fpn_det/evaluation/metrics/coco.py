@@ -47,7 +47,8 @@ def coco_figures(split: Split, predictions: SplitInstances, cap: int, scorer: Sc
         truth["segmentation"] = _segmentations(objects.masks, split.sizes[split.owners])
         found["segmentation"] = _segmentations(predictions.rles, split.sizes[predictions.images])
     else:
-        truth["bbox"], found["bbox"] = to_xywh(objects.boxes), to_xywh(predictions.boxes)
+        truth["bbox"] = to_xywh(objects.boxes)
+        found["bbox"] = to_xywh(predictions.boxes)
 
     evaluator = _evaluator(scorer, images, categories, truth, found)
     evaluator.params.maxDets = [1, 10, cap]

@@ -18,7 +18,9 @@ def is_unverified(split: Split, found: SplitInstances) -> NDArray[np.bool_]:
     """The detections of classes that may have unlabelled objects in their images."""
     if split.federated is None:
         return np.zeros(len(found.scores), np.bool_)
-    own, listed, classes = split.ids.astype(str), split.federated.ids, len(split.classes)
+    own = split.ids.astype(str)
+    listed = split.federated.ids
+    classes = len(split.classes)
     keys = listed.searchsorted(own)[found.images] * classes + found.labels
     return np.isin(own, listed)[found.images] & ~np.isin(keys, split.federated.exhaustive @ [classes, 1])
 
@@ -37,7 +39,8 @@ def as_coco(split: Split, found: SplitInstances, cap: int, masks: bool) -> tuple
     A class that is labelled in part gets a crowd over the whole image, which excuses what finds no object.
     """
     found = found[is_among_best(found, cap)]
-    classes, unverified = len(split.classes), is_unverified(split, found)
+    classes = len(split.classes)
+    unverified = is_unverified(split, found)
     groups = found.images * classes + found.labels
     # No crowd is needed where there is nothing to find, and none can excuse a detection that covers nothing.
     may_hit = unverified & np.isin(groups, split.owners * classes + split.objects.labels)
@@ -54,7 +57,8 @@ def _covers_something(split: Split, found: SplitInstances, masks: bool) -> NDArr
 
 
 def _with_crowds(split: Split, owners: NDArray[np.int64], labels: NDArray[np.int64], masks: bool) -> Split:
-    objects, count = split.objects, len(owners)
+    objects = split.objects
+    count = len(owners)
     filled = (invert(encode(NO_MASK, *size), *size) for size in split.sizes[owners].tolist())
     joined = Objects(
         np.vstack([objects.boxes, np.tile(EVERYWHERE, (count, 1))]),

@@ -58,7 +58,8 @@ def match(split: Split, predictions: SplitInstances, protocol: str, cap: int | N
     order = (predictions.labels * len(split) + image_order[predictions.images]).argsort(kind="stable")
     for rows in _runs(predictions.labels[order], len(split.classes)):
         order[rows] = order[rows][(-predictions.scores[order[rows]]).argsort(kind="stable")]
-    found, scored = predictions[order], np.ones(len(order), bool)
+    found = predictions[order]
+    scored = np.ones(len(order), bool)
     if protocol != "coco":
         claimed, excused = match_voc(split, found, MATCH_IOU)
         return Matches(split, protocol, found, claimed, claimed[None] >= 0, excused[None], scored)
@@ -80,7 +81,8 @@ def _runs(labels: Rows, classes: int) -> list[slice]:
 
 def _match_coco(split: Split, found: SplitInstances, groups: Rows) -> tuple[Rows, Flags, Flags]:
     """In each image and class, the detections take turns at the best free object. All groups take a turn at once."""
-    objects, wanted = split.objects, is_required(split.objects)
+    objects = split.objects
+    wanted = is_required(split.objects)
     own_groups = objects.labels * len(split) + split.owners
     pairs = overlapping(found.boxes, groups, objects.boxes, own_groups, MATCH_IOU, objects.crowd)
     starts = run_starts(pairs.found)
@@ -88,16 +90,20 @@ def _match_coco(split: Split, found: SplitInstances, groups: Rows) -> tuple[Rows
     # A detection prefers an object that is to be found, then the higher IoU, then the later object.
     order = np.lexsort((-pairs.truth, -pairs.iou, ~wanted[pairs.truth], pairs.found, turns))
 
-    claimed, taken = np.full(len(groups), -1), np.zeros((len(COCO_IOUS), len(objects)), bool)
+    claimed = np.full(len(groups), -1)
+    taken = np.zeros((len(COCO_IOUS), len(objects)), bool)
     hit, excused = np.zeros((2, len(COCO_IOUS), len(groups)), bool)
     for turn in filter(len, np.split(order, run_starts(turns[order])[1:])):
         rows, targets, iou = pairs.take(turn)
         free = (iou >= COCO_IOUS[:, None]) & ~taken[:, targets]
         first = np.minimum.reduceat(np.where(free, np.arange(len(turn)), len(turn)), run_starts(rows), axis=1)
-        level, chosen = (first < len(turn)).nonzero()[0], first[first < len(turn)]
-        rows, targets = rows[chosen], targets[chosen]
+        level = (first < len(turn)).nonzero()[0]
+        chosen = first[first < len(turn)]
+        rows = rows[chosen]
+        targets = targets[chosen]
         taken[level, targets] = ~objects.crowd[targets]
-        hit[level, rows], excused[level, rows] = wanted[targets], ~wanted[targets]
+        hit[level, rows] = wanted[targets]
+        excused[level, rows] = ~wanted[targets]
         loosest = (level == 0) & wanted[targets]
         claimed[rows[loosest]] = targets[loosest]
     return claimed, hit, excused

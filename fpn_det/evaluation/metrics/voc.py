@@ -26,7 +26,8 @@ def voc_ap(split: Split, predictions: SplitInstances, eleven_points: bool, iou: 
 
 def match_voc(split: Split, ranked: SplitInstances, iou: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For detections that come best first in each class: the object that each finds or -1, and which are ignored."""
-    claimed, ignored = np.full(len(ranked.scores), -1), np.zeros(len(ranked.scores), bool)
+    claimed = np.full(len(ranked.scores), -1)
+    ignored = np.zeros(len(ranked.scores), bool)
     ends = np.bincount(ranked.images, minlength=len(split)).cumsum()
     for image, rows in enumerate(np.split(ranked.images.argsort(kind="stable"), ends[:-1])):
         first, end = split.starts[image : image + 2]
@@ -41,7 +42,8 @@ def _match(
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     same_class = labels[:, None] == objects.labels
     overlap = overlaps(boxes, objects.boxes) * (same_class & ~objects.crowd)
-    nearest, close = overlap.argmax(1), overlap.max(1) >= iou
+    nearest = overlap.argmax(1)
+    close = overlap.max(1) >= iou
     ignored = close & objects.difficult[nearest]
 
     # An object goes to its first claim. A later one has no second choice, unlike in COCO.

@@ -79,7 +79,9 @@ def _worker(context: Any, name: str, signature: tuple[Any, ...]) -> ir.Module:
     start, check, run, end = (worker.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(start)
     words = (builder.gep(worker.args[0], [WORD(place)]) for place in count())
-    next_thread, next_task, tasks = next(words), next(words), builder.load(next(words))
+    next_thread = next(words)
+    next_task = next(words)
+    tasks = builder.load(next(words))
     arguments = [_argument(context, builder, kind, words) for kind in signature[2:]]
     thread = builder.atomic_rmw("add", next_thread, WORD(1), "monotonic")
     builder.branch(check)
@@ -99,7 +101,8 @@ def _argument(context: Any, builder: ir.IRBuilder, kind: Any, words: Iterator[An
             builder, kind, builder.bitcast(next(words), context.get_data_type(kind).as_pointer())
         )
     item = context.get_data_type(kind.dtype)
-    array, size = context.make_array(kind)(context, builder), WORD(context.get_abi_sizeof(item))
+    array = context.make_array(kind)(context, builder)
+    size = WORD(context.get_abi_sizeof(item))
     data = builder.inttoptr(builder.load(next(words)), item.as_pointer())
     shape = [builder.load(next(words)) for _ in range(kind.ndim)]
     strides = [builder.mul(builder.load(next(words)), size) for _ in range(kind.ndim)]

@@ -24,7 +24,8 @@ Numbers = NDArray[Any]  # a tensor, as a kernel sees it
 # GOMP_parallel(worker, job, threads, flags) of the OpenMP runtime that torch is linked to
 IN_PARALLEL: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if IN_PARALLEL:
-    IN_PARALLEL.argtypes, IN_PARALLEL.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    IN_PARALLEL.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    IN_PARALLEL.restype = None
 
 
 class Kernel:

@@ -1,5 +1,6 @@
 """The CPU's side of `fast.kernels`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -56,7 +57,8 @@ class CpuKernels(Kernels):
         outputs, inputs = weight.shape
         if outputs % MULTIPLE or inputs % MULTIPLE:
             return super().linear(x, weight, bias, relu)
-        rows, weight = x.reshape(-1, inputs, 1, 1), weight[..., None, None]
+        rows = x.reshape(-1, inputs, 1, 1)
+        weight = weight[..., None, None]
         y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
         return y.view(*x.shape[:-1], outputs)
 
@@ -74,7 +76,7 @@ class CpuKernels(Kernels):
         rows = max(BAND_PIXELS // (count * width * 4), FEWEST_ROWS)
         if height <= 4 * rows:
             return super().stem(backbone, images, layer)
-        whole = empty_planes(backbone.mean, count, len(layer.weight), -(-height // 4), -(-width // 4))
+        whole = empty_planes(backbone.mean, count, len(layer.weight), math.ceil(height / 4), math.ceil(width / 4))
         for top in range(0, whole.shape[2], rows):
             first = max(top - MARGIN, 0)
             pixels = images.pixels[:, 4 * first : 4 * (top + rows + MARGIN)]

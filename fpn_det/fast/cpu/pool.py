@@ -42,7 +42,7 @@ class Pool:
         if size < SMALLEST:
             layout = torch.channels_last if channels_last else torch.contiguous_format
             return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
-        block = self._take(-(-size // GRAIN) * GRAIN)
+        block = self._take(math.ceil(size / GRAIN) * GRAIN)
         stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
         array: np.ndarray = np.ndarray(stored, DTYPES[like.dtype], self.regions[block[0]], block[1])
         owner = weakref.ref(array, self.returned.append)
@@ -87,9 +87,11 @@ class Pool:
         self.used -= end - start
         first = last = bisect.bisect(self.free, (region, start, end))
         if last < len(self.free) and self.free[last][:2] == (region, end):
-            end, last = self.free[last][2], last + 1
+            end = self.free[last][2]
+            last = last + 1
         if first and self.free[first - 1][::2] == (region, start):
-            start, first = self.free[first - 1][1], first - 1
+            start = self.free[first - 1][1]
+            first = first - 1
         self.free[first:last] = [(region, start, end)]
 
 

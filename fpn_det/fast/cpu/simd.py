@@ -4,6 +4,7 @@ A function marked `@unrolled` runs once, when its caller is compiled, on stand-i
 Python loops and lists therefore vanish, and what remains is straight-line vector code with its values in registers.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ FUSED = ("contract",)  # lets a product and a sum become one instruction, and pe
 
 def channels_per_thread(channels: int) -> int:
     """Where tasks would add to the same pixels, they share out the channels: sums keep one order, and runs repeat."""
-    return -(-channels // (MULTIPLE * torch.get_num_threads())) * MULTIPLE
+    return math.ceil(channels / (MULTIPLE * torch.get_num_threads())) * MULTIPLE
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Value:
 
     def any(self) -> "Value":
         """Whether some lane is not zero. NaN is not zero."""
-        lanes, bits = self.builder.fcmp_unordered("!=", self.raw, self._raw(0.0)), ir.IntType(self.raw.type.count)
+        lanes = self.builder.fcmp_unordered("!=", self.raw, self._raw(0.0))
+        bits = ir.IntType(self.raw.type.count)
         return Value(self.builder, self.builder.icmp_unsigned("!=", self.builder.bitcast(lanes, bits), bits(0)))
 
     def at_most(self, limit: "Value") -> "Value":
@@ -62,7 +64,8 @@ class Value:
 
     def rectified(self, condition: "Value") -> "Value":
         """ReLU if the condition holds. NaN stays NaN, so that a diverging run is noticed."""
-        zero, floor = self._raw(0.0), self.builder.select(condition.raw, self._raw(0.0), self._raw(-float("inf")))
+        zero = self._raw(0.0)
+        floor = self.builder.select(condition.raw, self._raw(0.0), self._raw(-float("inf")))
         return Value(self.builder, self.builder.select(self.builder.fcmp_ordered("<", self.raw, floor), zero, self.raw))
 
     def zero_where_zero(self, other: "Value") -> "Value":
@@ -111,7 +114,8 @@ class Register:
 
     def __init__(self, like: "Array") -> None:
         with like.builder.goto_entry_block():
-            self.builder, self.slot = like.builder, like.builder.alloca(like.vector)
+            self.builder = like.builder
+            self.slot = like.builder.alloca(like.vector)
         self.set(Value(self.builder, like.vector(0.0)))
 
     def get(self) -> Value:
@@ -129,7 +133,9 @@ class Array:
     """Indexing reads or writes one vector along the last axis, which must be dense. Bounds are not checked."""
 
     def __init__(self, builder: ir.IRBuilder, data: Any, item: ir.Type, shape: list[Any], strides: list[Any]) -> None:
-        self.builder, self.data, self.item_bytes = builder, data, 4 if item == ir.FloatType() else 8
+        self.builder = builder
+        self.data = data
+        self.item_bytes = 4 if item == ir.FloatType() else 8
         self.shape, self.strides = ([Value(builder, raw) for raw in part] for part in (shape, strides))
         self.lanes = VECTOR_BYTES // self.item_bytes
         self.vector = ir.VectorType(item, self.lanes)
@@ -145,7 +151,8 @@ class Array:
 
     def prefetch(self, *index: Value | int) -> None:
         """Start fetching into the cache. Any index is harmless."""
-        address, word = self._address(index, ir.IntType(8)), ir.IntType(32)
+        address = self._address(index, ir.IntType(8))
+        word = ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
         function = self.builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
         self.builder.call(function, [address, word(0), word(2), word(1)])

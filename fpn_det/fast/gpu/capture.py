@@ -66,7 +66,8 @@ def with_room(batch: Batch) -> Batch:
     boxes, labels, valid, masks = batch.targets
     spare = _room(valid.shape[1], FEWEST_OBJECTS) - valid.shape[1]
     if masks is not None:
-        length, area = masks.pixels.shape[1], batch.images.pixels[0, :, :, 0].numel()
+        length = masks.pixels.shape[1]
+        area = batch.images.pixels[0, :, :, 0].numel()
         pixels = F.pad(masks.pixels, (0, _room(length, GROWTH * area) - length))
         masks = Masks(pixels, F.pad(masks.windows, (0, 0, 0, spare)))
     padded = F.pad(boxes, (0, 0, 0, spare)), F.pad(labels, (0, spare)), F.pad(valid, (0, spare))
@@ -80,8 +81,11 @@ def _room(needed: int, least: int) -> int:
 @contextmanager
 def repeatable() -> Iterator[None]:
     """Have torch and cuDNN choose algorithms that add in one order, and never by timing."""
-    cudnn, memory = torch.backends.cudnn, cast(Any, torch.utils.deterministic)
-    mode, timing, filling = torch.get_deterministic_debug_mode(), cudnn.benchmark, memory.fill_uninitialized_memory
+    cudnn = torch.backends.cudnn
+    memory = cast(Any, torch.utils.deterministic)
+    mode = torch.get_deterministic_debug_mode()
+    timing = cudnn.benchmark
+    filling = memory.fill_uninitialized_memory
     warnings.filterwarnings("ignore", "Deterministic behavior was enabled.*CuBLAS")  # each stream has its own workspace
     torch.set_deterministic_debug_mode(mode or "warn")
     cudnn.benchmark = memory.fill_uninitialized_memory = False
@@ -89,4 +93,5 @@ def repeatable() -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
-        cudnn.benchmark, memory.fill_uninitialized_memory = timing, filling
+        cudnn.benchmark = timing
+        memory.fill_uninitialized_memory = filling

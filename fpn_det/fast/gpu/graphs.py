@@ -31,12 +31,14 @@ class Recorder:
     """All that is particular to CUDA."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.device = device
+        self.pool = torch.cuda.graph_pool_handle()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
         """A capture needs a stream of its own. Ordinary calls use it too, so that they set the libraries up for it."""
-        outer, own = torch.cuda.current_stream(self.device), _side_stream(self.device)
+        outer = torch.cuda.current_stream(self.device)
+        own = _side_stream(self.device)
         own.wait_stream(outer)
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(own):
@@ -48,7 +50,8 @@ class Recorder:
         """Note the kernels that `work` launches, and run none. Returns their replay, and where its results will be."""
         if last or is_crowded(self.device):
             torch.cuda.empty_cache()  # what ordinary calls have left cached is of no use to a graph
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
         gc.disable()  # freeing an old graph in the middle of a capture would spoil it
         try:
             _begin(graph, self.pool)
@@ -97,7 +100,8 @@ class Graphs(Generic[T]):
     """
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.device, self.enabled = device, enabled
+        self.device = device
+        self.enabled = enabled
         self.clear()
         _everyone.add(self)
 

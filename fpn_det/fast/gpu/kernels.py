@@ -40,7 +40,8 @@ class GpuKernels(Kernels):
         if not _is_regular(layer) or x.ndim != 4:
             return super().convolve(x, layer, addend, relu)
         filters = layer.filters(dtype, lambda: prepare(layer.weight, layer.scale, dtype))
-        x, addend = as_maps(x, dtype), None if addend is None else as_maps(addend, dtype)
+        x = as_maps(x, dtype)
+        addend = None if addend is None else as_maps(addend, dtype)
         return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, layer.stride[0], filters)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:

@@ -39,7 +39,10 @@ class Mismatch(Exception):
 
 class Trial:
     def __init__(self, device: torch.device, dtype: torch.dtype, side: int = 256, boxes: int = 2000) -> None:
-        self.device, self.dtype, self.side, self.count = device, dtype, side, boxes
+        self.device = device
+        self.dtype = dtype
+        self.side = side
+        self.count = boxes
         self.rounding = max(2 * torch.finfo(dtype).eps, FLOAT32_ERROR)
         torch.manual_seed(0)
         self.plain: Any = _small_mask_rcnn().to(device)
@@ -73,7 +76,8 @@ class Trial:
             self.compare("RoIAlign", lambda model, place=place: _parts(model, PyramidRoIAlign)[place](maps, rois), maps)
 
     def check_boxes(self) -> None:
-        boxes, targets = self.boxes(self.count // 4).repeat(1, 4, 1), self.batch().targets
+        boxes = self.boxes(self.count // 4).repeat(1, 4, 1)
+        targets = self.batch().targets
         boxes[..., 2:] += torch.randint(3, boxes[..., 2:].shape, device=self.device)  # near copies, to be suppressed
         scores = torch.rand(boxes.shape[:2], device=self.device)
         groups = torch.randint(CLASSES, scores.shape, device=self.device)
@@ -91,8 +95,10 @@ class Trial:
         losses = {self.plain: FocalLoss(0.25, 2), self.fast: accelerate(FocalLoss(0.25, 2))}
         self.compare("the focal loss", lambda model: losses[model](logits, labels, weights), [logits])
 
-        batch, blocks = self.batch(), torch.randn(3, 64, 1152, device=self.device)
-        masks, rois = cast(Masks, batch.targets.masks), self.boxes(OBJECTS).flatten(0, 1)
+        batch = self.batch()
+        blocks = torch.randn(3, 64, 1152, device=self.device)
+        masks = cast(Masks, batch.targets.masks)
+        rois = self.boxes(OBJECTS).flatten(0, 1)
         owners = batch.targets.valid.new_ones(2, OBJECTS).nonzero()
         with self.autocast():
             both = kernels_for(rois), TORCH
@@ -137,7 +143,8 @@ class Trial:
         return torch.cat([corners, ends.clamp(max=self.side - 4)], 2).to(self.device, torch.float32)
 
     def batch(self) -> Batch:
-        side, boxes = self.side, self.boxes(OBJECTS)
+        side = self.side
+        boxes = self.boxes(OBJECTS)
         pixels = torch.randint(256, (2, side, side + 32, 3), dtype=torch.uint8, device=self.device)
         images = Images(pixels, torch.tensor([[side, side + 23], [side - 3, side]], device=self.device))
         bitmaps = torch.randint(2, (2, OBJECTS * side**2), dtype=torch.uint8, device=self.device)
@@ -168,7 +175,8 @@ def _joined(tensors: Any) -> Tensor:
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    ours, theirs = ours.detach().double(), theirs.detach().double()
+    ours = ours.detach().double()
+    theirs = theirs.detach().double()
     return float((ours - theirs).norm() / theirs.norm())
 
 

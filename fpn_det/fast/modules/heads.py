@@ -60,11 +60,13 @@ class SparseRPNHead(RPNHead):
         hidden, inside = _patches(pyramid, index // shapes, reach=len(self.convs))
         for layer in self.convs:
             forget(layer)
-            weight, bias = layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias
+            weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
+            bias = layer.bias
             if hidden.shape[2] == 3:
                 hidden = linear(hidden.flatten(2), weight, bias, relu=True)
             else:  # the next layer sees zeros outside the map, as its padding would give
-                windows, inside = hidden.unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1), inside[..., 1:-1, 1:-1]
+                windows = hidden.unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1)
+                inside = inside[..., 1:-1, 1:-1]
                 hidden = linear(windows.flatten(4), weight, bias, relu=True) * inside[..., None]
         # Each sample is now an image of one pixel, of whose anchors one is wanted.
         at_position = self.read_out(hidden.flatten(0, 1)[..., None, None])
@@ -80,10 +82,12 @@ class SparseRPNHead(RPNHead):
     @restates(only_if=_has_plain_siblings)
     def read_out(self, hidden: Tensor) -> DenseOutputs:
         """Both siblings in one pass over the hidden map."""
-        siblings, shapes = (self.objectness, self.deltas), self.objectness.out_channels
+        siblings = (self.objectness, self.deltas)
+        shapes = self.objectness.out_channels
         weight, bias = (torch.cat([getattr(layer, name) for layer in siblings]) for name in ("weight", "bias"))
         spare = -len(bias) % MULTIPLE
-        weight, bias = F.pad(weight.flatten(1), (0, 0, 0, spare)), F.pad(bias, (0, spare))
+        weight = F.pad(weight.flatten(1), (0, 0, 0, spare))
+        bias = F.pad(bias, (0, spare))
         both = full_precision(linear(hidden.permute(0, 2, 3, 1), weight, bias))
         return DenseOutputs(both[..., :shapes].flatten(1), both[..., shapes : 5 * shapes].reshape(len(hidden), -1, 4))
 
@@ -104,7 +108,8 @@ def _patches(pyramid: Sequence[Tensor], position: Tensor, reach: int) -> tuple[T
         index = torch.minimum(wanted.clamp(min=0), length[..., None, None] - 1)
         return Taps(index, (index == wanted).to(dtype))
 
-    rows, columns = around(place // width, height), around(place % width, width)
+    rows = around(place // width, height)
+    columns = around(place % width, width)
     return kernels_for(pyramid[0]).sum_taps(pyramid, level, rows, columns), rows.weight * columns.weight.mT > 0
 
 
@@ -122,7 +127,8 @@ class FastRoIAlign(PyramidRoIAlign):
 
     def _taps(self, start: Tensor, end: Tensor, length: Tensor) -> Taps:
         extent = end - start if self.aligned else (end - start).clamp(min=1)
-        count, length = self.size * self.sampling_ratio, length[..., None]
+        count = self.size * self.sampling_ratio
+        length = length[..., None]
         steps = torch.arange(count, device=start.device, dtype=start.dtype) + 0.5
         points = start[..., None] + steps * (extent / count)[..., None]
         # As in the library: a point up to one pixel outside reads the border, and one further out reads zero.

@@ -83,10 +83,12 @@ class FastMaskHead(MaskHead):
         for layer in self.convs:
             hidden = conv(hidden, layer, relu=True)
         # The transposed convolution makes four pixels of each, so it is a linear layer four times as wide.
-        weight, bias = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2), cast(Tensor, self.enlarge.bias).repeat(4)
+        weight = self.enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        bias = cast(Tensor, self.enlarge.bias).repeat(4)
         fours = linear(hidden.permute(0, 2, 3, 1), weight, bias, relu=True)
         # Only each RoI's own class is computed. A product picks its filter: an index has a slow gradient on a GPU.
-        filters, biases = self.masks.weight.flatten(1), cast(Tensor, self.masks.bias)
+        filters = self.masks.weight.flatten(1)
+        biases = cast(Tensor, self.masks.bias)
         own = (self.outputs_of(labels)[:, None] == torch.arange(len(biases), device=labels.device)).to(biases.dtype)
         logits = (own @ filters)[:, None] @ fours.unflatten(3, (4, -1)).flatten(1, 3).mT + (own @ biases)[:, None, None]
         return full_precision(logits.view(*pooled.shape[:3], 2, 2).transpose(2, 3).flatten(3).flatten(1, 2))

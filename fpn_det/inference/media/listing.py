@@ -67,7 +67,8 @@ def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
         raise UserError("\n".join(message for _, message in missing) or "Give images, folders or videos to predict on.")
     for source, message in missing:
         skip(source, message)
-    top, paths = os.path.commonpath(folders), list(map(Path, dict.fromkeys(files)))
+    top = os.path.commonpath(folders)
+    paths = list(map(Path, dict.fromkeys(files)))
     names = [as_text(path.relative_to(top).as_posix()) for path in paths]
     are_videos = (media_kind(str(path)) == "video" for path in paths)
     return list(map(Media, paths, names, _unique_stems(names), are_videos))
@@ -113,7 +114,8 @@ def media_kind(file: str) -> Literal["image", "video"] | None:
 
 def _unique_stems(names: Sequence[str]) -> Iterator[str]:
     """`day/1.jpg` gives `day_1`. Where that is taken, also as our own readers compare names, it gives `day_1-2`."""
-    taken, tries = set[str](), Counter[str]()
+    taken = set[str]()
+    tries = Counter[str]()
     for name in names:
         flat = "".join(char if char.isprintable() and char not in "/\\" else "_" for char in name)
         stem = first = Path(flat).stem.encode()[-LONGEST_STEM:].decode(errors="ignore").lstrip(". ") or "image"

@@ -35,7 +35,8 @@ class VideoReader:
 
     def frames(self, step: int = 1) -> Iterator[tuple[int, float, Pixels]]:
         """Every `step`th frame, upright, after its number and its time in seconds. A broken end raises."""
-        capture, seconds = self._capture, 0.0
+        capture = self._capture
+        seconds = 0.0
         for number in count():
             if not capture.grab():
                 break
@@ -98,8 +99,10 @@ class VideoWriter:
     """VP9, without sound. Browsers play it, and OpenCV's wheels cannot write H.264."""
 
     def __init__(self, path: Path, fps: float, height: int, width: int) -> None:
-        self.path, self.written = path, 0
-        codec, rate = cv2.VideoWriter.fourcc(*"vp09"), max(round(fps, 2), 0.01)
+        self.path = path
+        self.written = 0
+        codec = cv2.VideoWriter.fourcc(*"vp09")
+        rate = max(round(fps, 2), 0.01)
         name = os.fsencode(path.absolute())
         self._writer = cv2.VideoWriter(name, cv2.CAP_FFMPEG, codec, rate, (width, height))  # type: ignore[call-overload]
 

@@ -103,7 +103,8 @@ def import_extra(name: str) -> Any:
 
 
 def read_exported(path: Path) -> Exported:
-    onnx, cure = import_extra("onnx"), "Give a file as `fpn-det export` wrote it."
+    onnx = import_extra("onnx")
+    cure = "Give a file as `fpn-det export` wrote it."
     try:
         content = path.read_bytes()
         texts = _metadata(onnx.load_from_string(content))
@@ -149,7 +150,9 @@ class ExportedNetwork:
     ) -> None:
         if device not in (None, "cpu"):
             raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
-        self.exported, self.fast, self.runtime = exported, fast, runtime or exported.runtimes[0]
+        self.exported = exported
+        self.fast = fast
+        self.runtime = runtime or exported.runtimes[0]
         self.cap = exported.model_settings.detect.max_detections
         if self.runtime not in exported.runtimes:
             raise UserError(
@@ -188,7 +191,9 @@ def _restored(exported: Exported, fast: bool, runtime: str) -> ExportedNetwork:
     if not is_forked():
         return ExportedNetwork(exported, None, fast, runtime)
     network = object.__new__(ExportedNetwork)
-    network.exported, network.fast, network.runtime = exported, fast, runtime
+    network.exported = exported
+    network.fast = fast
+    network.runtime = runtime
     return network
 
 

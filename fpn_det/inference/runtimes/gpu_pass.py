@@ -26,7 +26,9 @@ Observer = Callable[[PyramidDetector, Images], Output]
 
 class GpuPass:
     def __init__(self, model: PyramidDetector, device: torch.device) -> None:
-        self.model, self.device, self.half = model, device, True
+        self.model = model
+        self.device = device
+        self.half = True
         self.graphs: Graphs[Any] = Graphs(device, can_capture(model, device, torch.float16))
         self.nms = [module for module in model.modules() if isinstance(module, NMS)]
         self.lock = threading.Lock()

@@ -49,11 +49,14 @@ def use_winograd(model: Any, short_side: int) -> None:
     layers = [node for node in model.get_ordered_ops() if _is_plain_convolution(node)]
     if not layers:
         return
-    shapes, filters = _output_shapes(model, short_side, short_side * 4 // 3), cache(_transform_filters)
+    shapes = _output_shapes(model, short_side, short_side * 4 // 3)
+    filters = cache(_transform_filters)
     tables: dict[str, Table] = {}
     for layer in layers:
-        x, weight = layer.input_value(0), layer.input_value(1).get_node()
-        (outputs, inputs, *kernel), table = weight.data.shape, tables.get(x.get_node().get_name())
+        x = layer.input_value(0)
+        weight = layer.input_value(1).get_node()
+        outputs, inputs, *kernel = weight.data.shape
+        table = tables.get(x.get_node().get_name())
         bias, rectified, result = _ending(layer, outputs)
         if kernel == [3, 3] and (side := choose_side(inputs, *shapes[layer.get_friendly_name()])):
             table = _convolve(table or _to_table(x, inputs), filters(weight, side), bias, rectified, side)
@@ -71,8 +74,10 @@ def choose_side(inputs: int, count: int, outputs: int, height: int, width: int) 
     pixels = count * height * width
     costs: dict[int | None, float] = {None: WORTHWHILE * 9 * pixels * inputs * outputs}
     for side in TILE_SIDES:
-        points, tiles = (side + 2) ** 2, count * math.ceil(height / side) * math.ceil(width / side)
-        there, back = points * (points + 2 * MOVE_COST) * inputs, side**2 * (points + MOVE_COST) * outputs
+        points = (side + 2) ** 2
+        tiles = count * math.ceil(height / side) * math.ceil(width / side)
+        there = points * (points + 2 * MOVE_COST) * inputs
+        back = side**2 * (points + MOVE_COST) * outputs
         layout = LAYOUT_MOVES * MOVE_COST * pixels * (inputs + outputs) / 2
         costs[side] = points * inputs * outputs * (tiles + READ_COST) + tiles * (there + back) + layout + LAYER_COST
     return min(costs, key=costs.__getitem__)
@@ -110,7 +115,8 @@ def _ending(layer: Any, channels: int) -> tuple[Value | None, bool, Value]:
 
     bias = None
     if (add := only_user(layer, "Add")) and add.get_input_partial_shape(1).to_string() == f"[1,{channels},1,1]":
-        bias, layer = add.input_value(1), add
+        bias = add.input_value(1)
+        layer = add
     relu = only_user(layer, "Relu")
     return bias, relu is not None, (relu or layer).output(0)
 
@@ -133,8 +139,10 @@ def _transform_filters(weight: Any, side: int) -> Value:
 
 
 def _convolve(x: Table, filters: Value, bias: Value | None, rectified: bool, side: int) -> Table:
-    (there, back, _), (points, outputs, inputs) = _matrices(side), filters.get_output_shape(0)
-    size, tile = op.shape_of(x.index, "i32"), _ints(1, side, side)
+    there, back, _ = _matrices(side)
+    points, outputs, inputs = filters.get_output_shape(0)
+    size = op.shape_of(x.index, "i32")
+    tile = _ints(1, side, side)
     tiles = op.divide(op.add(size, tile - 1), tile)  # [3]: the batch, and the tiles down and across
 
     windows = op.pad(x.index, _ints(0, 1, 1), _ints(0, side, side), "constant", np.int32(NOWHERE))

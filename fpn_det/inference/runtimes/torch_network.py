@@ -61,7 +61,9 @@ class TorchNetwork:
         self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int, cap: int
     ) -> None:
         """Wrap a model that is already on `device`."""
-        self._model, self.input_settings, self.device = model.eval(), input_settings, device
+        self._model = model.eval()
+        self.input_settings = input_settings
+        self.device = device
         self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
         self.observer: Observer | None = None  # what it sees of an image becomes that result's `observation`
         self.cap = cap
@@ -115,14 +117,18 @@ class TorchNetwork:
         return ResizedImage(resize(pixels, shape, sizes.antialias), height, width)
 
     def _windows(self, inputs: Iterable[ResizedImage]) -> Iterator[list[ResizedImage]]:
-        window, batches, pixels = [], Fraction(), 0
+        window = []
+        batches = Fraction()
+        pixels = 0
         for item in inputs:
             window.append(item)
             batches += Fraction(1, self._batch_size(*item.padded))
             pixels += item.height * item.width
             if batches >= WINDOW_BATCHES or pixels >= WINDOW_PIXELS:
                 yield window
-                window, batches, pixels = [], Fraction(), 0
+                window = []
+                batches = Fraction()
+                pixels = 0
         yield window
 
     def _batches(self, window: list[ResizedImage]) -> Iterator[list[int]]:

@@ -19,7 +19,7 @@ def open_data(
     splits = list(dict.fromkeys(["train", settings.data.split]))
     masks = settings.model.has_masks
     dataset = open_dataset(
-        settings.data, settings.seed, splits, held_out=held_out, history=history, masks=masks, training=True, sets=sets
+        settings.data, splits, held_out=held_out, history=history, masks=masks, training=True, sets=sets
     )
     if settings.resume or (settings.output and RunFolder(Path(settings.output)).last.exists()):
         dataset = _allow_truncated(dataset)

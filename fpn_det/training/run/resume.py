@@ -59,7 +59,8 @@ def keep_recipe(asked: Settings, checkpoint: Checkpoint) -> Settings:
     """A run from before the published presets were corrected goes on as it began."""
     if not (checkpoint.settings and checkpoint.run_settings) or "skip_empty_images" in checkpoint.run_settings["train"]:
         return asked
-    old, new = values_of(checkpoint.settings, CORRECTED), values_of(asked, CORRECTED)
+    old = values_of(checkpoint.settings, CORRECTED)
+    new = values_of(asked, CORRECTED)
     kept = {key: old[key] for key, change in CORRECTED.items() if (old[key], new[key]) == change}
     return with_values(asked, kept, checkpoint.path)
 

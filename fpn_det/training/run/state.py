@@ -33,12 +33,15 @@ class RunState:
 
     def record_evaluation(self, metrics: dict[str, Any]) -> bool:
         """Returns whether these weights belong in best.pt. A tie goes to them, but does not renew the patience."""
-        self.evaluated_step, self.metrics = self.step, metrics
+        self.evaluated_step = self.step
+        self.metrics = metrics
         score = headline_score(metrics)  # None where the split has no objects
         if score is None or self.best_score is None or score > self.best_score:
-            self.best_score, self.evaluations_since_best = score, 0
+            self.best_score = score
+            self.evaluations_since_best = 0
         else:
             self.evaluations_since_best += 1
         if not self.best_metrics or (score or 0) >= (headline_score(self.best_metrics) or 0):
-            self.best_step, self.best_metrics = self.step, metrics
+            self.best_step = self.step
+            self.best_metrics = metrics
         return self.best_metrics is metrics

@@ -88,7 +88,8 @@ def _saved_anchors(model: Foreign) -> dict[str, Any]:
         return list(dict.fromkeys(float(f"{value:.4g}") for value in values.tolist()))
 
     sides = [box_sides(boxes) for boxes in levels]
-    sizes, ratios = [distinct(level.prod(1).sqrt()) for level in sides], distinct(sides[0][:, 1] / sides[0][:, 0])
+    sizes = [distinct(level.prod(1).sqrt()) for level in sides]
+    ratios = distinct(sides[0][:, 1] / sides[0][:, 0])
     return {"model.anchors.sizes": sizes, "model.anchors.ratios": ratios}
 
 

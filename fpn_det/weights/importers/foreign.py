@@ -83,7 +83,8 @@ class Foreign:
 
     def architecture(self) -> dict[str, Any]:
         """The settings that follow from the names and shapes, by their keys."""
-        backbone, channels = self._backbone(), len(self["neck.laterals.0.weight"])
+        backbone = self._backbone()
+        channels = len(self["neck.laterals.0.weight"])
         shown = {
             "model.kind": self.kind,
             "model.backbone.name": backbone,
@@ -114,7 +115,8 @@ class Foreign:
     def _retinanet(self, channels: int) -> dict[str, Any]:
         first_level, p6 = 2, "subsample"  # on Faster R-CNN's pyramid, as `resnet_fpn_backbone` builds it
         if not self.has("neck.laterals.3.weight"):
-            first_level, p6 = 3, "conv" if self["neck.p6.weight"].shape[1:2] == (channels,) else "c5"
+            first_level = 3
+            p6 = "conv" if self["neck.p6.weight"].shape[1:2] == (channels,) else "c5"
         return {
             "model.neck.first_level": first_level,
             "model.neck.p6": p6,

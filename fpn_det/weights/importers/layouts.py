@@ -63,7 +63,7 @@ def _torchvision(parts: list[str], norm: bool) -> str:
 
 
 def _detectron2(parts: list[str], norm: bool) -> str:
-    suffix = ".norm" * norm
+    suffix = ".norm" if norm else ""
     match parts:
         case "backbone", "body", *inner:
             stage = f"res{int(inner.pop(0)[-1]) + 1}" if inner[0].startswith("layer") else "stem"

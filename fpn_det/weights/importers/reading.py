@@ -43,7 +43,8 @@ NOT_WEIGHTS = ("num_batches_tracked", "cell_anchors", "pixel_mean", "pixel_std",
 
 def read_weights(source: str | Path, settings: Settings, told: Collection[str]) -> Checkpoint:
     """`told` are the keys of `settings` that describe a foreign file, where its library's habits do not."""
-    path, content = Path(source), open_source(source)
+    path = Path(source)
+    content = open_source(source)
     if is_checkpoint(content):
         return replace(checkpoint_from(content, path), training=None)
     model = find_model(content, path, settings.model.has_masks)
@@ -70,7 +71,8 @@ def is_checkpoint(content: Any) -> bool:
 
 def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -> Checkpoint:
     """A checkpoint that detects what the model does in its own library."""
-    shown, conventions = model.architecture(), _conventions(model, asked)
+    shown = model.architecture()
+    conventions = _conventions(model, asked)
     if model.has_rpn:
         rows = name_rows(model.outputs - 1, model.first_id, asked.classes, conventions.names, str(model.path))
         shown["model.roi.unused_classes"] = rows.count(UNUSED)
@@ -111,7 +113,8 @@ def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights
     read = set(map(model.layout.key, weights))
     if extra := [key for key in model.weights if key not in read and not any(word in key for word in NOT_WEIGHTS)]:
         raise model.unsupported(f"it has {len(extra)} weights of unknown layers, such as {extra[0]}")
-    sizes, ratios = len(settings.anchors.sizes[0]), len(settings.anchors.ratios)
+    sizes = len(settings.anchors.sizes[0])
+    ratios = len(settings.anchors.ratios)
     if model.anchors != sizes * ratios:
         raise UserError(
             f"{model.path} has {model.anchors} anchors at each position, not {sizes * ratios}. "
@@ -152,5 +155,6 @@ def _fold_conventions(weights: Weights, conventions: Conventions) -> None:
         weights[name] = torch.tensor(values)[order]
     for name in [name for name in weights if name.startswith("backbone.") and name.endswith("running_var")]:
         # Into the scale: real variances go down to 1e-15, which float32 would lose in a difference from the epsilon.
-        variance, scale = weights[name].double(), name.replace("running_var", "weight")
+        variance = weights[name].double()
+        scale = name.replace("running_var", "weight")
         weights[scale] = (weights[scale] * ((variance + NORM_EPS) / (variance + conventions.norm_eps)).sqrt()).float()

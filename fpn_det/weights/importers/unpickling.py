@@ -101,7 +101,8 @@ def _load_old_torch(file: BinaryIO) -> Any:
     if sorted(keys) != sorted(unpickler.storages):
         raise pickle.UnpicklingError("the storages are not those of the tensors")
     for storage in map(unpickler.storages.__getitem__, keys):
-        count, data = int.from_bytes(file.read(8), "little"), file.read(storage.nbytes)
+        count = int.from_bytes(file.read(8), "little")
+        data = file.read(storage.nbytes)
         if (count, len(data)) != (len(storage), storage.nbytes):
             raise EOFError
         storage.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)

@@ -17,7 +17,7 @@ LEARNED = np.arange(20) < 12
 @pytest.fixture(scope="module")
 def split(tmp_path_factory):
     root = write_shapes(tmp_path_factory.mktemp("data") / "shapes", {"train": 1, "val": len(LEARNED)})
-    return open_dataset(DataSettings(root=str(root)), 0, ["val"]).splits["val"]
+    return open_dataset(DataSettings(root=str(root)), ["val"]).splits["val"]
 
 
 def finding(split, images):

@@ -74,7 +74,7 @@ def test_a_false_alarm_needs_a_fully_labelled_class(tmp_path, settings, negative
 def test_the_lists_reach_the_scorer_from_a_file(tmp_path):
     content = as_lvis(make_split([thing(BOX, 0)], [thing(BOX, 1)], names="ab"), [[], []], [[], []])
     settings = DataSettings(str(write(tmp_path / "lvis_v1_val.json", content)))
-    split = open_dataset(settings, 0, ["val"], need_images=False).splits["val"]
+    split = open_dataset(settings, ["val"], need_images=False).splits["val"]
     found = make_predictions((0, BOX, 0.8, 0), (1, BOX, 0.8, 1), (0, BOX, 0.9, 1), (1, BOX, 0.9, 0))
     assert score(split, found, EvalSettings())["AP"] == 1
 

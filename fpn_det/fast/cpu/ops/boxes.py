@@ -1,5 +1,7 @@
 """Matching and NMS that skip the pairs of boxes which cannot matter."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,10 @@ Box = tuple[float, float, float, float]
 def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> tuple[Tensor, Tensor, Tensor]:
     """As `Matcher.overlaps`, testing a block of boxes only against the objects that its bounding box touches."""
     highest = boxes.new_zeros(boxes.shape[:2])
-    target, is_best = torch.zeros_like(highest, dtype=torch.int64), torch.zeros_like(highest, dtype=torch.bool)
+    target = torch.zeros_like(highest, dtype=torch.int64)
+    is_best = torch.zeros_like(highest, dtype=torch.bool)
     best = boxes.new_zeros(torch.get_num_threads(), *valid.shape)
-    tasks = len(boxes) * -(-boxes.shape[1] // BLOCK)
+    tasks = len(boxes) * math.ceil(boxes.shape[1] / BLOCK)
     objects = objects.to(boxes.dtype)
     _overlap(tasks, boxes, objects, valid, highest, target, best, is_best, False)
     if find_best:
@@ -104,7 +107,8 @@ def _suppress(
     kept = 0
     for place in range(counts[image]):
         index = order[image, place]
-        box, group = _box(boxes, image, index), groups[image, index]
+        box = _box(boxes, image, index)
+        group = groups[image, index]
         rival = newest[image, group]
         while rival >= 0:
             other = _box(boxes, image, rival)
@@ -113,7 +117,8 @@ def _suppress(
             rival = older[image, rival]
         if rival < 0:
             survives[image, place] = True
-            older[image, index], newest[image, group] = newest[image, group], index
+            older[image, index] = newest[image, group]
+            newest[image, group] = index
             kept += 1
             if kept == cap:
                 return

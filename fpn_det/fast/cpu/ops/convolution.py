@@ -4,6 +4,7 @@ An algorithm works on dense [B, H, W, C] images and [out, rows, columns, in] wei
 `backward` takes `x` to write `dweight`, and the prepared `filters` to write `dx`. Either pair may be None.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +99,7 @@ def choose(layer: Convolution, shape: torch.Size) -> Algorithm | None:
     per_tile = 1 + PIXEL_COST * (1 / inputs + 1 / outputs)
     costs: dict[Algorithm, float] = {Direct(1): 9 * (count * height * width * per_tile + READ_COST)}
     for side in TILE_SIDES:
-        tiles = count * -(-height // side) * -(-width // side)
+        tiles = count * math.ceil(height / side) * math.ceil(width / side)
         costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + layer.is_training * TRANSFORM_COST)
     return min(costs, key=costs.__getitem__)
 

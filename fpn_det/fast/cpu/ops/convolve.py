@@ -4,6 +4,7 @@ Half of a ResNet's activations are the wide outputs of narrow 1x1 convolutions. 
 keeps it: those that need it keep its maker, the node that can compute it again.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -40,12 +41,15 @@ class Convolve(torch.autograd.Function):
         filters: Tensor,
     ) -> Tensor:
         y = _compute(algorithm, x, filters, Epilogue(scale, bias, addend, relu))
-        ctx.algorithm, ctx.relu, ctx.shape = algorithm, relu, x.shape
+        ctx.algorithm = algorithm
+        ctx.relu = relu
+        ctx.shape = x.shape
         ctx.doubles = addend is not None and addend.shape != y.shape
         ctx.filters = filters if has_room() else None
         ctx.is_maker = isinstance(algorithm, Pointwise) and x.shape[1] <= CHEAP_INPUTS and y.numel() >= LARGE_OUTPUT
         ctx.is_maker = ctx.is_maker and not saving_is_hooked()
-        ctx.output, ctx.version = None, None if y.is_inference() else y._version
+        ctx.output = None
+        ctx.version = None if y.is_inference() else y._version
         # A maker keeps what it takes to compute y. Another node keeps y, for ReLU's gradient.
         other = addend if ctx.is_maker else y if relu else None
         ctx.makers = _maker(x), _maker(other)
@@ -58,21 +62,26 @@ class Convolve(torch.autograd.Function):
         x, weight, scale, _, y = ctx.saved_tensors
         need_dx, _, need_dbias, need_daddend, *_ = ctx.needs_input_grad
         if ctx.is_maker:
-            y, ctx.output = _output(ctx) if ctx.relu else None, None  # all that read it have had their turn
-        dresult, dsum = pixels(dy), dy  # the gradients of the convolution itself, and of all that ReLU sees
+            y = _output(ctx) if ctx.relu else None
+            ctx.output = None  # all that read it have had their turn
+        dresult = pixels(dy)
+        dsum = dy  # the gradients of the convolution itself, and of all that ReLU sees
         if y is not None and (need_dbias or need_daddend):
             dsum = empty_planes(dy, *dy.shape)
         if y is not None or scale is not None:
             into = None if dsum is dy else rows(pixels(dsum))
             dresult = pass_back(rows(dresult), None if y is None else rows(pixels(y)), scale, into).view(dresult.shape)
         del y
-        dweight, maker = empty_planes(dy, *weight.shape), ctx.makers[0]
+        dweight = empty_planes(dy, *weight.shape)
+        maker = ctx.makers[0]
         for_weight: tuple[Any, Any] = pixels(_recall(x, maker)), pixels(dweight)
         if maker and not maker.relu:  # nothing else wants x, so its gradient can take its place
             ctx.algorithm.backward(dresult, *for_weight, None, None)
-            for_weight, maker.output = (None, None), None
+            for_weight = (None, None)
+            maker.output = None
         dx = empty_planes(dy, *ctx.shape) if need_dx else None
-        filters, ctx.filters = prepare(ctx.algorithm, weight) if need_dx and ctx.filters is None else ctx.filters, None
+        filters = prepare(ctx.algorithm, weight) if need_dx and ctx.filters is None else ctx.filters
+        ctx.filters = None
         ctx.algorithm.backward(dresult, *for_weight, filters, None if dx is None else pixels(dx))
         dbias = rows(pixels(dsum)).sum(0) if need_dbias else None
         daddend = _halve(dsum) if ctx.doubles and need_daddend else dsum
@@ -87,8 +96,9 @@ def keep(x: Tensor) -> Tensor:
 
 
 def _compute(algorithm: Algorithm, x: Tensor, filters: Tensor, epilogue: Epilogue) -> Tensor:
-    y = empty_planes(x, x.shape[0], filters.shape[-2], *(-(-side // algorithm.stride) for side in x.shape[2:]))
-    out, addend = pixels(y), None if epilogue.addend is None else pixels(epilogue.addend)
+    y = empty_planes(x, x.shape[0], filters.shape[-2], *(math.ceil(side / algorithm.stride) for side in x.shape[2:]))
+    out = pixels(y)
+    addend = None if epilogue.addend is None else pixels(epilogue.addend)
     if addend is not None and addend.shape != out.shape:
         count, height, width, channels = addend.shape
         out.view(count, height, 2, width, 2, channels).copy_(addend[:, :, None, :, None])

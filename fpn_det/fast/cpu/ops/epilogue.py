@@ -1,6 +1,7 @@
 """What follows a product or a convolution, done in the pass that writes its result."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ def pass_back(dy: Tensor, y: Tensor | None, scale: Tensor | None, dsum: Tensor |
     dresult = empty(dy, *dy.shape)
     scale = constant(1, dy.shape[1:], dy.dtype) if scale is None else scale
     gate = constant(1, dy.shape, dy.dtype) if y is None else y
-    _gate(-(-dy.shape[0] // TASK_ROWS), dy, gate, scale, dresult if dsum is None else dsum, dresult)
+    _gate(math.ceil(dy.shape[0] / TASK_ROWS), dy, gate, scale, dresult if dsum is None else dsum, dresult)
     return dresult
 
 

@@ -16,14 +16,16 @@ class Focal(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, alpha: float, gamma: float) -> Tensor:
-        gradient, rows = empty(logits, *logits.shape), max(PIECE // logits.shape[1], 1)
+        gradient = empty(logits, *logits.shape)
+        rows = max(PIECE // logits.shape[1], 1)
         background = (1 - alpha) * weights[:, None]
         total = logits.new_zeros(())
         for x, weight, slot in zip(logits.split(rows), background.split(rows), gradient.split(rows), strict=True):
             total += _cost(x, weight, gamma, slot)
         # Every logit has counted as background. Now an object's own class changes sides.
         [objects] = (labels >= 0).nonzero(as_tuple=True)
-        own, weight = logits[objects, labels[objects]], weights[objects]
+        own = logits[objects, labels[objects]]
+        weight = weights[objects]
         slope = torch.empty_like(own)
         total -= _cost(own, (1 - alpha) * weight, gamma, slope)
         total += _cost(-own, alpha * weight, gamma, slope)

@@ -39,8 +39,10 @@ def matmul(left: Tensor, right: Tensor, epilogue: Epilogue | None = None, out: T
     ):
         raise ValueError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)} in vectors")
 
-    threads, dtype = torch.get_num_threads(), left.dtype
-    blocks, panel = c.shape[0] * -(-shape[-1] // WIDTH), VECTORS * VECTOR_BYTES // dtype.itemsize
+    threads = torch.get_num_threads()
+    dtype = left.dtype
+    blocks = c.shape[0] * math.ceil(shape[-1] / WIDTH)
+    panel = VECTORS * VECTOR_BYTES // dtype.itemsize
     parts = _count_parts(shape[-2], blocks, threads)
     # The band is padded, or its rows would share sets of the cache.
     space = scratch(dtype, threads * WIDTH // panel, DEPTH, panel), scratch(dtype, threads, BAND, DEPTH + MULTIPLE)
@@ -51,7 +53,7 @@ def matmul(left: Tensor, right: Tensor, epilogue: Epilogue | None = None, out: T
 
 def _count_parts(rows: int, blocks: int, threads: int) -> int:
     """Split the rows until the threads can share the tasks evenly. The result does not depend on it."""
-    for_balance = min(-(-8 * threads // blocks), rows // PART_ROWS)
+    for_balance = min(math.ceil(8 * threads / blocks), rows // PART_ROWS)
     for_all_to_work = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
     return max(for_balance, for_all_to_work)
 
@@ -79,9 +81,14 @@ def _multiply(
     depth = b.shape[2] if b_turned else b.shape[1]
     lanes = VECTOR_BYTES // out.itemsize
     panel = VECTORS * lanes
-    blocks, part_rows = -(-columns // WIDTH), -(-rows // (parts * MULTIPLE)) * MULTIPLE
-    batch, left, top = task // (blocks * parts), task % blocks * WIDTH, task // blocks % parts * part_rows
-    width, bottom, mine = min(WIDTH, columns - left), min(top + part_rows, rows), thread * (WIDTH // panel)
+    blocks = math.ceil(columns / WIDTH)
+    part_rows = math.ceil(rows / (parts * MULTIPLE)) * MULTIPLE
+    batch = task // (blocks * parts)
+    left = task % blocks * WIDTH
+    top = task // blocks % parts * part_rows
+    width = min(WIDTH, columns - left)
+    bottom = min(top + part_rows, rows)
+    mine = thread * (WIDTH // panel)
     for near in range(0, depth, DEPTH):
         deep = min(DEPTH, depth - near)
         if b_turned:
@@ -116,7 +123,10 @@ def _copy(source: Array, start: Place, to: Array, place: Place) -> None:
 @unrolled
 def _turn(source: Array, start: Place, to: Array, place: Place) -> None:
     """Transpose a square of lanes x lanes, by zipping its halves again and again. Rows past the end repeat the last."""
-    (batch, row, column), (slot, i, j), lanes, half = start, place, source.lanes, source.lanes // 2
+    batch, row, column = start
+    slot, i, j = place
+    lanes = source.lanes
+    half = source.lanes // 2
     vectors = [source[batch, (row + r).at_most(source.shape[1] - 1), column] for r in range(lanes)]
     for r in range(lanes):
         source.prefetch(batch, row + lanes + r, column)
@@ -140,7 +150,9 @@ def _tile(
     epilogue: EpilogueParts,
 ) -> None:
     """ROWS rows of `a` times one packed panel. What lies outside `out`, or from row `end` on, is not stored."""
-    (slot, row, near), (batch, m, n), (_, _, addend, _) = start, place, epilogue
+    slot, row, near = start
+    batch, m, n = place
+    _, _, addend, _ = epilogue
     rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
     columns = range(0, VECTORS * out.lanes, out.lanes)
     sums = {(i, j): Register(out) for i in range(ROWS) for j in columns}

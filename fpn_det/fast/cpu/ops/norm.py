@@ -29,7 +29,9 @@ class Normalise(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         """dx is a * dy + b * x + c, with one a, b and c for each image and channel."""
         x, weight, mean, rstd = ctx.saved_tensors
-        dx, shape, area = empty_planes(x, *x.shape), (len(x), *weight.shape), x.shape[2] * x.shape[3]
+        dx = empty_planes(x, *x.shape)
+        shape = (len(x), *weight.shape)
+        area = x.shape[2] * x.shape[3]
         x, dy, out = pixels(x), pixels(dy), pixels(dx)
         dbias = dy.sum((1, 2)).view(shape)
         dweight = (torch.mul(dy, x, out=out).sum((1, 2)).view(shape) - mean * dbias) * rstd

@@ -1,5 +1,6 @@
 """Weighted sums of a pyramid's pixels, read from each level where it lies."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,12 +20,16 @@ class SumTaps(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, taps: tuple[Tensor, ...], *pyramid: Tensor) -> Tensor:
-        ctx.taps, ctx.shapes = taps, [features.shape for features in pyramid]
+        ctx.taps = taps
+        ctx.shapes = [features.shape for features in pyramid]
         _, _, rows, _, columns, _ = taps
-        count, channels = len(rows), pyramid[0].shape[1]
+        count = len(rows)
+        channels = pyramid[0].shape[1]
         sums = empty(pyramid[0], count, rows.shape[1], columns.shape[1], channels).zero_()
         for level, features in enumerate(pyramid):
-            _transfer(-(-count // TASK_REGIONS), pixels(features), sums, False, TASK_REGIONS, channels, level, *taps)
+            _transfer(
+                math.ceil(count / TASK_REGIONS), pixels(features), sums, False, TASK_REGIONS, channels, level, *taps
+            )
         return sums
 
     @staticmethod
@@ -34,7 +39,7 @@ class SumTaps(torch.autograd.Function):
         span = channels_per_thread(channels)
         gradients = [empty_planes(dsums, *shape).zero_() for shape in ctx.shapes]
         for level, gradient in enumerate(gradients):
-            _transfer(-(-channels // span), pixels(gradient), dsums, True, count, span, level, *ctx.taps)
+            _transfer(math.ceil(channels / span), pixels(gradient), dsums, True, count, span, level, *ctx.taps)
         return None, *gradients
 
 
@@ -56,7 +61,7 @@ def _transfer(
     x_weights: Numbers,
 ) -> None:
     """Add each tapped pixel to its bin or, backward, each bin to its pixels: `span` channels of `group` regions."""
-    spans = -(-sums.shape[3] // span)
+    spans = math.ceil(sums.shape[3] / span)
     first, channel = task // spans * group, task % spans * span
     vectors = min(span, sums.shape[3] - channel) * sums.itemsize // VECTOR_BYTES
     for r in range(first, min(first + group, len(levels))):
@@ -64,7 +69,8 @@ def _transfer(
             for p in range(ys.shape[2]):
                 for j in range(xs.shape[1]):
                     for q in range(xs.shape[2]):
-                        weight, pixel = y_weights[r, i, p] * x_weights[r, j, q], (images[r], ys[r, i, p], xs[r, j, q])
+                        weight = y_weights[r, i, p] * x_weights[r, j, q]
+                        pixel = (images[r], ys[r, i, p], xs[r, j, q])
                         if weight != 0 and backward:
                             _add(features, pixel, sums, (r, i, j), weight, channel, vectors)
                         elif weight != 0:

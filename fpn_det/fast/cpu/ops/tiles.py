@@ -1,6 +1,7 @@
 """Winograd's transforms: from a tile's pixels to its points, and back."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -39,12 +40,14 @@ def nonzero_tiles(side: int, image: Tensor) -> Tensor:
 
 def to_points(side: int, kind: int, image: Tensor, tiles: Tensor, points: Tensor | None = None) -> Tensor:
     """[B, H, W, C] -> [points, tiles, C]"""
-    count, channels = tiles.shape[0], image.shape[3]
+    count = tiles.shape[0]
+    channels = image.shape[3]
     if points is None:
         # An odd number of cache lines between points, or they would all compete for one set of the cache.
-        shape, pitch = ((side + 2) ** 2, count, channels), (count * channels // MULTIPLE | 1) * MULTIPLE
+        shape = ((side + 2) ** 2, count, channels)
+        pitch = (count * channels // MULTIPLE | 1) * MULTIPLE
         points = empty(image, shape[0], pitch).as_strided(shape, (pitch, channels, 1))
-    _gather(-(-count // TASK_TILES), image, tiles, points, _halves(points), TRANSFORMS.index((side, kind)))
+    _gather(math.ceil(count / TASK_TILES), image, tiles, points, _halves(points), TRANSFORMS.index((side, kind)))
     return points
 
 
@@ -55,7 +58,8 @@ def to_pixels(
     count, channels = points.shape[1:]
     # Input tiles overlap.
     group, span = (count, channels_per_thread(channels)) if kind == INPUT else (TASK_TILES, channels)
-    tasks, transform = -(-count // group) * -(-channels // span), TRANSFORMS.index((side, kind))
+    tasks = math.ceil(count / group) * math.ceil(channels / span)
+    transform = TRANSFORMS.index((side, kind))
     _scatter(
         tasks, points, tiles, image, *(epilogue or Epilogue()).filled(image), _halves(points), transform, group, span
     )
@@ -104,7 +108,7 @@ def _scatter(
     span: int,
 ) -> None:
     """One task is `span` channels of `group` tiles."""
-    spans = -(-image.shape[3] // span)
+    spans = math.ceil(image.shape[3] / span)
     first, channel = task // spans * group, task % spans * span
     work = halves, thread, channel, min(span, image.shape[3] - channel) * image.itemsize // VECTOR_BYTES
     for t in range(first, min(first + group, len(tiles))):
@@ -166,7 +170,8 @@ def _points_to_tile(
 
 def _locate(image: Array, tile: Place, kind: int, i: Value | int, j: Value | int) -> tuple[Place, Value]:
     """Where pixel (i, j) of a tile is, and whether that is inside the image. Input tiles start in the padding."""
-    (b, top, left), padding = tile, int(kind == INPUT)
+    b, top, left = tile
+    padding = int(kind == INPUT)
     y, x = top + i - padding, left + j - padding
     return (b, y, x), y.is_index_of(image.shape[1]) & x.is_index_of(image.shape[2])
 
@@ -183,7 +188,8 @@ def _sandwich(
         rows = ([value * float(w) for value, w in zip(values, row, strict=True) if w] for row in matrix)
         return [functools.reduce(operator.add, terms) for terms in rows]
 
-    (halves, thread, first, vectors), (outputs, inputs) = work, matrix.shape
+    halves, thread, first, vectors = work
+    outputs, inputs = matrix.shape
     with vectors.constant(inputs).times() as i, vectors.times() as vector:
         c = first + vector * halves.lanes
         for column, value in enumerate(product([read(i, column, c) for column in range(inputs)])):

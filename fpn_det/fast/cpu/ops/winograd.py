@@ -8,6 +8,7 @@ Summed over channels, ⊙ is one matrix product at each of (m + 2)² points, whe
 pass runs the same steps transposed, and only on the tiles whose gradient is not zero.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -39,7 +40,8 @@ class Winograd:
             to_pixels(self.side, OUTPUT, products, tiles, y, epilogue)
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
-        dfilters, inputs = None, (x if dx is None else dx.zero_()).shape[3]
+        dfilters = None
+        inputs = (x if dx is None else dx.zero_()).shape[3]
         for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
@@ -53,5 +55,5 @@ class Winograd:
             dweight.zero_()
 
     def _chunks(self, tiles: Tensor, channels: int) -> Sequence[Tensor]:
-        count = -(-tiles.shape[0] // max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES))
+        count = math.ceil(tiles.shape[0] / max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES))
         return tiles.chunk(count) if count > 1 else [tiles] * count

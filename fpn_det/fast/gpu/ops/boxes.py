@@ -14,8 +14,10 @@ def overlaps(boxes: Tensor, objects: Tensor, valid: Tensor, find_best: bool) -> 
     """As `Matcher.overlaps`. Padding after the last object costs nothing."""
     count, total = boxes.shape[:2]
     boxes = boxes if boxes[0].is_contiguous() else boxes.contiguous()  # all images share one tensor of anchors
-    highest, best = boxes.new_empty(count, total), boxes.new_zeros(valid.shape)
-    target, is_best = torch.empty_like(highest, dtype=torch.int64), torch.zeros_like(highest, dtype=torch.bool)
+    highest = boxes.new_empty(count, total)
+    best = boxes.new_zeros(valid.shape)
+    target = torch.empty_like(highest, dtype=torch.int64)
+    is_best = torch.zeros_like(highest, dtype=torch.bool)
     ends = (valid * torch.arange(1, valid.shape[1] + 1, device=valid.device)).amax(1)
     objects = torch.where(valid[..., None], objects, 0).to(boxes.dtype).contiguous()
     shape = total, valid.shape[1], boxes.stride(0)
@@ -30,7 +32,8 @@ def survivors(boxes: Tensor, groups: Tensor, order: Tensor, counts: Tensor, iou:
     """As `NMS.survivors`, stopping at the cap."""
     total = order.shape[1]
     cap = min(cap, total)
-    survives, kept = torch.zeros_like(order, dtype=torch.bool), boxes.new_empty(len(boxes), 5, cap + NMS_BLOCK)
+    survives = torch.zeros_like(order, dtype=torch.bool)
+    kept = boxes.new_empty(len(boxes), 5, cap + NMS_BLOCK)
     inputs = (part.contiguous() for part in (boxes, groups, order, counts))
     _suppress((len(boxes),), *inputs, kept, survives, total, cap, float(iou), NMS_BLOCK, num_warps=8)
     return survives
@@ -65,11 +68,15 @@ def _overlap(
     BLOCK: tl.constexpr,
 ) -> None:
     """The first pass finds each box's and each object's highest IoU. The second marks the objects' best boxes."""
-    image, index = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    image = tl.program_id(1).to(tl.int64)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = index < total
     box = _load_box(boxes + image * stride + 4 * index, 1, real)
-    top, bottom = tl.min(tl.where(real, box[1], float("inf"))), tl.max(box[3])  # consecutive anchors lie in a row
-    most, owner, marked = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), index < 0
+    top = tl.min(tl.where(real, box[1], float("inf")))
+    bottom = tl.max(box[3])  # consecutive anchors lie in a row
+    most = tl.zeros((BLOCK,), tl.float32)
+    owner = tl.zeros((BLOCK,), tl.int32)
+    marked = index < 0
     for number in range(tl.load(ends + image).to(tl.int32)):
         thing = _load_box(objects + 4 * (image * room + number), 1, image >= 0)
         if (thing[1] < bottom) & (top < thing[3]):
@@ -78,7 +85,8 @@ def _overlap(
             if MARK_BEST:
                 marked |= (iou == tl.load(best + image * room + number)) & (iou > 0)
             else:
-                owner, most = tl.where(iou > most, number, owner).to(tl.int32), tl.maximum(iou, most)
+                owner = tl.where(iou > most, number, owner).to(tl.int32)
+                most = tl.maximum(iou, most)
                 tl.atomic_max(best + image * room + number, tl.max(iou), sem="relaxed")
     if MARK_BEST:
         tl.store(is_best + image * total + index, marked, real)
@@ -109,24 +117,29 @@ def _suppress(
     BLOCK: tl.constexpr,
 ) -> None:
     """Walk one image's boxes, best first, a block at a time. `kept` has five rows: the survivors' sides and groups."""
-    image, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    count, room = tl.load(counts + image).to(tl.int32), cap + BLOCK
+    image = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, BLOCK)
+    count = tl.load(counts + image).to(tl.int32)
+    room = cap + BLOCK
     kept += image * 5 * room
     found, start = 0, 0
     while (start < count) & (found < cap):
         alive = start + i < count
         index = image * total + tl.load(order + image * total + start + i, alive, 0)
-        box, group = _load_box(boxes + 4 * index, 1, alive), tl.load(groups + index).to(tl.float32)
+        box = _load_box(boxes + 4 * index, 1, alive)
+        group = tl.load(groups + index).to(tl.float32)
         beaten = tl.zeros((BLOCK, BLOCK), tl.int1)
         for first in range(0, found, BLOCK):
-            rivals, real = kept + first + i, first + i < found
+            rivals = kept + first + i
+            real = first + i < found
             beaten |= _beats(_load_box(rivals, room, real), tl.load(rivals + 4 * room, real, -1), box, group, limit)
         alive &= tl.max(beaten.to(tl.int32), 0) == 0
         beats = _beats(box, group, box, group, limit) & (i[:, None] < i[None, :])
         keep, changed = alive, 1
         while changed > 0:  # each round settles at least one more box, and a few settle all
             new = alive & (tl.max((beats & keep[:, None]).to(tl.int32), 0) == 0)
-            changed, keep = tl.max((new != keep).to(tl.int32)), new
+            changed = tl.max((new != keep).to(tl.int32))
+            keep = new
         slot = kept + found + tl.cumsum(keep.to(tl.int32), 0) - 1
         for side in tl.static_range(4):
             tl.store(slot + side * room, box[side], keep)

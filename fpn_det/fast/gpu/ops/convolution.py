@@ -49,7 +49,8 @@ def convolve(x: Tensor, filters: Tensor, stride: int, epilogue: Epilogue, tile: 
 def finish_(y: Tensor, epilogue: Epilogue) -> Tensor:
     if epilogue.relu or any(part is not None for part in (epilogue.bias, epilogue.addend, epilogue.gate)):
         channels = y.shape[1]
-        pixels, span = y.numel() // channels, min(triton.next_power_of_2(channels), 64)
+        pixels = y.numel() // channels
+        span = min(triton.next_power_of_2(channels), 64)
         grid = (blocks(pixels, BLOCK // span) * blocks(channels, span),)
         _finish(grid, y, *epilogue.arguments(y), pixels, y.shape[3], channels, BLOCK // span, span)
     return y

@@ -36,14 +36,18 @@ class Convolve(torch.autograd.Function):
         stride: int,
         filters: Tensor,
     ) -> Tensor:
-        epilogue, side = Epilogue(bias, addend, relu), filters.shape[2]
+        epilogue = Epilogue(bias, addend, relu)
+        side = filters.shape[2]
         if tile := tiles.choose(x, len(filters), side):
             y = convolve(x, filters, stride, epilogue, tile)
         else:
             y = finish_(as_maps(F.conv2d(x, filters, None, stride, side // 2), x.dtype), epilogue)
-        ctx.stride, ctx.doubles = stride, addend is not None and addend.shape != y.shape
-        ctx.is_rectifier, ctx.gated = relu, None
-        ctx.source, ctx.shares = rectifier_of(x), (share_of(x), share_of(addend))
+        ctx.stride = stride
+        ctx.doubles = addend is not None and addend.shape != y.shape
+        ctx.is_rectifier = relu
+        ctx.gated = None
+        ctx.source = rectifier_of(x)
+        ctx.shares = (share_of(x), share_of(addend))
         ctx.save_for_backward(x, filters, scale, y if relu else None)
         return y
 
@@ -52,10 +56,12 @@ class Convolve(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, filters, scale, y = ctx.saved_tensors
         need_dx, need_dweight, need_dbias, need_daddend, *_ = ctx.needs_input_grad
-        gated, ctx.gated = ctx.gated, None
+        gated = ctx.gated
+        ctx.gated = None
         if y is not None and dy is not gated:  # a sum of several readers' gradients is another tensor
             dy = torch.ops.aten.threshold_backward(dy, y, 0)
-        dy, gated = as_maps(dy, x.dtype), None
+        dy = as_maps(dy, x.dtype)
+        gated = None
 
         dx = dweight = dbias = daddend = None
         if need_dweight:

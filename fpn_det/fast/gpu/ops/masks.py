@@ -13,7 +13,8 @@ POINTS = 8  # that are sampled at once along a bin's row
 
 def crop_masks(masks: Masks, sizes: Tensor, owners: Tensor, rois: Tensor, side: int, aligned: bool) -> Tensor:
     """As `ops.masks.crop_masks`."""
-    crops, areas = rois.new_empty(len(rois), side, side), box_area(masks.windows)
+    crops = rois.new_empty(len(rois), side, side)
+    areas = box_area(masks.windows)
     inputs = (part.contiguous() for part in (*masks, areas.cumsum(1) - areas, sizes, owners, rois))
     shape = masks.pixels.shape[1], areas.shape[1], side, aligned, triton.next_power_of_2(side), POINTS
     _crop((len(rois) * side,), crops, *inputs, *shape, enable_fp_fusion=False)
@@ -46,22 +47,29 @@ def _crop(
     POINTS: tl.constexpr,
 ) -> None:
     """One row of one crop: RoIAlign with a point for each pixel that a bin covers."""
-    roi, row, column = tl.program_id(0) // SIDE, tl.program_id(0) % SIDE, tl.arange(0, COLUMNS)
+    roi = tl.program_id(0) // SIDE
+    row = tl.program_id(0) % SIDE
+    column = tl.arange(0, COLUMNS)
     image = tl.load(owners + 2 * roi)
     thing = image * room + tl.load(owners + 2 * roi + 1)
-    height, width = tl.load(sizes + 2 * image).to(tl.int32), tl.load(sizes + 2 * image + 1).to(tl.int32)
-    left, top = tl.load(windows + 4 * thing).to(tl.int32), tl.load(windows + 4 * thing + 1).to(tl.int32)
-    right, bottom = tl.load(windows + 4 * thing + 2).to(tl.int32), tl.load(windows + 4 * thing + 3).to(tl.int32)
+    height = tl.load(sizes + 2 * image).to(tl.int32)
+    width = tl.load(sizes + 2 * image + 1).to(tl.int32)
+    left = tl.load(windows + 4 * thing).to(tl.int32)
+    top = tl.load(windows + 4 * thing + 1).to(tl.int32)
+    right = tl.load(windows + 4 * thing + 2).to(tl.int32)
+    bottom = tl.load(windows + 4 * thing + 3).to(tl.int32)
     bitmap = pixels + image * length + tl.load(starts + thing)
 
     x1, y1 = tl.load(rois + 4 * roi), tl.load(rois + 4 * roi + 1)
-    wide, high = tl.load(rois + 4 * roi + 2) - x1, tl.load(rois + 4 * roi + 3) - y1
+    wide = tl.load(rois + 4 * roi + 2) - x1
+    high = tl.load(rois + 4 * roi + 3) - y1
     if ALIGNED:
         x1, y1 = x1 - 0.5, y1 - 0.5
     else:
         wide, high = tl.maximum(wide, 1), tl.maximum(high, 1)
     wide, high = tl.div_rn(wide, SIDE * 1.0), tl.div_rn(high, SIDE * 1.0)  # of a bin
-    across, down = tl.ceil(wide).to(tl.int32), tl.ceil(high).to(tl.int32)
+    across = tl.ceil(wide).to(tl.int32)
+    down = tl.ceil(high).to(tl.int32)
 
     total = tl.zeros((COLUMNS, POINTS), tl.float32)
     for first in range(0, across, POINTS):

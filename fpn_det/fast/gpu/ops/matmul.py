@@ -11,7 +11,8 @@ PART = 1024  # a longer sum is split, or a Gram matrix would keep only a few of 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """[B, M, K] @ [B, K, N], with any strides."""
-    (count, height, depth), width = left.shape, right.shape[2]
+    count, height, depth = left.shape
+    width = right.shape[2]
     parts = left.new_empty(blocks(depth, PART), count, height, width)
     grid = count * blocks(height, SIDE) * blocks(width, SIDE), len(parts)
     _multiply(grid, parts, left, right, count, height, width, depth, *left.stride(), *right.stride(), SIDE, STEP, PART)
@@ -37,8 +38,11 @@ def _multiply(
     STEP: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    tile, down, across = tl.program_id(0), tl.cdiv(height, SIDE), tl.cdiv(width, SIDE)
-    matrix, part = (tile // (down * across)).to(tl.int64), tl.program_id(1)
+    tile = tl.program_id(0)
+    down = tl.cdiv(height, SIDE)
+    across = tl.cdiv(width, SIDE)
+    matrix = (tile // (down * across)).to(tl.int64)
+    part = tl.program_id(1)
     m = (tile // across % down * SIDE + tl.arange(0, SIDE))[:, None]
     n = (tile % across * SIDE + tl.arange(0, SIDE))[None, :]
     total = tl.zeros((SIDE, SIDE), tl.float32)

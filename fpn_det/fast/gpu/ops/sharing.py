@@ -16,7 +16,9 @@ class Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.is_share, ctx.total, ctx.rectifier = True, None, rectifier_of(x)
+        ctx.is_share = True
+        ctx.total = None
+        ctx.rectifier = rectifier_of(x)
         return x.view_as(x)
 
     @staticmethod
@@ -43,7 +45,8 @@ def collected(share: Any) -> Tensor | None:
     """Take what the earlier readers have left."""
     if share is None:
         return None
-    total, share.total = share.total, None
+    total = share.total
+    share.total = None
     return total
 
 

@@ -42,8 +42,10 @@ def _fold(
     BLOCK: tl.constexpr,
 ) -> None:
     """`Backbone.normalise`, with the convolution's padding."""
-    row, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    column, k = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, 16)[None, :]
+    row = tl.program_id(1)
+    image = tl.program_id(2).to(tl.int64)
+    column = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    k = tl.arange(0, 16)[None, :]
     y, x, colour = 2 * row - 4 + k // 8, 2 * column - 4 + k // 4 % 2, k % 4
     real = (y >= 0) & (y < tl.load(sizes + 2 * image)) & (x >= 0) & (x < tl.load(sizes + 2 * image + 1)) & (colour < 3)
     value = tl.load(pixels + ((image * height + y) * width + x) * 3 + colour, real, 0).to(tl.float32)
@@ -63,11 +65,14 @@ def _pool(
     BLOCK: tl.constexpr,
 ) -> None:
     """relu(max_pool(maps) + bias)"""
-    row, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    column, channel = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, CHANNELS)[None, :]
+    row = tl.program_id(1)
+    image = tl.program_id(2).to(tl.int64)
+    column = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    channel = tl.arange(0, CHANNELS)[None, :]
     best = tl.full((BLOCK, CHANNELS), -float("inf"), tl.float32)
     for i in tl.static_range(9):
-        y, x = tl.maximum(2 * row - 1 + i // 3, 0), tl.minimum(tl.maximum(2 * column - 1 + i % 3, 0), width - 1)
+        y = tl.maximum(2 * row - 1 + i // 3, 0)
+        x = tl.minimum(tl.maximum(2 * column - 1 + i % 3, 0), width - 1)
         value = tl.load(maps + ((image * height + y) * width + x) * CHANNELS + channel).to(tl.float32)
         best = tl.maximum(best, value, propagate_nan=tl.PropagateNan.ALL)
     best = tl.maximum(best + tl.load(bias + channel), 0, propagate_nan=tl.PropagateNan.ALL)

@@ -24,8 +24,10 @@ class SumTaps(torch.autograd.Function):
     def forward(ctx: Any, level: Tensor, rows: Taps, columns: Taps, *pyramid: Tensor) -> Tensor:
         count, regions, bins, taps = rows.pixel.shape
         channels = pyramid[0].shape[1]
-        ctx.level, ctx.taps = level.contiguous(), [part.contiguous() for part in (*rows, *columns)]
-        ctx.shapes, ctx.shares = [features.shape for features in pyramid], list(map(share_of, pyramid))
+        ctx.level = level.contiguous()
+        ctx.taps = [part.contiguous() for part in (*rows, *columns)]
+        ctx.shapes = [features.shape for features in pyramid]
+        ctx.shares = list(map(share_of, pyramid))
         sizes = constant(tuple(chain(*(shape[2:] for shape in ctx.shapes))), level.device)
         sums = pyramid[0].new_empty(count, regions, bins, bins, channels)
         span = min(triton.next_power_of_2(channels), 256)
@@ -48,13 +50,15 @@ class SumTaps(torch.autograd.Function):
             new_maps(dsums, *shape) if total is None else total
             for total, shape in zip(earlier, ctx.shapes, strict=True)
         )
-        table, tiles = [], 0
+        table = []
+        tiles = 0
         for total, (_, _, height, width) in zip(earlier, ctx.shapes, strict=True):
             table += [tiles, height, width, int(total is not None)]
             tiles += count * blocks(height, TILE) * blocks(width, TILE)
         span = min(max(triton.next_power_of_2(channels), 16), 128)
         step = 16 if bins <= 4 or dsums.dtype == torch.float32 else 64
-        levels, shape = constant(tuple(table), dsums.device), (regions, channels, bins, taps, REGIONS, step, span, TILE)
+        levels = constant(tuple(table), dsums.device)
+        shape = (regions, channels, bins, taps, REGIONS, step, span, TILE)
         grid = (tiles * blocks(channels, span),)
         _spread(grid, dsums.contiguous(), gradients, levels, bounds, *ctx.taps, *shape, num_stages=1)
         return None, None, None, *map(hand_over, ctx.shares, gradients)
@@ -89,16 +93,19 @@ def _gather(
     row = tl.program_id(0).to(tl.int64)
     region = row // BINS
     level = tl.load(levels + region)
-    height, width = tl.load(sizes + 2 * level), tl.load(sizes + 2 * level + 1)
+    height = tl.load(sizes + 2 * level)
+    width = tl.load(sizes + 2 * level + 1)
     image = _choose(pyramid, level) + region // regions * height * width * channels
-    column, channel = tl.arange(0, COLUMNS), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    column = tl.arange(0, COLUMNS)
+    channel = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     real = (column < BINS)[:, None] & (channel < channels)[None, :]
     total = tl.zeros((COLUMNS, SPAN), tl.float32)
     for j in range(TAPS):
         x = tl.load(xs + (region * BINS + column) * TAPS + j, column < BINS, 0)
         x_weight = tl.load(x_weights + (region * BINS + column) * TAPS + j, column < BINS, 0)
         for i in tl.static_range(TAPS):
-            y, y_weight = tl.load(ys + row * TAPS + i), tl.load(y_weights + row * TAPS + i)
+            y = tl.load(ys + row * TAPS + i)
+            y_weight = tl.load(y_weights + row * TAPS + i)
             values = tl.load(image + (y * width + x)[:, None] * channels + channel[None, :], real, 0)
             total += (y_weight * x_weight)[:, None] * values.to(tl.float32)
     there = sums + (row * BINS + column)[:, None] * channels + channel[None, :]
@@ -147,15 +154,21 @@ def _spread(
     for k in tl.static_range(1, len(gradients)):
         level += (tile >= tl.load(levels + 4 * k)).to(tl.int32)
     tile -= tl.load(levels + 4 * level).to(tl.int32)
-    height, width = tl.load(levels + 4 * level + 1).to(tl.int32), tl.load(levels + 4 * level + 2).to(tl.int32)
+    height = tl.load(levels + 4 * level + 1).to(tl.int32)
+    width = tl.load(levels + 4 * level + 2).to(tl.int32)
     down, across = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
-    image, top, left = (tile // (down * across)).to(tl.int64), tile // across % down * TILE, tile % across * TILE
-    y, x = top + tl.arange(0, TILE * TILE) // TILE, left + tl.arange(0, TILE * TILE) % TILE
+    image = (tile // (down * across)).to(tl.int64)
+    top = tile // across % down * TILE
+    left = tile % across * TILE
+    y = top + tl.arange(0, TILE * TILE) // TILE
+    x = left + tl.arange(0, TILE * TILE) % TILE
 
-    total, touched = tl.zeros((TILE * TILE, SPAN), tl.float32), 0
+    total = tl.zeros((TILE * TILE, SPAN), tl.float32)
+    touched = 0
     for first in range(0, regions, REGIONS):
         index = first + tl.arange(0, REGIONS)
-        own, exists = bounds + image * 5 * regions + index, index < regions
+        own = bounds + image * 5 * regions + index
+        exists = index < regions
         touches = tl.load(own, exists, -1) == level
         touches &= (tl.load(own + regions, exists) < top + TILE) & (tl.load(own + 2 * regions, exists) >= top)
         touches &= (tl.load(own + 3 * regions, exists) < left + TILE) & (tl.load(own + 4 * regions, exists) >= left)
@@ -173,7 +186,8 @@ def _spread(
                 weights = tl.reshape(by_row[:, None, :] * by_column[None, :, :], (TILE * TILE, STEP))
                 total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
             pending = tl.where(pending == now, regions, pending)
-            now, touched = tl.min(pending), touched + 1
+            now = tl.min(pending)
+            touched = touched + 1
 
     adds = tl.load(levels + 4 * level + 3) != 0
     there = _choose(gradients, level) + ((image * height + y) * width + x)[:, None] * channels + channel[None, :]
