@@ -22,11 +22,11 @@ from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import read_image
 from fpn_det.models.build import build_model, with_detection_cap
 from fpn_det.models.detector import PyramidDetector
-from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.models.retinanet import RetinaNet
 from fpn_det.ops.resize import stack_images
 from fpn_det.records import Classes, detection_cap
 from fpn_det.weights.checkpoint import Checkpoint
+from fpn_det.weights.imagenet import load_imagenet_weights
 from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, SCORES
 
 SIDES = "ours", "theirs"

@@ -16,7 +16,6 @@ from fpn_det.models.box_head import BoxHead
 from fpn_det.models.build import build_model
 from fpn_det.models.dense import DenseHead
 from fpn_det.models.detector import PyramidDetector
-from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.models.outputs import ClassOutput, Output, output_weights
 from fpn_det.models.roi_head import Regions, RoIHead
 from fpn_det.models.spec import DetectorSpec
@@ -28,6 +27,7 @@ from fpn_det.schema.model import InputSettings
 from fpn_det.training.optim.muon import muon_weights
 from fpn_det.training.run.initialise import follow_init, initial_weights
 from fpn_det.weights.checkpoint import Checkpoint
+from fpn_det.weights.imagenet import load_imagenet_weights
 from tests.models.small import CLASSES, losses_and_gradients, random_batch, small_settings, with_masks
 
 

@@ -12,9 +12,9 @@ from torchvision.ops import generalized_box_iou_loss
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.models.build import build_model, build_neck
-from fpn_det.models.imagenet import load_imagenet_weights
 from fpn_det.models.losses import generalised_iou
 from fpn_det.schema.model import ModelSettings, NeckSettings
+from fpn_det.weights.imagenet import load_imagenet_weights
 from tests.models.small import CLASSES, lively_model, losses_and_gradients, random_batch, small_settings
 
 close = partial(assert_close, rtol=1e-8, atol=1e-10)
