@@ -1,7 +1,6 @@
 """Any of timm's models as a body. What it declares is checked by running it on two small images."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -53,13 +52,13 @@ def timm_body(name: str) -> Body:
     return Body(network, stages, channels, [stem, *weights], last_stage, *statistics, channels_last, unnormalised)
 
 
-def pretrained_weights(name: str, file: Path | None) -> dict[str, Tensor]:
-    """From the file, or else from the hub."""
-    source: dict[str, Any] = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(file)} if file else None}
-    if file:
-        # Only as a whole classifier does every timm model refuse a file that lacks some of its layers.
-        timm.create_model(name, **source)
-    return _features(name, **source).state_dict()
+def pretrained_weights(name: str, classifier: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    """From a classifier's state dict, or else from the hub."""
+    if classifier is None:
+        return _features(name, pretrained=True).state_dict()
+    # Only as a whole classifier does every timm model refuse weights that lack some of its layers.
+    timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"state_dict": dict(classifier)})
+    return _features(name, pretrained=True, pretrained_cfg_overlay={"state_dict": dict(classifier)}).state_dict()
 
 
 def _features(name: str, **options: Any) -> Any:

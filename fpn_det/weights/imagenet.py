@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fpn_det.errors import UserError, in_brief
@@ -12,6 +11,9 @@ from fpn_det.models import resnet
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.custom_body import CustomNetwork
 from fpn_det.schema.model import BackboneSettings
+from fpn_det.weights.importers.unpickling import load_inert
+
+WRAPPERS = "state_dict_ema", "model_ema", "state_dict", "model"  # where timm looks in a checkpoint, in its order
 
 
 def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> None:
@@ -57,9 +59,14 @@ def _load_custom(network: Any, file: Path | None) -> None:
 
 
 def _read_state_dict(file: Path) -> dict[str, Tensor]:
+    """A classifier's weights, alone or inside a training script's checkpoint, in any format of `torch.save`."""
     from safetensors.torch import load_file
 
-    return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    content = load_file(file) if file.suffix == ".safetensors" else load_inert(file)
+    state = next((content[key] for key in WRAPPERS if content.get(key) is not None), content)
+    if not state:  # timm would take that for no file, and download its own
+        raise ValueError("it holds no weights")
+    return {name.removeprefix("module.").removeprefix("_orig_mod."): tensor for name, tensor in state.items()}
 
 
 def _read(name: str, file: Path | None) -> dict[str, Tensor]:
@@ -70,4 +77,4 @@ def _read(name: str, file: Path | None) -> dict[str, Tensor]:
         return load_file(hf_hub_download(f"timm/{name}", "model.safetensors"))
     from fpn_det.models.timm_body import pretrained_weights
 
-    return pretrained_weights(name, file)
+    return pretrained_weights(name, _read_state_dict(file) if file else None)

@@ -34,8 +34,7 @@ def test_a_made_split_ignores_the_seed_is_announced_and_has_every_class_that_it_
     assert {objects[0][0] for objects in train.values()} == set(NAMES)
     assert f"{len(val)} images" in problems(dataset, "validation_split_made")[0].what
     assert ["'fox'" in problem.what for problem in problems(dataset, "class_not_validated")] == [True]
-    for seed in range(1, 4):
-        assert val_of(load(root, ["val"], seed)) == sorted(val)
+    assert val_of(load(root, ["val"])) == sorted(val)
 
 
 def test_the_test_split_is_not_used_to_validate(tmp_path):

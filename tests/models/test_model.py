@@ -91,6 +91,17 @@ def test_a_local_file_gives_the_classifiers_features_and_a_wrong_one_is_refused(
         load_imagenet_weights(backbone, settings)
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_training_scripts_checkpoint_gives_the_backbone_in_either_of_torchs_formats(zipped, tmp_path):
+    weights = timm.create_model("test_resnet").state_dict()
+    settings = BackboneSettings("test_resnet", weights=str(tmp_path / "weights.pth"))
+    saved = {"epoch": 3, "state_dict": {f"module.{name}": tensor for name, tensor in weights.items()}}
+    torch.save(saved, settings.weights, _use_new_zipfile_serialization=zipped)
+    backbone = build_backbone(settings)
+    load_imagenet_weights(backbone, settings)
+    assert torch.equal(backbone.body.conv1[0].weight, weights["conv1.0.weight"])
+
+
 @pytest.mark.parametrize("name", ["resnet5", "resnet50.no_such_weights", "hf-hub:timm/resnet18", "test_vit"])
 def test_an_unusable_backbone_is_named(name):
     with pytest.raises(UserError, match=r"model\.backbone\.name"):
