@@ -72,7 +72,7 @@ def evaluate(
         source: A checkpoint, an exported .onnx, or a COCO results file.
         overrides: Settings, as {"data.split": "test"} or ["data.split=test"].
         data: In place of `data.root`, one torch-style data set of (image, target). All of it is scored.
-        classes: The names of the labels in `data`, as for `train`. By default, the model's.
+        classes: The names of the labels in `data`, as for `train`. By default, the model's, counted from 0.
 
     Returns:
         What `metrics.json` holds.

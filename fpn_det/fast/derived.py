@@ -5,13 +5,40 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
 
+SAMPLED = 251  # values of each source that are watched
+
+
+class _Stamp:
+    """Tells whether a tensor is still what it was.
+
+    torch counts the writes to a tensor, but not those through `.data`, which moving averages and pruning often use. On
+    the CPU, where reading costs no wait, some values from all over the tensor are therefore compared as well.
+    """
+
+    def __init__(self, source: Tensor) -> None:
+        self.version = source._version
+        self.old = source.detach()  # holds the memory, so that no other tensor can come to have its address
+        self.address = source.data_ptr()  # sharing it with other processes moves it, and frees what `sample` reads
+        self.sample = np.zeros(0)
+        is_dense = source.is_contiguous() or source.is_contiguous(memory_format=torch.channels_last)
+        if source.is_cpu and is_dense and source.dtype in (torch.float32, torch.float64) and source.numel():
+            count = min(source.numel(), SAMPLED)
+            self.sample = self.old.as_strided([count], [source.numel() // count]).numpy()
+        self.values = self.sample.tobytes()
+
+    def fits(self, source: Tensor) -> bool:
+        is_same = self.old.device == source.device and self.address == self.old.data_ptr() == source.data_ptr()
+        return is_same and self.version == source._version and self.values == self.sample.tobytes()
+
+
 # Kept beside the modules, so that copies and state dicts of a model hold none of it.
-_derived: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, Tensor]], dict[Hashable, Any]]] = WeakKeyDictionary()
+_derived: WeakKeyDictionary[nn.Module, tuple[list[_Stamp], dict[Hashable, Any]]] = WeakKeyDictionary()
 _holders: list[list[Any]] = []
 
 
@@ -70,12 +97,8 @@ def remember(
     if torch.compiler.is_compiling() or any(source.is_meta or source.is_inference() for source in sources):
         return derive()
     stamps, values = _derived.get(owner, ([], {}))
-    if len(stamps) != len(sources) or not all(
-        version == source._version and old.device == source.device and old.data_ptr() == source.data_ptr()
-        for (version, old), source in zip(stamps, sources, strict=True)
-    ):
-        # The stamp holds the old memory, so that no other tensor can come to have its address.
-        stamps, values = _derived[owner] = [(source._version, source.detach()) for source in sources], {}
+    if len(stamps) != len(sources) or not all(map(_Stamp.fits, stamps, sources)):
+        stamps, values = _derived[owner] = list(map(_Stamp, sources)), {}
     if key not in values and not keep:
         return derive()
     if key not in values:

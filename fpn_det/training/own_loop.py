@@ -113,6 +113,8 @@ def build_trainable(asked: Settings, chosen: Collection[str], class_names: Class
     classes = Classes(unique, tuple(min(n for n in names if names[n] == name) for name in unique))
     settings, init = follow_init(asked, chosen, None)
     _refuse_what_collate_ignores(settings)
+    if "train.augment" in chosen and settings.train.augment:
+        raise UserError("build_model applies no augmentation. Leave the setting out, and augment in your data set.")
     torch.default_generator.manual_seed(settings.seed % 2**63)
     detector = build_model(settings.model, len(classes))
     detector.load_state_dict(initial_weights(detector, settings, classes, init))

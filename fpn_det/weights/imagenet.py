@@ -62,7 +62,7 @@ def _read_state_dict(file: Path) -> dict[str, Tensor]:
     """A classifier's weights, alone or inside a training script's checkpoint, in any format of `torch.save`."""
     from safetensors.torch import load_file
 
-    content = load_file(file) if file.suffix == ".safetensors" else load_inert(file)
+    content: Any = load_file(file) if file.suffix == ".safetensors" else load_inert(file)
     state = next((content[key] for key in WRAPPERS if content.get(key) is not None), content)
     if not state:  # timm would take that for no file, and download its own
         raise ValueError("it holds no weights")

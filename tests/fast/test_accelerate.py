@@ -81,7 +81,14 @@ def test_prepared_weights_follow_every_change_of_the_real_ones(monkeypatch):
     def reload(model):
         model.load_state_dict({name: 1.01 * value for name, value in model.state_dict().items()})
 
-    for change in step, rescale, reload, lambda model: model.float().double():
+    def average(model):
+        for weight in model.parameters():
+            weight.data.mul_(0.99)
+
+    def share(model):
+        average(model.share_memory())
+
+    for change in step, rescale, reload, average, share, lambda model: model.float().double():
         with torch.inference_mode():
             fast.pyramid(batch.images)
         change(plain), change(fast)

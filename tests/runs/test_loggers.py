@@ -72,6 +72,17 @@ def test_a_tracker_that_fails_costs_no_step_and_catches_up(train, tmp_path, mlfl
     assert mlflow_history("loss/loss")[1] == losses(unbroken)
 
 
+def test_a_tracker_that_failed_is_still_told_that_the_run_has_ended(messages):
+    broken = tracker.Tracker("id", Settings())
+    broken.name = "broken"
+    broken.open, broken.send, broken.finish = lambda: 0, mock.Mock(side_effect=ConnectionError), mock.Mock()
+    broken.start([])
+    broken.log({"step": 1}), broken.log({"step": 2})
+    broken.close(finished=True)
+    assert broken.send.call_count == 1
+    broken.finish.assert_called_once_with(False)
+
+
 def test_a_tracker_that_hangs_does_not_hold_up_the_run(messages):
     answer = threading.Event()
 

@@ -19,7 +19,8 @@ TRACKERS = {tracker.name: tracker for tracker in (MLflowTracker, WandbTracker)}
 def require_loggers(settings: Settings, callbacks: Sequence[Callback]) -> None:
     """Refuse what cannot work before the run starts."""
     for name in settings.train.trackers:
-        if not find_spec(name):
+        spec = find_spec(name)
+        if not (spec and spec.origin):  # a folder of that name, such as W&B leaves behind, has no origin
             raise UserError(f"train.trackers names {name}, which is not installed. Run: pip install 'fpn-det[{name}]'")
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise UserError("`callbacks` must be a list of functions, such as [print].")

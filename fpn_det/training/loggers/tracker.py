@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -52,11 +53,11 @@ class Tracker(Logger):
 
     def log(self, row: MetricsRow) -> None:
         if self._logged >= self._held:
-            self._jobs.put(partial(self.send, self._logged, row))
+            self._jobs.put(partial(self._attempt, partial(self.send, self._logged, row)))
         self._logged += 1
 
     def close(self, finished: bool) -> None:
-        self._jobs.put(partial(self.finish, finished))
+        self._jobs.put(partial(self._finish, finished))
         self._jobs.put(None)
         self._thread.join(SECONDS_TO_CLOSE)
         if self._thread.is_alive():
@@ -64,7 +65,14 @@ class Tracker(Logger):
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            self._attempt(job)
+            job()
+
+    def _finish(self, finished: bool) -> None:
+        """Also after a failure, or the tracker would show the run as running for ever."""
+        if self._failed:
+            with suppress(Exception):
+                self.finish(False)
+        self._attempt(partial(self.finish, finished))
 
     def _attempt(self, job: Callable[[], None]) -> None:
         if self._failed:
