@@ -5,8 +5,8 @@ Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Cl
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
@@ -81,6 +81,14 @@ class Objects:
     def __getitem__(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
         return Objects(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
+    @staticmethod
+    def concatenate(parts: Sequence["Objects"]) -> "Objects":
+        names = "boxes", "labels", "areas", "crowd", "difficult"
+        joined = Objects(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
+        if all(part.masks is None for part in parts):
+            return joined
+        return replace(joined, masks=Rles.of(rle for part in parts for rle in part.masks or [b""] * len(part)))
+
     def clipped(self, height: int, width: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The boxes clipped to an image, and which of them then have some area."""
         boxes = self.boxes.clip(0, [width, height] * 2).astype(np.float32)
@@ -114,13 +122,31 @@ class Record:
 
 @dataclass(frozen=True)
 class Federated:
-    """The classes that are fully labelled in each image, where that is not all of them, as in LVIS.
+    """The classes that are fully labelled in each image, where that is not all of them, as in LVIS and joined sets.
 
     It goes by the images' ids, so that it holds for any selection of them.
     """
 
     ids: NDArray[np.str_]  # [I] the images that it speaks of, sorted
-    exhaustive: NDArray[np.int64]  # [P, 2] a place in `ids`, and a label
+    lists: NDArray[np.int64]  # [I] the number of each one's list of classes; the images of a set share one
+    exhaustive: NDArray[np.int64]  # [P, 2] a list's number and a label on it, sorted
+    is_lvis: bool  # LVIS's cap on detections holds too
+
+    def lists_of(self, ids: NDArray[np.int64] | NDArray[np.str_]) -> NDArray[np.int64]:
+        """-1 for an image in which every class is labelled."""
+        own = ids.astype(str)
+        places = self.ids.searchsorted(own).clip(max=len(self.ids) - 1)
+        return np.where(self.ids[places] == own, self.lists[places], -1)
+
+    def unlabelled(self, ids: NDArray[np.int64] | NDArray[np.str_], classes: int) -> NDArray[np.bool_]:
+        """[images, classes]: which classes may have objects without a label there."""
+        unlabelled = np.zeros((len(ids), classes), np.bool_)
+        for row, number in zip(unlabelled, self.lists_of(ids).tolist(), strict=True):
+            if number >= 0:
+                start, end = self.exhaustive[:, 0].searchsorted([number, number + 1])
+                row[:] = True
+                row[self.exhaustive[start:end, 1]] = False
+        return unlabelled
 
 
 @dataclass(frozen=True)
@@ -160,6 +186,7 @@ class Split:
     federated: Federated | None = None
     bands: Bands | None = None  # if the images were opened
     source: ImageSource | None = None
+    sets: dict[str, NDArray[np.int64]] = field(default_factory=dict)  # of joined data: the images of each, by its name
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -173,6 +200,20 @@ class Split:
 
     def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
+
+    def select(self, images: NDArray[np.int64]) -> "Split":
+        """The labels of some images, in this order, for scoring and counting."""
+        counts = self.starts[images + 1] - self.starts[images]
+        starts = np.append(0, counts.cumsum())
+        rows = np.arange(starts[-1]) + np.repeat(self.starts[images] - starts[:-1], counts)
+        columns = self.ids[images], self.paths[images], self.sizes[images], self.ignore_exif[images]
+        return Split(
+            self.name, self.classes, *columns, starts, self.objects[rows], self.category_labels, self.federated
+        )
+
+    @property
+    def is_lvis(self) -> bool:
+        return self.federated is not None and self.federated.is_lvis
 
     @cached_property
     def owners(self) -> NDArray[np.int64]:
@@ -196,6 +237,6 @@ class Split:
 
     @property
     def detection_cap(self) -> int:
-        if self.federated:
+        if self.is_lvis:
             return LVIS_DETECTION_CAP
         return detection_cap(int(np.diff(self.starts).max(initial=0)))

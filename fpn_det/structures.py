@@ -29,6 +29,7 @@ class Targets(NamedTuple):
     labels: Tensor  # [B, G] int64
     valid: Tensor  # [B, G] bool
     masks: Masks | None = None
+    unlabelled: Tensor | None = None  # [B, K] bool: classes that may have objects without a label in the image
 
 
 class Batch(NamedTuple):

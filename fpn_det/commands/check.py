@@ -1,9 +1,9 @@
 """The `check` command: examine the data, print the findings, and write `check.json` and `report.html`."""
 
 import json
-import os
 from pathlib import Path
 
+from fpn_det.config.settings import real_paths
 from fpn_det.data_check.report import Report, examine
 from fpn_det.outputs import Job, claim_output
 from fpn_det.progress import show
@@ -13,7 +13,7 @@ from fpn_det.schema import Settings
 
 def run_check(settings: Settings, arguments: list[str], default: Path) -> Report:
     labels = settings.data.root or settings.data.train.annotations
-    job = Job("check", os.path.realpath(labels) if labels else "generated data", ["check.json", "report.html"])
+    job = Job("check", ", ".join(real_paths(labels)) or "generated data", ["check.json", "report.html"])
     report = examine(settings, arguments)
     try:
         with claim_output(job, settings.output, default) as folder:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fpn_det.config.library import DEFAULT_PRESET
-from fpn_det.config.settings import DATA_KEYS, Overrides, compose, data_name
+from fpn_det.config.settings import DATA_KEYS, Overrides, compose, data_name, real_paths
 from fpn_det.errors import UserError
 from fpn_det.fast.memory import release_pool
 from fpn_det.files import user_path
@@ -116,7 +116,7 @@ def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Set
     """A model's settings, without those of the machine, of one command, or of data that the overrides replace."""
     saved = model.settings or Settings()
     data = replace(saved.data, workers=None)
-    if (root := overrides.value("data.root")) and user_path(root).resolve() != Path(data.root or "").resolve():
+    if (root := overrides.value("data.root")) and not set(real_paths(root)) >= set(real_paths(data.root or ".")):
         data.format = None
     scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
     scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds

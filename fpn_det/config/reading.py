@@ -4,6 +4,7 @@ YAML alone guesses types from spelling: it makes `no` false, `010` eight and `1e
 so a path or a class name stays as typed. Text that OmegaConf would expand travels through it as bytes.
 """
 
+import os
 import re
 from contextlib import suppress
 from functools import cache
@@ -23,6 +24,7 @@ MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # with aliases expanded
 NULLS = ("", "~", "null", "Null", "NULL")
 DEFAULTS_LIST = list[str | dict[str, str | None]]
+ROOT = ("data", "root")
 
 Tree = dict[str, Any]
 
@@ -61,7 +63,8 @@ def read_file(path: Path) -> tuple[Any, list[Assignment]]:
 def read_override(key: str, text: str) -> list[Assignment]:
     path, hint = follow(key)
     node: Node
-    if text.lstrip().startswith(("[", "{")) and (item_type(hint, list, tuple, dict) or fields_of(hint)):
+    is_collection = text.lstrip().startswith(("[", "{")) and (item_type(hint, list, tuple, dict) or fields_of(hint))
+    if is_collection and (path != ROOT or _lists_roots(text)):
         try:
             node = _parse(text) or ScalarNode("", "")
         except UserError as error:
@@ -71,6 +74,15 @@ def read_override(key: str, text: str) -> list[Assignment]:
     else:
         node = ScalarNode("", text, style="'" if text == "~" else None)  # the home folder, not YAML's null
     return flatten(_value(node, hint, path), path)
+
+
+def _lists_roots(text: str) -> bool:
+    """A folder's name may start with a bracket too."""
+    if text.lstrip().startswith("{") or os.path.exists(text):  # noqa: PTH110
+        return False
+    if "]" not in text:
+        raise UserError(f"data.root={text} has no closing bracket. Put no spaces in a list, or quote the whole of it")
+    return True
 
 
 def flatten(value: Any, path: tuple[str, ...] = ()) -> list[Assignment]:
@@ -195,8 +207,8 @@ def _scalar(text: str, quoted: bool, hint: Hint, path: tuple[str, ...]) -> Any:
 
 
 def _interpolates(text: str, path: tuple[str, ...]) -> bool:
-    """Only a setting's own text does, never a name in a list or map, and only for `${a.key}` or `${oc.env:NAME}`."""
+    """Only a setting's own text does, or a root's, never a name in a list or map: `${a.key}` or `${oc.env:NAME}`."""
     keys = all_keys()
-    return ".".join(path) in keys and all(
+    return (".".join(path) in keys or path[:-1] == ROOT) and all(
         name in keys or name.startswith("oc.") for name in re.findall(r"\$\{([^}]*)", text)
     )

@@ -24,7 +24,7 @@ from fpn_det.config.reading import Assignment, assign, flatten, read_override, s
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
 from fpn_det.schema import Settings
-from fpn_det.schema.data import SPLITS, DataSettings
+from fpn_det.schema.data import SPLITS, DataSettings, joined_name
 
 SCHEMA = TypeAdapter(Settings)
 DATA_KEYS = ["data.root", *(f"data.{split}.{name}" for split in SPLITS for name in ("annotations", "images"))]
@@ -44,9 +44,8 @@ def refuse_repeated_data(overrides: Sequence[str]) -> None:
         values = list(dict.fromkeys(text.partition("=")[2] for text in overrides if key_of(text) == key))
         if len(values) > 1 and values[-1] != "null":
             raise UserError(
-                f"{key} is given {len(values)} times, and only the last would be used. Give it once. "
-                f"The list form, {key}=[{','.join(values)}], is not read yet: for data in VOC or YOLO format, "
-                "give a folder that holds all of it"
+                f"{key} is given {len(values)} times, and only the last would be used. "
+                f"Give it once, or join data sets with data.root=[{','.join(values)}]"
             )
 
 
@@ -102,11 +101,16 @@ def data_name(data: DataSettings) -> str:
     if data.generated:
         return "generated"
     if data.root:
-        root = Path(data.root)
-        return root.stem if os.path.isfile(root) else root.name
+        return joined_name([root.stem if os.path.isfile(root) else root.name for root in map(Path, data.roots)])
     for annotations in filter(None, (getattr(data, split).annotations for split in SPLITS)):
         return Path(annotations).parent.name or "data"
     raise UserError("no data was given. Add data.root=FOLDER, or try the preset `demo`, which needs none")
+
+
+def real_paths(typed: Any) -> list[str]:
+    """Where a path, or each of a list, leads."""
+    paths = typed if isinstance(typed, list) else [typed]
+    return [os.path.realpath(user_path(str(path))) for path in paths if path]
 
 
 def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> Iterator[Assignment]:
@@ -118,17 +122,18 @@ def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> It
     def changed(*path: str) -> bool:
         old = before.get(path)
         new = overrides.value(".".join(path))
-        return bool(new) and not (old and locate(old) == locate(new))
+        return bool(new) and real_paths(old) != real_paths(new)
 
-    root = overrides.value("data.root")
+    roots = real_paths(overrides.value("data.root"))
     for split, name in product(SPLITS, ("annotations", "images")):
         key = f"data.{split}.{name}"
         annotations = ("data", split, "annotations")
         if (old := before.get(("data", split, name))) and not overrides.value(key):
             stale = name == "images" and before.get(annotations) and changed(*annotations)
             if changed("data", "root"):
-                within = locate(old) if os.path.exists(old) else locate(root, old)
-                stale = stale or not (os.path.exists(within) and Path(within).is_relative_to(locate(root)))
+                within = locate(old) if os.path.exists(old) else locate(roots[0], old)
+                is_inside = len(roots) == 1 and os.path.exists(within) and Path(within).is_relative_to(roots[0])
+                stale = stale or not is_inside
             if stale:
                 log.info("The command names other data, so %s=%s is not used.", key, old)
                 yield Assignment(("data", split, name), None)
@@ -165,11 +170,16 @@ def _settle_paths(settings: Settings) -> None:
         *parents, name = key.split(".")
         section = reduce(getattr, parents, settings)
         if typed := getattr(section, name):
-            if min(typed) < " ":
-                cure = "In YAML, put a path with backslashes in single quotes"
-                raise UserError(f"{key} is {typed!r}, which holds a control character. {cure}")
-            path = os.path.expanduser(typed)
-            setattr(section, name, _absolute(path) if key != "output" and os.path.exists(path) else path)
+            paths = [_settle_path(key, path) for path in (typed if isinstance(typed, list) else [typed])]
+            setattr(section, name, paths if len(paths) > 1 else paths[0])
+
+
+def _settle_path(key: str, typed: str) -> str:
+    if min(typed) < " ":
+        cure = "In YAML, put a path with backslashes in single quotes"
+        raise UserError(f"{key} is {typed!r}, which holds a control character. {cure}")
+    path = os.path.expanduser(typed)
+    return _absolute(path) if key != "output" and os.path.exists(path) else path
 
 
 def _absolute(path: str) -> str:

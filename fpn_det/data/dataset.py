@@ -2,13 +2,17 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fpn_det.data.generated import generate
+from fpn_det.data.join.labels import join_members
+from fpn_det.data.join.roots import JoinedLayout, Member, find_layouts
+from fpn_det.data.join.sides import make_vals
 from fpn_det.data.read.classes import (
     align_labels,
     choose_classes,
@@ -19,6 +23,7 @@ from fpn_det.data.read.classes import (
 )
 from fpn_det.data.read.draft import ONE_CLASS, Draft
 from fpn_det.data.read.federated import federate
+from fpn_det.data.read.join import NOT_LABELLED
 from fpn_det.data.read.layout import Layout, find_layout
 from fpn_det.data.read.masks import draw_masks
 from fpn_det.data.read.split_names import canonical
@@ -98,6 +103,8 @@ class Dataset:
         for split in self.splits.values():
             for column in (split.starts, split.ignore_exif, *vars(split.objects).values()):
                 digest.update(b"" if column is None else column.tobytes())
+            if split.federated and not split.is_lvis:  # a run of 0.1.0 on LVIS must keep its fingerprint
+                digest.update(split.federated.exhaustive.tobytes() + split.federated.lists_of(split.ids).tobytes())
         return digest.hexdigest()[:24]
 
 
@@ -129,30 +136,38 @@ def open_dataset(
     required = {canonical(name) for name in splits or ["train", settings.split]}
     names = splits or list(dict.fromkeys([*SPLITS, canonical(settings.split)]))
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
-    layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
+    layout: Layout | ItemSets
+    if len(settings.roots) > 1 and not sets:
+        need_images = True  # only they show which pictures the sets share
+        layout = find_layouts(settings, set(map(canonical, names)), findings, masks)
+    else:
+        layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
     layout.require(required)
     sources = {name: layout.aliases.get(canonical(name), canonical(name)) for name in names}
     wanted = set(sources.values())
+    naming = Naming(classes, history, keep_apart=classes is not None or held_out is not None)
+    spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
 
-    divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
-    needed = wanted | {"train"} if divide else wanted
-    if isinstance(layout, Layout):
-        drafts = read_splits(layout, needed, settings, need_images, findings)
+    if isinstance(layout, JoinedLayout):
+        members = layout.read(wanted, settings, findings)
+        make_vals(members, settings, held_out, history, findings.within("val"))
+        settings = naming.apply([draft for member in members for draft in member.drafts.values()], settings, findings)
+        _check_members(members, settings, masks, training, findings)
+        joined = join_members(members, {*wanted, "val"}, layout.name, findings)
+        is_divided = any(member.needs_val for member in members)
+        made = tuple(joined.drafts["val"].digests) if is_divided else ()
+        drafts = {name: draft for name, draft in joined.drafts.items() if name in wanted}
+        built = _build_all(drafts, settings, classes, history, lambda *_: None, findings)
+        built = {name: replace(split, sets=joined.sets[name]) for name, split in built.items()}
+        pool = None
+        unwanted = set(SPLITS) - wanted - ({"train"} if is_divided else set())
+        findings.problems[:] = [p for p in findings.problems if p.split not in unwanted or p.severity == "error"]
+        spare |= unwanted
     else:
-        drafts = layout.read(needed, findings)
-    pool = None
-    if divide and "train" in drafts:
-        pool = Pictures.of(drafts["train"]) if need_images else None
-        earlier = held_out if need_images else ()
-        drafts = make_val(drafts.pop("train"), settings, earlier, history, findings.within("val")) | drafts
-    made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
-    drafts = {name: draft for name, draft in drafts.items() if name in wanted}
-
-    spelled = classes or (history.classes if history else None)
-    # A model that is scored or continued keeps all its classes, even two that only a space tells apart.
-    keep_apart = classes is not None or held_out is not None
-    settings = unify_spellings(list(drafts.values()), settings, spelled.names if spelled else (), keep_apart)
-    built = _build_all(drafts, settings, classes, history, masks, training, findings)
+        drafts, made, pool = _read_one(layout, wanted, settings, need_images, held_out, history, findings)
+        settings = naming.apply(list(drafts.values()), settings, findings)
+        check = partial(_check_objects, settings=settings, masks=masks, needs_masks=training)
+        built = _build_all(drafts, settings, classes, history, check, findings)
     if made and held_out is None and built.keys() >= {"train", "val"}:
         check_validated(built["train"], built["val"], drafts["val"], findings.within("val"))
     twins, pictures = {}, {}
@@ -163,7 +178,8 @@ def open_dataset(
         }
         twins = report_duplicates(drafts, groups, findings)
         pictures = {name: Pictures.of(draft) for name, draft in drafts.items()}
-    spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
+    if settings.fully_labelled:
+        findings.problems[:] = [problem for problem in findings.problems if problem.action != NOT_LABELLED]
     problems = [
         replace(problem, severity="warning") if problem.split in spare and problem.severity == "error" else problem
         for problem in dict.fromkeys(findings.problems)
@@ -182,17 +198,82 @@ def open_dataset(
     )
 
 
+@dataclass(frozen=True)
+class Naming:
+    """What a checkpoint has to say about the classes' names."""
+
+    classes: Classes | None
+    history: History | None
+    keep_apart: (
+        bool  # a model that is scored or continued keeps all its classes, even two that only a space tells apart
+    )
+
+    def apply(self, drafts: Sequence[Draft], settings: DataSettings, findings: Findings) -> DataSettings:
+        """Spell and rename the drafts' categories. Return the settings in that spelling."""
+        spelled = self.classes or (self.history.classes if self.history else None)
+        settings = unify_spellings(drafts, settings, spelled.names if spelled else (), self.keep_apart)
+        rename_categories(drafts, settings, self.classes, findings)
+        return settings
+
+
+def _read_one(
+    layout: "Layout | ItemSets",
+    wanted: set[str],
+    settings: DataSettings,
+    need_images: bool,
+    held_out: Sequence[str] | None,
+    history: History | None,
+    findings: Findings,
+) -> tuple[dict[str, Draft], tuple[str, ...], Pictures | None]:
+    """The drafts of one data set and, where its validation split is made, `Dataset.held_out` and `Dataset.pool`."""
+    divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
+    needed = wanted | {"train"} if divide else wanted
+    if isinstance(layout, Layout):
+        drafts = read_splits(layout, needed, settings, need_images, findings)
+    else:
+        drafts = layout.read(needed, findings)
+    pool = None
+    if divide and "train" in drafts:
+        pool = Pictures.of(drafts["train"]) if need_images else None
+        earlier = held_out if need_images else ()
+        drafts = make_val(drafts.pop("train"), settings, earlier, history, findings.within("val")) | drafts
+    made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
+    return {name: draft for name, draft in drafts.items() if name in wanted}, made, pool
+
+
+def _check_objects(draft: Draft, findings: Findings, settings: DataSettings, masks: bool, needs_masks: bool) -> None:
+    if settings.crowds_as_objects:
+        draft.objects.crowd[:] = False
+    check_boxes(draft, findings)
+    if masks:
+        draw_masks(draft, needs_masks and findings.split == "train", findings)
+
+
+def _check_members(
+    members: Sequence[Member], settings: DataSettings, masks: bool, training: bool, findings: Findings
+) -> None:
+    """Each set is judged before it is joined, or a large one would hide the faults of a small one."""
+    found = Findings()
+    for member in members:
+        for name, draft in member.drafts.items():
+            _check_objects(draft, found.within(name), settings, masks, training)
+    trains = [member.drafts["train"] for member in members if "train" in member.drafts]
+    has_masks = any(draft.objects.masks is not None for draft in trains)
+    for problem in found.problems:
+        if problem.kind == "no_masks" and has_masks:
+            problem = replace(problem, severity="warning", action="Of this set, only the boxes are trained on.")
+        findings.problems.append(problem)
+
+
 def _build_all(
     drafts: dict[str, Draft],
     settings: DataSettings,
     classes: Classes | None,
     history: History | None,
-    masks: bool,
-    training: bool,
+    check_objects: Callable[[Draft, Findings], None],
     findings: Findings,
 ) -> dict[str, Split]:
     """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
-    rename_categories(list(drafts.values()), settings, classes, findings)
     if settings.one_class:
         for draft in drafts.values():
             merge_into_one(draft, settings)
@@ -206,11 +287,10 @@ def _build_all(
             if history and settings.classes is None:
                 names = keep_numbers(names, history)
         own_classes, category_labels = align_labels(draft, names, settings, report)
-        if settings.crowds_as_objects:
-            draft.objects.crowd[:] = False
-        check_boxes(draft, report)
-        if masks:
-            draw_masks(draft, training and name == "train", report)
+        check_objects(draft, report)
+        if settings.fully_labelled:
+            for entry in draft.entries:
+                entry.declared = None
         built[name] = _build(name, draft, own_classes, category_labels)
         check_counts(built[name], draft, report)
         check_crowds(built[name], draft, report)
@@ -230,6 +310,6 @@ def _build(name: str, draft: Draft, classes: Classes, category_labels: dict[str,
         np.concatenate([[0], np.bincount(draft.owners, minlength=len(ids)).cumsum()]),
         draft.objects[np.argsort(draft.owners, kind="stable")],
         category_labels,
-        federate(draft.entries, category_labels),
+        federate(draft.entries, category_labels, classes.names),
         gather_bands([entry.facts for entry in draft.entries]),
     )

@@ -100,6 +100,7 @@ def in_tiles(split: Split, settings: InputSettings) -> Split:
         split.ignore_exif[images],
         np.concatenate([[0], *counts]).cumsum(),
         replace(split.objects[np.concatenate(rows)], boxes=np.concatenate(boxes), masks=None),  # cut from `whole`
+        federated=split.federated,
         whole=split,
         images=images,
         corners=np.concatenate(windows)[:, [1, 0]],

@@ -28,6 +28,10 @@ def format_scores(metrics: Metrics) -> str:
             parts.append(f"Objects that have no mask, and are left out of the masks' figures: {unmasked:,}")
     else:
         parts = [title, _tables(metrics)]
+    if "per_set" in metrics:
+        parts.append(table(set_rows(metrics)))
+    if metrics.get("partly_labelled"):
+        parts.append("A class is scored only on the images whose set or file labels it.")
     if unseen := metrics.get("unseen"):
         learned = metrics["images"] - unseen["images"]
         key = headline(metrics)
@@ -44,6 +48,18 @@ def format_scores(metrics: Metrics) -> str:
         corner = f"proposals (up to {recall['max_proposals']} an image)"
         parts.append(table([[corner, "all", "small", "medium", "large"], *rows]))
     return "\n\n".join(parts)
+
+
+def set_rows(metrics: Metrics) -> list[list[str]]:
+    """A heading, and a row for each of the joined sets."""
+    keys = [key for key in (*PRECISIONS[:3], "AR100") if key in metrics]
+    rows = [["set", "images", "objects", *keys, *(["mask AP"] if "segm" in metrics else [])]]
+    for name, own in metrics["per_set"].items():
+        objects = sum(row["objects"] for row in own["per_class"].values())
+        rows.append([printable(name), f"{own['images']:,}", f"{objects:,}", *(figure(own[key]) for key in keys)])
+        if "segm" in metrics:
+            rows[-1].append(figure(own["segm"]["AP"]))
+    return rows
 
 
 def _tables(metrics: Metrics) -> str:

@@ -12,6 +12,7 @@ from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.sampling import Sample
 
 EPSILON = 1e-7  # padding has no area
+IMPOSSIBLE = -1e4  # a logit whose probability is exactly 0, and which half precision holds
 
 
 def sample_mean(terms: Tensor, sample: Sample) -> Tensor:
@@ -25,11 +26,26 @@ def objectness_loss(logits: Tensor, sample: Sample) -> Tensor:
     return sample_mean(terms, sample)
 
 
-def class_loss(logits: Tensor, labels: Tensor, sample: Sample) -> Tensor:
-    """[B, S, K + 1] logits and the [B, S] labels of the matched objects. Background is the last class."""
+def class_loss(logits: Tensor, labels: Tensor, sample: Sample, unlabelled: Tensor | None = None) -> Tensor:
+    """[B, S, K + 1] logits and the [B, S] labels of the matched objects. Background is the last class.
+
+    A negative is background or of one of its image's [B, K] `unlabelled` classes, so their probabilities add up.
+    """
     classes = torch.where(sample.positive, labels, logits.shape[-1] - 1)
     terms = F.cross_entropy(logits.flatten(0, 1), classes.flatten(), reduction="none")
-    return sample_mean(terms.view_as(classes), sample)
+    terms = terms.view_as(classes)
+    if unlabelled is not None:
+        log_scores = full_precision(logits).log_softmax(-1)
+        possible = F.pad(unlabelled, (0, 1), value=True)[:, None]
+        terms = torch.where(sample.positive, terms, -log_scores.masked_fill(~possible, -torch.inf).logsumexp(-1))
+    return sample_mean(terms, sample)
+
+
+def without_unlabelled(logits: Tensor, positive: Tensor, unlabelled: Tensor | None) -> Tensor:
+    """[B, A, K] logits for a sigmoid loss, in which a negative costs nothing in the [B, K] `unlabelled` classes."""
+    if unlabelled is None:
+        return logits
+    return logits.masked_fill(unlabelled[:, None] & ~positive[..., None], IMPOSSIBLE)
 
 
 def mask_loss(logits: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fpn_det.models.dense import DenseHead, DenseOutputs, TopCandidates
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.layers import convolution
-from fpn_det.models.losses import BoxLoss, FocalLoss
+from fpn_det.models.losses import BoxLoss, FocalLoss, without_unlabelled
 from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.models.spec import Cap, DetectorSpec
 from fpn_det.ops.anchors import Anchors
@@ -83,6 +83,7 @@ class RetinaNet(PyramidDetector):
         labels = torch.where(positive, take(batch.targets.labels, target), -1)
         share = 1 / (len(positive) * positive.sum(1, keepdim=True).clamp(min=1).to(anchors.dtype))
         logits, deltas = self.head(pyramid)
+        logits = without_unlabelled(logits, positive, batch.targets.unlabelled)
         return {
             "retina_class": self.class_loss(logits, labels, share * (positive | negative)),
             "retina_box": (share * self.box_loss(deltas, anchors, take(batch.targets.boxes, target), positive)).sum(),

@@ -56,7 +56,7 @@ class RoIHead(nn.Module):
         own_class = torch.where(sample.positive, labels, 0)
         deltas = take(deltas.flatten(0, 1), own_class.view(-1, 1)).view_as(rois)
         return {
-            "roi_class": class_loss(logits, labels, sample),
+            "roi_class": class_loss(logits, labels, sample, batch.targets.unlabelled),
             "roi_box": sample_mean(self.box_loss(deltas, rois, objects, sample.positive), sample),
         }
 

@@ -1,6 +1,7 @@
 """Settings that say where the data is and how to read it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -13,6 +14,12 @@ SPLITS = ("train", "val", "test")  # the sections of `data` that take explicit p
 FormatName = Literal["coco", "voc", "yolo", "labelme", "cvat", "label_studio", "csv", "png_masks"]
 
 
+def joined_name(names: Sequence[str]) -> str:
+    """A name for several data sets that is short enough for a folder's."""
+    whole = "+".join(names).replace("/", "-")
+    return whole if len(whole) <= 60 or len(names) == 1 else f"{whole[:40]}+{len(names)}-sets"
+
+
 @dataclass
 class SplitSettings(Section):
     annotations: str | None = None
@@ -23,8 +30,10 @@ class SplitSettings(Section):
 
 @dataclass
 class DataSettings(Section):
-    root: str | None = None
-    """The data set's folder, or a zip of it. Its format, splits and classes are found from there."""
+    root: str | list[str] | None = None
+    """The data set's folder or zip, in which its format, splits and classes are found. `[A,B]` joins several."""
+    fully_labelled: bool = False
+    """Take a class that one of several roots or files does not declare to be absent from its images, not unlabelled."""
     format: FormatName | None = None
     """Which annotations to read, where the folder holds more than one kind."""
     yolo_rows: Literal["boxes", "angles", "radians", "poses", "polygons"] | None = None
@@ -55,7 +64,13 @@ class DataSettings(Section):
     val: SplitSettings = field(default_factory=SplitSettings)
     test: SplitSettings = field(default_factory=SplitSettings)
 
+    @property
+    def roots(self) -> list[str]:
+        return self.root if isinstance(self.root, list) else list(filter(None, [self.root]))
+
     def __post_init__(self) -> None:
+        if "" in self.roots:
+            raise ValueError("root has an empty item. Write it like [cells,more_cells]")
         try:
             re.compile(self.group_by or "")
         except re.error as error:

@@ -58,8 +58,15 @@ class Batcher:
             foreseen = found == [shapes[i] for i in positions]
             height, width = np.max(shapes if foreseen else found, axis=0).tolist()
             seeds = [int(self._rng(draws[i], SAMPLING).integers(2**31)) for i in positions]
-            batches.append(pad_batch(samples, padded_shape(height, width, self.multiple), seeds))
+            batch = pad_batch(samples, padded_shape(height, width, self.multiple), seeds)
+            batches.append(self._with_unlabelled(batch, [draws[i].image for i in positions]))
         return batches
+
+    def _with_unlabelled(self, batch: Batch, images: list[int]) -> Batch:
+        if self.split.federated is None:
+            return batch
+        unlabelled = self.split.federated.unlabelled(self.split.ids[images], len(self.split.classes))
+        return batch._replace(targets=batch.targets._replace(unlabelled=torch.from_numpy(unlabelled)))
 
     def alone(self, image: int) -> Batch:
         """One image, as the first epoch would show it."""

@@ -4,8 +4,9 @@ import difflib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -35,6 +36,10 @@ def _placeholders(draft: Draft) -> list[bool]:
     ]
 
 
+def class_names(draft: Draft) -> list[str]:
+    return [category.name for category, empty in zip(draft.categories, _placeholders(draft), strict=True) if not empty]
+
+
 def complete_categories(draft: Draft, train: Draft) -> None:
     """Where files list no classes, a split has train's and then its own, numbered from 1 unless they have ids."""
     merged = {category.name: category for category in train.categories}
@@ -44,6 +49,18 @@ def complete_categories(draft: Draft, train: Draft) -> None:
     draft.objects = replace(draft.objects, labels=labels[draft.objects.labels])
     first = 0 if _BACKGROUND.fullmatch(next(iter(merged), "")) else 1
     draft.categories = [c._replace(id=n) if c.id is None else c for n, c in enumerate(merged.values(), first)]
+
+
+def _rename(draft: Draft, new_name: Callable[[str], str]) -> None:
+    draft.categories = [Category(new_name(name), id, new_name(parent)) for name, id, parent in draft.categories]
+    _rename_declared(draft, new_name)
+
+
+def _rename_declared(draft: Draft, new_name: Callable[[str], str]) -> None:
+    renamed = cache(lambda names: frozenset(map(new_name, names)))  # a file's images share one set
+    for entry in draft.entries:
+        if entry.declared:
+            entry.declared = renamed(entry.declared)
 
 
 def _as_seen(name: str) -> str:
@@ -68,7 +85,7 @@ def unify_spellings(
         return name if name in kept else spellings.get(_as_seen(name), name)
 
     for draft in drafts:
-        draft.categories = [Category(spell(name), id, spell(parent)) for name, id, parent in draft.categories]
+        _rename(draft, spell)
     rename = {spell(old): spell(new) for old, new in settings.rename.items()}
     return replace(settings, rename=rename, classes=settings.classes and list(map(spell, settings.classes)))
 
@@ -106,9 +123,7 @@ def rename_categories(
             action = "Only labels are renamed. To merge detections too, score predictions.json with this key."
             findings.add("warning", "renamed_model_class", "data.rename", what, action)
     for draft in drafts:
-        draft.categories = [
-            Category(rename.get(name, name), id, rename.get(parent, parent)) for name, id, parent in draft.categories
-        ]
+        _rename(draft, lambda name: rename.get(name, name))
     check("data.classes", map(clean_name, settings.classes or []))
 
 
@@ -116,6 +131,8 @@ def merge_into_one(draft: Draft, settings: DataSettings) -> None:
     """Apply `data.one_class`, to what `data.classes` keeps."""
     unwanted = _unwanted(draft, settings)
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")
+    kept = {category.name for category, left_out in zip(draft.categories, unwanted, strict=True) if not left_out}
+    _rename_declared(draft, lambda name: ONE_CLASS if name in kept else name)
     draft.categories = [
         category if left_out else Category(ONE_CLASS, category.id)
         for category, left_out in zip(draft.categories, unwanted, strict=True)
@@ -155,7 +172,7 @@ def align_labels(
     """Make the draft's labels index `names`. Return those classes under its own ids, and each id's label."""
     label_of = {name: label for label, name in enumerate(names)}
     boxes = _box_counts(draft)
-    placeholders = _placeholders(draft)
+    is_placeholder = _placeholders(draft)
     unwanted = _unwanted(draft, settings)
     labels = np.array([label_of.get(category.name, -1) for category in draft.categories], np.int64)
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
@@ -178,9 +195,9 @@ def align_labels(
     # Of merged categories, the first with boxes gives the id. A class that the file lacks gets an unused one.
     ids: dict[str, Id] = {}
     by_id: dict[str, int] = {}
-    for index in sorted(range(len(boxes)), key=lambda index: (not boxes[index], placeholders[index])):
+    for index in sorted(range(len(boxes)), key=lambda index: (not boxes[index], is_placeholder[index])):
         name, own, _ = draft.categories[index]
-        stands_for_nothing = placeholders[index] and (name in ids or name not in label_of)
+        stands_for_nothing = is_placeholder[index] and (name in ids or name not in label_of)
         if own is not None and str(own) not in by_id and not stands_for_nothing:
             ids.setdefault(name, own)
             by_id[str(own)] = int(labels[index])

@@ -48,6 +48,7 @@ class Entry:
     facts: Facts | None = None
     only_listed: bool = False  # a list names it, and neither its image nor its labels are there
     exhaustive: tuple[str, ...] | None = None  # the ids of the only categories that are fully labelled, as in LVIS
+    declared: frozenset[str] | None = None  # the classes that its file or set labels, where others may label more
 
 
 @dataclass

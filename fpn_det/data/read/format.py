@@ -23,6 +23,7 @@ class Request:
     need_images: bool
     masks: bool
     findings: Findings
+    one_of_several: bool = False  # roots, which need not all have `data.format`
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, make: Callable[..., Value], *arguments: Hashable) -> Value:

@@ -6,15 +6,23 @@ from itertools import count
 
 import numpy as np
 
-from fpn_det.data.read.draft import Category, Draft, Entry, make_objects
+from fpn_det.data.read.classes import class_names
+from fpn_det.data.read.draft import Category, Draft, Entry
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
+from fpn_det.records import Objects
+
+NOT_LABELLED = (
+    "On its images, such a class is neither trained as background nor scored. "
+    "If they are known to show none, add data.fully_labelled=true."
+)
 
 
 def join_drafts(drafts: Sequence[Draft], split: str, findings: Findings) -> Draft:
     """Categories are joined by name. Ids are kept, except where they clash."""
     check_disjoint((entry for draft in drafts for entry in draft.entries), split)
-    report_joined({draft.source: [category.name for category in draft.categories] for draft in drafts}, findings)
+    declared = {draft.source: class_names(draft) for draft in drafts}
+    declare_classes([entry for draft in drafts for entry in draft.entries], declared, findings)
     categories = _joined_categories(drafts)
     label_of = {name: label for label, name in enumerate(categories)}
     ids_clash = _ids_clash(drafts)
@@ -30,16 +38,12 @@ def join_drafts(drafts: Sequence[Draft], split: str, findings: Findings) -> Draf
             exhaustive = entry.exhaustive and tuple(new_ids[id] for id in entry.exhaustive if id in new_ids)
             entries.append(replace(entry, id=f"{number}:{entry.id}" if ids_clash else entry.id, exhaustive=exhaustive))
 
-    columns = {
-        name: np.concatenate([getattr(draft.objects, name) for draft in drafts])
-        for name in ("boxes", "areas", "crowd", "difficult")
-    }
     segmentations = [draft.segmentations for draft in drafts if draft.segmentations is not None]
     return replace(
         drafts[0],
         entries=entries,
         categories=list(categories.values()),
-        objects=make_objects(labels=np.concatenate(labels), **columns),
+        objects=replace(Objects.concatenate([draft.objects for draft in drafts]), labels=np.concatenate(labels)),
         owners=np.concatenate(owners),
         marks=np.concatenate([draft.marks.astype(object) for draft in drafts]),
         removed=sum((draft.removed for draft in drafts[1:]), drafts[0].removed),
@@ -58,16 +62,24 @@ def check_disjoint(entries: Iterable[Entry], split: str) -> None:
             )
 
 
-def report_joined(declared: Mapping[str, Collection[str]], findings: Findings) -> None:
+def declare_classes(entries: Iterable[Entry], declared: Mapping[str, Collection[str]], findings: Findings) -> None:
     """`declared` holds the classes that each file lists. It is empty for a format that lists none."""
     everything = {name for names in declared.values() for name in names}
+    partial = {}
     for file, names in declared.items():
         what = f"it is one of {len(declared):,} annotation files of its split"
         findings.add("note", "joined_files", file, what, "They are read as one, and their classes are joined by name.")
-        if absent := sorted(everything.difference(names)):
-            what = f"it does not list {', '.join(map(repr, absent[:5]))}, which another file of its split does"
-            action = "Its images are taken to show no such object. If they do, label them."
-            findings.add("warning", "class_not_in_file", file, what, action)
+        if names and (absent := everything.difference(names)):
+            what = f"it does not list {some_names(absent)}, which another file of its split does"
+            findings.add("note", "class_not_in_file", file, what, NOT_LABELLED)
+            partial[file] = frozenset(names)
+    for entry in entries:
+        entry.declared = partial.get(entry.file)
+
+
+def some_names(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, sorted(names)[:5])) + more
 
 
 def _joined_categories(drafts: Sequence[Draft]) -> dict[str, Category]:

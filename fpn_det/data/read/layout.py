@@ -45,11 +45,16 @@ class Layout:
 
 
 def find_layout(
-    settings: DataSettings, wanted: set[str], need_images: bool, findings: Findings, masks: bool = False
+    settings: DataSettings,
+    wanted: set[str],
+    need_images: bool,
+    findings: Findings,
+    masks: bool = False,
+    one_of_several: bool = False,
 ) -> Layout:
     """Explicit paths come first. The root is searched for what they leave open."""
-    request = Request(settings, need_images, masks, findings)
-    root = _existing("data.root", settings.root, None)
+    request = Request(settings, need_images, masks, findings, one_of_several)
+    root = _only_root(settings)
     annotations = _explicit_paths(settings, "annotations", root)
     image_folders = _explicit_paths(settings, "images", root)
     top = _folder_to_search(root) if root else None
@@ -83,10 +88,12 @@ def find_layout(
 
 def locate_images(split: Split, settings: DataSettings) -> Split:
     """Give a split that was opened without its images their paths, for a report. No image is opened or checked."""
+    if split.sets:  # joined sets are always opened with their images
+        return split
     name = canonical(split.name)
     paths = {}
     with suppress(UserError):
-        root = _existing("data.root", settings.root, None)
+        root = _only_root(settings)
         # An annotation file alone says nothing of images, and the folders around it may be vast.
         if (root and root.is_dir()) or getattr(getattr(settings, name, None), "images", None):
             readers = find_layout(settings, {name}, True, Findings()).readers
@@ -94,6 +101,14 @@ def locate_images(split: Split, settings: DataSettings) -> Split:
             paths = {str(entry.id): os.fsencode(entry.path) for entry in draft.entries if entry.path}
     located = [paths.get(str(id), path) for id, path in zip(split.ids.tolist(), split.paths, strict=True)]
     return replace(split, paths=np.array(located, np.bytes_))
+
+
+def _only_root(settings: DataSettings) -> Path | None:
+    [text] = settings.roots or [""]
+    exists = [os.path.exists(user_path(path)) for path in (text, *text.split(","))]  # noqa: PTH110
+    if not exists[0] and all(exists[1:]):
+        raise UserError(f"data.root: to join several data sets, write them in brackets: data.root=[{text}]")
+    return _existing("data.root", text, None)
 
 
 def _folder_to_search(root: Path) -> Path | None:
@@ -175,10 +190,9 @@ def _format_of_file(file: Path) -> str | None:
 def _recognise(source: Source, last: Precedence = Precedence.BY_NAME) -> tuple[str, list[str]] | None:
     """The one format of the annotations in a folder, and its files. No rank after `last` is looked for."""
     formats = all_formats()
+    ranks = [[name for name in formats if formats[name].precedence == rank] for rank in Precedence if rank <= last]
     if chosen := source.request.settings.format:
-        ranks: list[list[str]] = [[chosen]]
-    else:
-        ranks = [[name for name in formats if formats[name].precedence == rank] for rank in Precedence if rank <= last]
+        ranks = [[chosen], *ranks] if source.request.one_of_several else [[chosen]]
     for names in ranks:
         found = {name: files for name in names if (files := formats[name].find_files(source))}
         if len(found) > 1:
@@ -194,7 +208,7 @@ def _recognise(source: Source, last: Precedence = Precedence.BY_NAME) -> tuple[s
 
 def _nothing_in(key: str, source: Source) -> str:
     tree = source.tree
-    chosen = source.request.settings.format
+    chosen = None if source.request.one_of_several else source.request.settings.format
     if not chosen and (explanation := explain_folder(tree)):
         return f"{key}: {explanation}"
     titles = ", ".join(format.title for name, format in all_formats().items() if chosen in (name, None))

@@ -28,9 +28,11 @@ class Pictures:
     thumbnails: Thumbnails
 
     @staticmethod
-    def of(draft: Draft) -> "Pictures":
-        sources = (name and short_digest(ascii(name).encode()) for name in version_names(draft.entries))
-        return Pictures(tuple(draft.digests), tuple(sources), thumbnails_of(draft.entries))
+    def of(*drafts: Draft) -> "Pictures":
+        entries = [entry for draft in drafts for entry in draft.entries]
+        digests = (digest for draft in drafts for digest in draft.digests)
+        sources = (name and short_digest(ascii(name).encode()) for name in version_names(entries))
+        return Pictures(tuple(digests), tuple(sources), thumbnails_of(entries))
 
     @staticmethod
     def known_by(digests: tuple[str, ...], sources: tuple[str, ...], thumbnails: dict[str, Thumbnails]) -> "Pictures":

@@ -78,6 +78,10 @@ def make_val(
             action = "To score only the images that a run held out, evaluate its checkpoint on its own data."
             findings.add("warning", "no_validation_split", pool.source, what, action)
             return {"train": pool, "val": pool.select(~chosen)}
+    return divide(pool, chosen, how, findings)
+
+
+def divide(pool: Draft, chosen: Mask, how: str, findings: Findings) -> dict[str, Draft]:
     what = f"there is no validation split, so one is made of {chosen.sum():,} images {how}"
     findings.add("note", "validation_split_made", pool.source, what, f"The other {(~chosen).sum():,} are for training.")
     return {"train": pool.select(~chosen), "val": pool.select(chosen)}

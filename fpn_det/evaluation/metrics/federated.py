@@ -1,4 +1,4 @@
-"""LVIS's rules: a detection that finds nothing is a false alarm only where its class is fully labelled."""
+"""For LVIS and joined sets: a detection that finds nothing is a false alarm only where its class is fully labelled."""
 
 from dataclasses import replace
 
@@ -18,11 +18,9 @@ def is_unverified(split: Split, found: SplitInstances) -> NDArray[np.bool_]:
     """The detections of classes that may have unlabelled objects in their images."""
     if split.federated is None:
         return np.zeros(len(found.scores), np.bool_)
-    own = split.ids.astype(str)
-    listed = split.federated.ids
+    lists = split.federated.lists_of(split.ids)[found.images]
     classes = len(split.classes)
-    keys = listed.searchsorted(own)[found.images] * classes + found.labels
-    return np.isin(own, listed)[found.images] & ~np.isin(keys, split.federated.exhaustive @ [classes, 1])
+    return (lists >= 0) & ~np.isin(lists * classes + found.labels, split.federated.exhaustive @ [classes, 1])
 
 
 def is_among_best(found: SplitInstances, cap: int) -> NDArray[np.bool_]:
@@ -38,7 +36,8 @@ def as_coco(split: Split, found: SplitInstances, cap: int, masks: bool) -> tuple
 
     A class that is labelled in part gets a crowd over the whole image, which excuses what finds no object.
     """
-    found = found[is_among_best(found, cap)]
+    if split.is_lvis:
+        found = found[is_among_best(found, cap)]
     classes = len(split.classes)
     unverified = is_unverified(split, found)
     groups = found.images * classes + found.labels

@@ -65,7 +65,7 @@ def match(split: Split, predictions: SplitInstances, protocol: str, cap: int | N
         return Matches(split, protocol, found, claimed, claimed[None] >= 0, excused[None], scored)
 
     groups = found.labels * len(split) + found.images
-    if cap and split.federated:
+    if cap and split.is_lvis:
         scored = is_among_best(predictions, cap)[order]
     elif cap:
         crowded = np.bincount(found.images)[found.images] > cap

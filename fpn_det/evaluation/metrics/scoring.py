@@ -1,8 +1,12 @@
 """From detections to the contents of metrics.json, under any protocol."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from fpn_det.evaluation.metrics.coco import Figures, coco_figures
 from fpn_det.evaluation.metrics.truth import count_objects, excuse_unmasked, is_required
@@ -16,6 +20,27 @@ Metrics = dict[str, Any]
 
 def score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
     """Figures run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
+    metrics = _score(split, predictions, settings)
+    if not split.sets:
+        return metrics
+    settings = replace(settings, max_detections=metrics["max_detections"])
+    per_set = {name: _score(*part, settings) for name, part in _by_set(split, predictions)}
+    for own in per_set.values():
+        for part in filter(None, (own, own.get("segm"))):
+            part["per_class"] = {name: row for name, row in part["per_class"].items() if row["objects"]}
+    return metrics | {"per_set": per_set}
+
+
+def _by_set(split: Split, predictions: SplitInstances) -> Iterator[tuple[str, tuple[Split, SplitInstances]]]:
+    order = predictions.images.argsort(kind="stable")
+    ends = np.bincount(predictions.images, minlength=len(split)).cumsum()
+    rows = np.split(order, ends[:-1])
+    for name, images in split.sets.items():
+        found = predictions[np.concatenate([rows[image] for image in images])]
+        yield name, (split.select(images), replace(found, images=images.searchsorted(found.images)))
+
+
+def _score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
     if settings.protocol == "coco":
         cap = settings.max_detections or split.detection_cap
         figures = coco_figures(split, predictions, cap, settings.scorer)
@@ -25,7 +50,7 @@ def score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> 
 
     about = {"protocol": settings.protocol, "max_detections": cap, "split": split.name, "images": len(split)}
     if split.federated:
-        about["federated"] = True
+        about["federated" if split.is_lvis else "partly_labelled"] = True
     metrics = _overall(figures) | about | {"per_class": _per_class(figures, split)}
     if predictions.rles is None:
         return metrics

@@ -63,7 +63,7 @@ def pools_by_torchvision(model: nn.Module) -> bool:
 
 def with_room(batch: Batch) -> Batch:
     """Pad the objects and their masks to one of a few sizes, so that they seldom make a new shape."""
-    boxes, labels, valid, masks = batch.targets
+    boxes, labels, valid, masks, unlabelled = batch.targets
     spare = _room(valid.shape[1], FEWEST_OBJECTS) - valid.shape[1]
     if masks is not None:
         length = masks.pixels.shape[1]
@@ -71,7 +71,7 @@ def with_room(batch: Batch) -> Batch:
         pixels = F.pad(masks.pixels, (0, _room(length, GROWTH * area) - length))
         masks = Masks(pixels, F.pad(masks.windows, (0, 0, 0, spare)))
     padded = F.pad(boxes, (0, 0, 0, spare)), F.pad(labels, (0, spare)), F.pad(valid, (0, spare))
-    return batch._replace(targets=Targets(*padded, masks))
+    return batch._replace(targets=Targets(*padded, masks, unlabelled))
 
 
 def _room(needed: int, least: int) -> int:

@@ -12,7 +12,7 @@ from fpn_det.data.formats.shared.locating import check_paths, find_images
 from fpn_det.data.read.draft import Draft, Reader
 from fpn_det.data.read.file_index import FileIndex
 from fpn_det.data.read.format import Format, Precedence, Source
-from fpn_det.data.read.join import check_disjoint, report_joined
+from fpn_det.data.read.join import check_disjoint, declare_classes
 from fpn_det.data.read.parsing import Unreadable
 from fpn_det.data.read.split_names import named_split
 from fpn_det.data.verify.problems import Findings
@@ -23,6 +23,12 @@ class Labels(NamedTuple):
 
     images: list[LabelledImage]
     classes: Sequence[str] = ()  # that it declares, with or without objects
+
+    @property
+    def declared(self) -> set[str]:
+        """A file that lists no classes is taken to label all, and declares none."""
+        used = (instance.name for image in self.images for instance in image.instances)
+        return {*self.classes, *used} if self.classes else set()
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class SingleFile:
         draft = make_draft(first, images, classes, self.unit, source.request.masks, findings)
         if split and len(parts) > 1:
             check_disjoint(draft.entries, split)
-            report_joined({file: labels.classes for file, labels in parts.items()}, findings)
+            declare_classes(draft.entries, {file: labels.declared for file, labels in parts.items()}, findings)
         check_paths(draft.entries, first, source.images, split, findings)
         return draft
 

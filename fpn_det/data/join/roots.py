@@ -1,0 +1,114 @@
+"""Finding and reading each root of a list."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fpn_det.data.read.draft import Draft
+from fpn_det.data.read.layout import Layout, find_layout
+from fpn_det.data.read.split_names import named_split, plain_split
+from fpn_det.data.split.splits import read_splits
+from fpn_det.data.verify.problems import Findings
+from fpn_det.errors import UserError
+from fpn_det.files import user_path
+from fpn_det.schema.data import SPLITS, DataSettings, joined_name
+
+
+@dataclass
+class Member:
+    """One of the data sets."""
+
+    name: str
+    root: str
+    drafts: dict[str, Draft]
+    needs_val: bool
+
+
+@dataclass(frozen=True)
+class JoinedLayout(Layout):
+    """Its `readers` tell only which splits there are."""
+
+    members: dict[str, tuple[str, Layout]]  # by name: the root and its layout
+
+    @property
+    def has_class_ids(self) -> bool:
+        return False
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {}
+
+    def read(self, wanted: Collection[str], settings: DataSettings, findings: Findings) -> list[Member]:
+        """Any split may hold a picture that another set has too, so all are read, whichever are `wanted`."""
+        members = []
+        for name, (root, layout) in self.members.items():
+            drafts = read_splits(layout, {*SPLITS, *wanted}, settings, True, findings)
+            members.append(Member(name, root, drafts, "train" in drafts and "val" not in layout.readers))
+        return members
+
+
+def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, masks: bool) -> JoinedLayout:
+    _refuse_explicit_paths(settings)
+    _refuse_overlaps(settings.roots)
+    layouts = []
+    for root in settings.roots:
+        own = replace(settings, root=root)
+        layout = find_layout(own, {*SPLITS, *wanted}, True, findings, masks, one_of_several=True)
+        layouts.append(_as_named(layout, user_path(root)))
+    names = _name_sets(settings.roots)
+    return JoinedLayout(
+        "+".join(dict.fromkeys(layout.format for layout in layouts)),
+        joined_name(names),
+        {split: reader for layout in layouts for split, reader in layout.readers.items()},
+        False,
+        dict(zip(names, zip(settings.roots, layouts, strict=True), strict=True)),
+    )
+
+
+def _as_named(layout: Layout, root: Path) -> Layout:
+    """A root such as `cells/valid` or `instances_val.json`, which has no splits of its own, is that split."""
+    split = plain_split(root.stem)
+    if root.is_file() and root.suffix.lower() != ".zip":
+        split = named_split(root.stem) or plain_split(root.parent.name)
+    if layout.readers.keys() == {"train"} and split in ("val", "test"):
+        return replace(layout, readers={split: layout.readers["train"]})
+    return layout
+
+
+def _name_sets(roots: Sequence[str]) -> list[str]:
+    """The name of each folder or file, with as many folders above it as it takes to tell the sets apart."""
+    paths = [user_path(root).absolute() for root in roots]
+    names = [path.stem if path.is_file() else path.name for path in paths]
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        counts = Counter(names)
+        names = [
+            name if counts[name] == 1 else Path(*path.parts[-depth:]).as_posix()
+            for name, path in zip(names, paths, strict=True)
+        ]
+    return names
+
+
+def _refuse_explicit_paths(settings: DataSettings) -> None:
+    for split in SPLITS:
+        for key, value in vars(getattr(settings, split)).items():
+            if value:
+                raise UserError(
+                    f"data.{split}.{key} cannot be used with several roots, since it does not say which it belongs "
+                    "to. Leave it out. An annotation file can be a root itself, and is of the split that its name says."
+                )
+
+
+def _refuse_overlaps(roots: Sequence[str]) -> None:
+    typed: dict[Path, str] = {}
+    for root in roots:
+        if (path := user_path(root).resolve()) in typed:
+            raise UserError(f"data.root names {path} twice. Give each data set once.")
+        typed[path] = root
+    for path, root in typed.items():
+        outer = next((typed[folder] for folder in path.parents if folder in typed), None)
+        if outer and path.suffix.lower() != ".zip":  # a search of a folder opens no zip
+            raise UserError(
+                f"data.root: {root} lies inside {outer}, and would be read as a part of it too. "
+                "Move it out, or name only the folders inside."
+            )
