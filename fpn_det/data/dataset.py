@@ -10,30 +10,28 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fpn_det.data.generated import generate
-from fpn_det.data.join.labels import join_members
-from fpn_det.data.join.roots import JoinedLayout, Member, find_layouts
-from fpn_det.data.join.sides import make_vals
+from fpn_det.data.join.reading import read_joined
+from fpn_det.data.join.roots import JoinedLayout, find_layouts
 from fpn_det.data.read.classes import (
+    Naming,
     align_labels,
     choose_classes,
     keep_numbers,
     merge_into_one,
-    rename_categories,
-    unify_spellings,
 )
 from fpn_det.data.read.draft import ONE_CLASS, Draft
 from fpn_det.data.read.federated import federate
 from fpn_det.data.read.join import NOT_LABELLED
 from fpn_det.data.read.layout import Layout, find_layout
-from fpn_det.data.read.masks import draw_masks
 from fpn_det.data.read.split_names import canonical
 from fpn_det.data.split.groups import name_groups
 from fpn_det.data.split.history import History, Mask, Pictures, Seen
 from fpn_det.data.split.splits import make_val, read_splits
-from fpn_det.data.verify.checks import check_boxes, check_counts, check_crowds, check_validated
+from fpn_det.data.verify.checks import check_counts, check_crowds, check_validated
 from fpn_det.data.verify.depth import check_bands, gather_bands
 from fpn_det.data.verify.duplicates import report_duplicates
 from fpn_det.data.verify.image_check import short_digest
+from fpn_det.data.verify.objects import check_objects
 from fpn_det.data.verify.problems import Findings, Problem, describe_problems
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
@@ -59,6 +57,7 @@ class Dataset:
     pictures: dict[str, Pictures] = field(default_factory=dict)
     twins: dict[str, Mask] = field(default_factory=dict)  # which have a twin in train, if that was read too
     pool: Pictures | None = None  # where the validation split was made: the images of both sides
+    sets: dict[str, tuple[str, str]] = field(default_factory=dict)  # of joined data, by name: the root and its format
 
     @property
     def seen(self) -> Seen:
@@ -149,24 +148,16 @@ def open_dataset(
     spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
 
     if isinstance(layout, JoinedLayout):
-        members = layout.read(wanted, settings, findings)
-        make_vals(members, settings, held_out, history, findings.within("val"))
-        settings = naming.apply([draft for member in members for draft in member.drafts.values()], settings, findings)
-        _check_members(members, settings, masks, training, findings)
-        joined = join_members(members, {*wanted, "val"}, layout.name, findings)
-        is_divided = any(member.needs_val for member in members)
-        made = tuple(joined.drafts["val"].digests) if is_divided else ()
-        drafts = {name: draft for name, draft in joined.drafts.items() if name in wanted}
-        built = _build_all(drafts, settings, classes, history, lambda *_: None, findings)
-        built = {name: replace(split, sets=joined.sets[name]) for name, split in built.items()}
+        joined, settings = read_joined(layout, wanted, settings, naming, held_out, masks, training, findings)
+        drafts = joined.drafts
+        made = joined.held_out
         pool = None
-        unwanted = set(SPLITS) - wanted - ({"train"} if is_divided else set())
-        findings.problems[:] = [p for p in findings.problems if p.split not in unwanted or p.severity == "error"]
-        spare |= unwanted
+        built = _build_all(drafts, settings, classes, history, None, findings)
+        built = {name: replace(split, sets=joined.sets[name]) for name, split in built.items()}
     else:
         drafts, made, pool = _read_one(layout, wanted, settings, need_images, held_out, history, findings)
         settings = naming.apply(list(drafts.values()), settings, findings)
-        check = partial(_check_objects, settings=settings, masks=masks, needs_masks=training)
+        check = partial(check_objects, settings=settings, masks=masks, needs_masks=training)
         built = _build_all(drafts, settings, classes, history, check, findings)
     if made and held_out is None and built.keys() >= {"train", "val"}:
         check_validated(built["train"], built["val"], drafts["val"], findings.within("val"))
@@ -193,27 +184,11 @@ def open_dataset(
         own_classes = replace(own_classes, ids=tuple(sorted(own_classes.ids)))
     pictures = {name: pictures[source] for name, source in sources.items() if source in pictures}
     twins = {name: twins[source] for name, source in sources.items() if source in twins}
+    members = layout.members if isinstance(layout, JoinedLayout) else {}
+    roots = {name: (root, own.format) for name, (root, own) in members.items()}
     return Dataset(
-        layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest(), pictures, twins, pool
+        layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest(), pictures, twins, pool, roots
     )
-
-
-@dataclass(frozen=True)
-class Naming:
-    """What a checkpoint has to say about the classes' names."""
-
-    classes: Classes | None
-    history: History | None
-    keep_apart: (
-        bool  # a model that is scored or continued keeps all its classes, even two that only a space tells apart
-    )
-
-    def apply(self, drafts: Sequence[Draft], settings: DataSettings, findings: Findings) -> DataSettings:
-        """Spell and rename the drafts' categories. Return the settings in that spelling."""
-        spelled = self.classes or (self.history.classes if self.history else None)
-        settings = unify_spellings(drafts, settings, spelled.names if spelled else (), self.keep_apart)
-        rename_categories(drafts, settings, self.classes, findings)
-        return settings
 
 
 def _read_one(
@@ -241,39 +216,15 @@ def _read_one(
     return {name: draft for name, draft in drafts.items() if name in wanted}, made, pool
 
 
-def _check_objects(draft: Draft, findings: Findings, settings: DataSettings, masks: bool, needs_masks: bool) -> None:
-    if settings.crowds_as_objects:
-        draft.objects.crowd[:] = False
-    check_boxes(draft, findings)
-    if masks:
-        draw_masks(draft, needs_masks and findings.split == "train", findings)
-
-
-def _check_members(
-    members: Sequence[Member], settings: DataSettings, masks: bool, training: bool, findings: Findings
-) -> None:
-    """Each set is judged before it is joined, or a large one would hide the faults of a small one."""
-    found = Findings()
-    for member in members:
-        for name, draft in member.drafts.items():
-            _check_objects(draft, found.within(name), settings, masks, training)
-    trains = [member.drafts["train"] for member in members if "train" in member.drafts]
-    has_masks = any(draft.objects.masks is not None for draft in trains)
-    for problem in found.problems:
-        if problem.kind == "no_masks" and has_masks:
-            problem = replace(problem, severity="warning", action="Of this set, only the boxes are trained on.")
-        findings.problems.append(problem)
-
-
 def _build_all(
     drafts: dict[str, Draft],
     settings: DataSettings,
     classes: Classes | None,
     history: History | None,
-    check_objects: Callable[[Draft, Findings], None],
+    check: Callable[[Draft, Findings], None] | None,
     findings: Findings,
 ) -> dict[str, Split]:
-    """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
+    """Give all drafts the same classes, which are the first one's unless given, and `check` their objects."""
     if settings.one_class:
         for draft in drafts.values():
             merge_into_one(draft, settings)
@@ -287,7 +238,8 @@ def _build_all(
             if history and settings.classes is None:
                 names = keep_numbers(names, history)
         own_classes, category_labels = align_labels(draft, names, settings, report)
-        check_objects(draft, report)
+        if check:
+            check(draft, report)
         if settings.fully_labelled:
             for entry in draft.entries:
                 entry.declared = None

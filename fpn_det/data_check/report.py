@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fpn_det.data.verify.depth import describe_range, with_range
 from fpn_det.data.verify.problems import Problem, describe_problems
 from fpn_det.data_check.fit import COVERED_IOU, Fit, measure_fit
 from fpn_det.data_check.samples import Picture, draw_samples
+from fpn_det.data_check.sets import SetSummary, summarise_sets
 from fpn_det.data_check.suggestions import Suggestion, suggest
 from fpn_det.errors import UserError
 from fpn_det.records import Split
@@ -35,6 +37,10 @@ class Report:
     fit: Fit | None = None  # None when there is nothing to train on
     suggestions: list[Suggestion] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+
+    @cached_property
+    def sets(self) -> dict[str, SetSummary]:
+        return summarise_sets(self.dataset)
 
     @property
     def errors(self) -> int:
@@ -68,6 +74,7 @@ class Report:
             "trainable": self.trainable,
             "classes": list(self.dataset.classes.names),
             "splits": splits,
+            **({"sets": {name: asdict(summary) for name, summary in self.sets.items()}} if self.sets else {}),
             "val_images": [str(record.path) for record in self.dataset.splits["val"]] if self.dataset.held_out else [],
             "pixel_range": self.settings.input.pixel_range,
             "fit": self.fit and self.fit.summary(),
@@ -78,7 +85,7 @@ class Report:
 
     def as_text(self) -> str:
         parts = [
-            self.dataset.headline(),
+            "\n".join([self.dataset.headline(), *(summary.describe(name) for name, summary in self.sets.items())]),
             describe_range(self.settings.input),
             describe_problems((each for each in self.problems if each.severity != "error"), WARNINGS_SHOWN),
         ]

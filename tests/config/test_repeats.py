@@ -8,7 +8,7 @@ from fpn_det.errors import UserError
 @pytest.mark.parametrize("read", [Overrides.read, expand])
 @pytest.mark.parametrize("key", ["data.root", "data.train.annotations"])
 def test_data_that_is_named_twice_is_refused(read, key):
-    with pytest.raises(UserError, match=rf"{key} is given 2 times.*{key}=\[a,b\]"):
+    with pytest.raises(UserError, match=rf"{key} is given 2 times.*data\.root=\[a,b\]"):
         read([f"{key}=a", "seed=1", f"+{key}=b"])
 
 

@@ -36,6 +36,7 @@ class Labelling(NamedTuple):
 class Joined:
     drafts: dict[str, Draft]
     sets: dict[str, dict[str, NDArray[np.int64]]]  # for each split: the images of each set
+    held_out: tuple[str, ...]  # if any set was divided: the digests of all validation images
 
 
 def join_members(members: Sequence[Member], splits: Collection[str], source: str, findings: Findings) -> Joined:
@@ -61,7 +62,9 @@ def join_members(members: Sequence[Member], splits: Collection[str], source: str
                 pictures[place] = _relabel(pictures[place], labelling, objects.labels, names, findings)
         start += len(draft.objects)
 
-    joined = Joined({}, {})
+    is_divided = any(member.needs_val for member in members)
+    held_out = (digest for digest, places in homes.items() if any(pictures[p].split == "val" for p in places))
+    joined = Joined({}, {}, tuple(held_out) if is_divided else ())
     for split in dict.fromkeys(["train", "val", "test", *sorted(splits)]):
         drafts = [draft for _, own, draft in parts if own == split]
         if split in splits and drafts:

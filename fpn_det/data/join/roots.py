@@ -42,9 +42,12 @@ class JoinedLayout(Layout):
     def read(self, wanted: Collection[str], settings: DataSettings, findings: Findings) -> list[Member]:
         """Any split may hold a picture that another set has too, so all are read, whichever are `wanted`."""
         members = []
+        # In `[cells/train,cells/valid]`, the second is the validation split of the first.
+        has_val_root = any(layout.readers.keys() == {"val"} for _, layout in self.members.values())
         for name, (root, layout) in self.members.items():
             drafts = read_splits(layout, {*SPLITS, *wanted}, settings, True, findings)
-            members.append(Member(name, root, drafts, "train" in drafts and "val" not in layout.readers))
+            has_val = "val" in layout.readers or (has_val_root and _split_in_name(root) == "train")
+            members.append(Member(name, root, drafts, "train" in drafts and not has_val))
         return members
 
 
@@ -55,7 +58,7 @@ def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, m
     for root in settings.roots:
         own = replace(settings, root=root)
         layout = find_layout(own, {*SPLITS, *wanted}, True, findings, masks, one_of_several=True)
-        layouts.append(_as_named(layout, user_path(root)))
+        layouts.append(_as_named(layout, root))
     names = _name_sets(settings.roots)
     return JoinedLayout(
         "+".join(dict.fromkeys(layout.format for layout in layouts)),
@@ -66,14 +69,19 @@ def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, m
     )
 
 
-def _as_named(layout: Layout, root: Path) -> Layout:
+def _as_named(layout: Layout, root: str) -> Layout:
     """A root such as `cells/valid` or `instances_val.json`, which has no splits of its own, is that split."""
-    split = plain_split(root.stem)
-    if root.is_file() and root.suffix.lower() != ".zip":
-        split = named_split(root.stem) or plain_split(root.parent.name)
+    split = _split_in_name(root)
     if layout.readers.keys() == {"train"} and split in ("val", "test"):
         return replace(layout, readers={split: layout.readers["train"]})
     return layout
+
+
+def _split_in_name(root: str) -> str | None:
+    path = user_path(root)
+    if path.is_file() and path.suffix.lower() != ".zip":
+        return named_split(path.stem) or plain_split(path.parent.name)
+    return plain_split(path.stem)
 
 
 def _name_sets(roots: Sequence[str]) -> list[str]:

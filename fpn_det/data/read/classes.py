@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 
@@ -125,6 +125,24 @@ def rename_categories(
     for draft in drafts:
         _rename(draft, lambda name: rename.get(name, name))
     check("data.classes", map(clean_name, settings.classes or []))
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What a checkpoint has to say about the classes' names."""
+
+    classes: Classes | None
+    history: History | None
+    keep_apart: (
+        bool  # a model that is scored or continued keeps all its classes, even two that only a space tells apart
+    )
+
+    def apply(self, drafts: Sequence[Draft], settings: DataSettings, findings: Findings) -> DataSettings:
+        """Spell and rename the drafts' categories. Return the settings in that spelling."""
+        spelled = self.classes or (self.history.classes if self.history else None)
+        settings = unify_spellings(drafts, settings, spelled.names if spelled else (), self.keep_apart)
+        rename_categories(drafts, settings, self.classes, findings)
+        return settings
 
 
 def merge_into_one(draft: Draft, settings: DataSettings) -> None:

@@ -1,16 +1,20 @@
 """Opening a run's data, with the split and the classes that its checkpoint calls for."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.items.sets import ItemSets
+from fpn_det.data.read.join import some_names
 from fpn_det.data.split.history import History
 from fpn_det.distributed import gather
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def open_data(
@@ -52,3 +56,13 @@ def follow_history(
     if init and init.history.numbers(dataset.classes.names):
         return open_data(settings, sets, None, init.history)
     return dataset
+
+
+def warn_of_lost_classes(init: Checkpoint, dataset: Dataset) -> None:
+    """Who goes on with some of a run's classes may expect the model to keep the others."""
+    lost = set(init.classes.names) - set(dataset.classes.names)
+    if init.history.is_run and 0 < len(lost) < len(init.classes):
+        log.warning(
+            f"The new model will not detect {some_names(lost)}, which {init.path} does and this data does not label. "
+            "To keep a class, add a root that labels it: data.root=[OLD,NEW]."
+        )

@@ -16,7 +16,7 @@ from fpn_det.data.verify.depth import describe_range, with_range
 from fpn_det.distributed import on_first
 from fpn_det.schema import Settings
 from fpn_det.training.optim.schedule import Length
-from fpn_det.training.run.data import follow_history
+from fpn_det.training.run.data import follow_history, warn_of_lost_classes
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.initialise import fit_to_data_and_device, follow_init
 from fpn_det.training.run.resume import continued_state, find_checkpoint, keep_recipe
@@ -63,6 +63,8 @@ def make_plan(
     dataset = dataset.read_as(asked.input)
     dataset.raise_if_unusable()
     log.info(dataset.summary())
+    if init:
+        warn_of_lost_classes(init, dataset)
     if asked.input.pixel_range:
         log.info(describe_range(asked.input))
     if warning := tiny_objects(dataset.splits["train"], asked.input, asked.model.neck.first_level):
