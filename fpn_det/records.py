@@ -6,10 +6,10 @@ Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Cl
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,10 +84,10 @@ class Objects:
     @staticmethod
     def concatenate(parts: Sequence["Objects"]) -> "Objects":
         names = "boxes", "labels", "areas", "crowd", "difficult"
-        joined = Objects(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
+        columns: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         if all(part.masks is None for part in parts):
-            return joined
-        return replace(joined, masks=Rles.of(rle for part in parts for rle in part.masks or [b""] * len(part)))
+            return Objects(**columns)
+        return Objects(**columns, masks=Rles.of(rle for part in parts for rle in part.masks or [b""] * len(part)))
 
     def clipped(self, height: int, width: int) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """The boxes clipped to an image, and which of them then have some area."""
