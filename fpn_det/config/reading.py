@@ -82,7 +82,7 @@ def _lists_roots(text: str) -> bool:
         return False
     if "]" not in text:
         raise UserError(f"data.root={text} has no closing bracket. Put no spaces in a list, or quote the whole of it")
-    return True
+    return text.rstrip().endswith("]")
 
 
 def flatten(value: Any, path: tuple[str, ...] = ()) -> list[Assignment]:

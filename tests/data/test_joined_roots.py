@@ -134,6 +134,7 @@ def test_a_made_validation_split_is_that_of_each_set_alone_in_any_order(tmp_path
     assert {stem[0] for stem in alone} == {"p", "q", "d", "e"}
     for order in permutations(roots):
         assert val_of(join(*order)) == alone
+    assert len(join(*roots, splits=["train"]).splits["train"]) == 43
 
 
 @pytest.mark.parametrize("is_first", [True, False])

@@ -25,6 +25,8 @@ def read_joined(
     """The `wanted` splits with their objects checked, and the settings as the data spells its classes."""
     found = Findings()
     members = layout.read(wanted, settings, found)
+    if not ("val" in wanted or held_out):  # as with one root, a run that is scored on test trains on all the rest
+        members = [replace(member, needs_val=False) for member in members]
     make_vals(members, settings, held_out, naming.history, found.within("val"))
     settings = naming.apply([draft for member in members for draft in member.drafts.values()], settings, found)
     _check_members(members, settings, masks, training, found)
