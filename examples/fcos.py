@@ -15,7 +15,7 @@ from fpn_det.cli import main
 from fpn_det.models.dense import TopCandidates
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.layers import normalisation
-from fpn_det.models.losses import FocalLoss, generalised_iou
+from fpn_det.models.losses import FocalLoss, generalised_iou, without_unlabelled
 from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.models.spec import Cap, DetectorSpec, LevelsBySize
 from fpn_det.ops.boxes import box_area, box_sides, clip_boxes, full_precision, take
@@ -107,6 +107,7 @@ class FCOS(PyramidDetector):
         wanted = (sides.amin(0) / sides.amax(0)).prod(2).sqrt()  # the paper's eq. 3
         centerness_terms = F.binary_cross_entropy_with_logits(centerness, wanted, reduction="none")
         share = 1 / (len(positive) * positive.sum(1, keepdim=True).clamp(min=1))
+        logits = without_unlabelled(logits, positive, batch.targets.unlabelled)
         return {
             "fcos_class": self.focal_loss(logits, labels, share.expand_as(positive)),
             "fcos_box": (share * positive * (1 - generalised_iou(boxes, objects))).sum(),

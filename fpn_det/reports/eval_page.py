@@ -14,7 +14,7 @@ from fpn_det.evaluation.analysis.report import Report
 from fpn_det.evaluation.analysis.stages import TITLES
 from fpn_det.evaluation.metrics.bootstrap import FEWEST_IMAGES
 from fpn_det.evaluation.metrics.matches import Matches
-from fpn_det.evaluation.summary import PRECISIONS, RECALLS, describe_protocol
+from fpn_det.evaluation.summary import PRECISIONS, RECALLS, describe_protocol, set_rows
 from fpn_det.reports.pages import render
 
 MOST_ROWS, MOST_PLOTTED = 2000, 100  # classes in the table, and in the curves and the matrix
@@ -63,6 +63,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
         names=names,
         protocol=describe_protocol(report.metrics),
         figures=[key for key in PRECISIONS + RECALLS if key in report.metrics],
+        set_rows=set_rows(report.metrics) if "per_set" in report.metrics else [],
         listed=commonest[:MOST_ROWS],
         idle=[name for name, counts in zip(names, busy, strict=True) if not counts.any()],
         unlisted=max(len(commonest) - MOST_ROWS, 0),
