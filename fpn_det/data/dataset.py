@@ -2,33 +2,36 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fpn_det.data.generated import generate
+from fpn_det.data.join.reading import read_joined
+from fpn_det.data.join.roots import JoinedLayout, find_layouts
 from fpn_det.data.read.classes import (
+    Naming,
     align_labels,
     choose_classes,
     keep_numbers,
     merge_into_one,
-    rename_categories,
-    unify_spellings,
 )
 from fpn_det.data.read.draft import ONE_CLASS, Draft
 from fpn_det.data.read.federated import federate
+from fpn_det.data.read.join import NOT_LABELLED
 from fpn_det.data.read.layout import Layout, find_layout
-from fpn_det.data.read.masks import draw_masks
 from fpn_det.data.read.split_names import canonical
 from fpn_det.data.split.groups import name_groups
 from fpn_det.data.split.history import History, Mask, Pictures, Seen
 from fpn_det.data.split.splits import make_val, read_splits
-from fpn_det.data.verify.checks import check_boxes, check_counts, check_crowds, check_validated
+from fpn_det.data.verify.checks import check_counts, check_crowds, check_validated
 from fpn_det.data.verify.depth import check_bands, gather_bands
 from fpn_det.data.verify.duplicates import report_duplicates
 from fpn_det.data.verify.image_check import short_digest
+from fpn_det.data.verify.objects import check_objects
 from fpn_det.data.verify.problems import Findings, Problem, describe_problems
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
@@ -54,6 +57,7 @@ class Dataset:
     pictures: dict[str, Pictures] = field(default_factory=dict)
     twins: dict[str, Mask] = field(default_factory=dict)  # which have a twin in train, if that was read too
     pool: Pictures | None = None  # where the validation split was made: the images of both sides
+    sets: dict[str, tuple[str, str]] = field(default_factory=dict)  # of joined data, by name: the root and its format
 
     @property
     def seen(self) -> Seen:
@@ -98,6 +102,8 @@ class Dataset:
         for split in self.splits.values():
             for column in (split.starts, split.ignore_exif, *vars(split.objects).values()):
                 digest.update(b"" if column is None else column.tobytes())
+            if split.federated and not split.is_lvis:  # a run of 0.1.0 on LVIS must keep its fingerprint
+                digest.update(split.federated.exhaustive.tobytes() + split.federated.lists_of(split.ids).tobytes())
         return digest.hexdigest()[:24]
 
 
@@ -129,30 +135,30 @@ def open_dataset(
     required = {canonical(name) for name in splits or ["train", settings.split]}
     names = splits or list(dict.fromkeys([*SPLITS, canonical(settings.split)]))
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
-    layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
+    layout: Layout | ItemSets
+    if len(settings.roots) > 1 and not sets:
+        need_images = True  # only they show which pictures the sets share
+        layout = find_layouts(settings, set(map(canonical, names)), findings, masks)
+    else:
+        layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
     layout.require(required)
     sources = {name: layout.aliases.get(canonical(name), canonical(name)) for name in names}
     wanted = set(sources.values())
+    naming = Naming(classes, history, keep_apart=classes is not None or held_out is not None)
+    spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
 
-    divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
-    needed = wanted | {"train"} if divide else wanted
-    if isinstance(layout, Layout):
-        drafts = read_splits(layout, needed, settings, need_images, findings)
+    if isinstance(layout, JoinedLayout):
+        joined, settings = read_joined(layout, wanted, settings, naming, held_out, masks, training, findings)
+        drafts = joined.drafts
+        made = joined.held_out
+        pool = None
+        built = _build_all(drafts, settings, classes, history, None, findings)
+        built = {name: replace(split, sets=joined.sets[name]) for name, split in built.items()}
     else:
-        drafts = layout.read(needed, findings)
-    pool = None
-    if divide and "train" in drafts:
-        pool = Pictures.of(drafts["train"]) if need_images else None
-        earlier = held_out if need_images else ()
-        drafts = make_val(drafts.pop("train"), settings, earlier, history, findings.within("val")) | drafts
-    made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
-    drafts = {name: draft for name, draft in drafts.items() if name in wanted}
-
-    spelled = classes or (history.classes if history else None)
-    # A model that is scored or continued keeps all its classes, even two that only a space tells apart.
-    keep_apart = classes is not None or held_out is not None
-    settings = unify_spellings(list(drafts.values()), settings, spelled.names if spelled else (), keep_apart)
-    built = _build_all(drafts, settings, classes, history, masks, training, findings)
+        drafts, made, pool = _read_one(layout, wanted, settings, need_images, held_out, history, findings)
+        settings = naming.apply(list(drafts.values()), settings, findings)
+        check = partial(check_objects, settings=settings, masks=masks, needs_masks=training)
+        built = _build_all(drafts, settings, classes, history, check, findings)
     if made and held_out is None and built.keys() >= {"train", "val"}:
         check_validated(built["train"], built["val"], drafts["val"], findings.within("val"))
     twins, pictures = {}, {}
@@ -163,7 +169,8 @@ def open_dataset(
         }
         twins = report_duplicates(drafts, groups, findings)
         pictures = {name: Pictures.of(draft) for name, draft in drafts.items()}
-    spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
+    if settings.fully_labelled:
+        findings.problems[:] = [problem for problem in findings.problems if problem.action != NOT_LABELLED]
     problems = [
         replace(problem, severity="warning") if problem.split in spare and problem.severity == "error" else problem
         for problem in dict.fromkeys(findings.problems)
@@ -177,9 +184,36 @@ def open_dataset(
         own_classes = replace(own_classes, ids=tuple(sorted(own_classes.ids)))
     pictures = {name: pictures[source] for name, source in sources.items() if source in pictures}
     twins = {name: twins[source] for name, source in sources.items() if source in twins}
+    members = layout.members if isinstance(layout, JoinedLayout) else {}
+    roots = {name: (root, own.format) for name, (root, own) in members.items()}
     return Dataset(
-        layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest(), pictures, twins, pool
+        layout.format, layout.name, own_classes, found, problems, made, pixels.hexdigest(), pictures, twins, pool, roots
     )
+
+
+def _read_one(
+    layout: "Layout | ItemSets",
+    wanted: set[str],
+    settings: DataSettings,
+    need_images: bool,
+    held_out: Sequence[str] | None,
+    history: History | None,
+    findings: Findings,
+) -> tuple[dict[str, Draft], tuple[str, ...], Pictures | None]:
+    """The drafts of one data set and, where its validation split is made, `Dataset.held_out` and `Dataset.pool`."""
+    divide = "val" not in layout.readers and ("val" in wanted or bool(held_out))
+    needed = wanted | {"train"} if divide else wanted
+    if isinstance(layout, Layout):
+        drafts = read_splits(layout, needed, settings, need_images, findings)
+    else:
+        drafts = layout.read(needed, findings)
+    pool = None
+    if divide and "train" in drafts:
+        pool = Pictures.of(drafts["train"]) if need_images else None
+        earlier = held_out if need_images else ()
+        drafts = make_val(drafts.pop("train"), settings, earlier, history, findings.within("val")) | drafts
+    made = tuple(drafts["val"].digests) if divide and "val" in drafts else ()
+    return {name: draft for name, draft in drafts.items() if name in wanted}, made, pool
 
 
 def _build_all(
@@ -187,12 +221,10 @@ def _build_all(
     settings: DataSettings,
     classes: Classes | None,
     history: History | None,
-    masks: bool,
-    training: bool,
+    check: Callable[[Draft, Findings], None] | None,
     findings: Findings,
 ) -> dict[str, Split]:
-    """Give all drafts the same classes, which are the first one's unless given, and check their boxes."""
-    rename_categories(list(drafts.values()), settings, classes, findings)
+    """Give all drafts the same classes, which are the first one's unless given, and `check` their objects."""
     if settings.one_class:
         for draft in drafts.values():
             merge_into_one(draft, settings)
@@ -206,11 +238,11 @@ def _build_all(
             if history and settings.classes is None:
                 names = keep_numbers(names, history)
         own_classes, category_labels = align_labels(draft, names, settings, report)
-        if settings.crowds_as_objects:
-            draft.objects.crowd[:] = False
-        check_boxes(draft, report)
-        if masks:
-            draw_masks(draft, training and name == "train", report)
+        if check:
+            check(draft, report)
+        if settings.fully_labelled:
+            for entry in draft.entries:
+                entry.declared = None
         built[name] = _build(name, draft, own_classes, category_labels)
         check_counts(built[name], draft, report)
         check_crowds(built[name], draft, report)
@@ -230,6 +262,6 @@ def _build(name: str, draft: Draft, classes: Classes, category_labels: dict[str,
         np.concatenate([[0], np.bincount(draft.owners, minlength=len(ids)).cumsum()]),
         draft.objects[np.argsort(draft.owners, kind="stable")],
         category_labels,
-        federate(draft.entries, category_labels),
+        federate(draft.entries, category_labels, classes.names),
         gather_bands([entry.facts for entry in draft.entries]),
     )
