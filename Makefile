@@ -6,7 +6,7 @@ BIN := .venv/bin
 ifeq ($(shell uname -sm),Linux aarch64)
 TORCH ?= torch==2.9.1 torchvision==0.24.1
 else
-TORCH ?= 'torch<2.15' 'torchvision<0.30'
+TORCH ?= 'torch<2.17' 'torchvision<0.30'
 endif
 
 .PHONY: demo test gpu lint keys originals install

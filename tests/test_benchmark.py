@@ -71,6 +71,7 @@ def test_both_exported_files_find_the_same_boxes(tmp_path):
     assert found.scores == pytest.approx(expected[2], abs=1e-4)
 
 
+@pytest.mark.long
 def test_a_race_times_each_side_in_its_own_process():
     result = race.race(TINY, torch.device("cpu"), repeats=2)
     assert [len(seconds) for seconds in result.seconds.values()] == [2, 2]
@@ -87,6 +88,7 @@ def test_rows_are_chosen_by_their_words(capsys):
     assert main(["benchmark", "no-such-row"]) == 2
 
 
+@pytest.mark.long
 def test_a_whole_run_on_real_data_has_both_sides_train_and_score(tmp_path):
     data = write_shapes(tmp_path / "shapes", {"train": 3, "val": 1})
     overrides = *OFFLINE, "train.epochs=2", "input.short_sides=[64]", "train.batch_size=2"

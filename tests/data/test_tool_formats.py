@@ -12,7 +12,7 @@ from pycocotools import mask as reference
 from fpn_det.data.dataset import open_dataset
 from fpn_det.errors import UserError
 from fpn_det.evaluation.metrics.scoring import score
-from fpn_det.records import Predictions
+from fpn_det.inference.instances import SplitInstances
 from fpn_det.schema.data import DataSettings, SplitSettings
 from fpn_det.schema.evaluation import EvalSettings
 from tests.data import tool_files as tools
@@ -115,7 +115,7 @@ def test_random_labels_are_read_back_and_score_one_against_themselves(tool, seed
     np.testing.assert_allclose(split.objects.boxes, boxes, rtol=0, atol=1e-9)
     assert list(split.objects.masks or [b""] * len(boxes)) == list(map(expected_mask, drawings))
 
-    found = Predictions(np.array(owners), boxes, np.ones(len(boxes)), labels, split.objects.masks)
+    found = SplitInstances(boxes, np.ones(len(boxes)), labels, images=np.array(owners), rles=split.objects.masks)
     metrics = score(split, found, EvalSettings())
     assert metrics["AP"] == pytest.approx(1)
     if "box" not in map(tools.kind_of, drawings):

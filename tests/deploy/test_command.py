@@ -179,7 +179,7 @@ def test_int8_that_loses_too_much_on_any_runtime_is_not_written(
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["output=best.pt"], "ends in .onnx"),
+        (["output=best.bin"], "ends in .onnx"),
         (["input.extra_test_sides=[96]"], "input.extra_test_sides=[]"),
         (["export.int8=true", "data.root=null"], "data.root=DIR"),
         (["predict.threshold=0.5"], "export.thresholds=true"),

@@ -63,6 +63,7 @@ def test_it_is_exported(kind):
     assert saved.runtimes == (("onnxruntime",) if saved.input_settings.antialias else ("openvino", "onnxruntime"))
 
 
+@pytest.mark.long
 def test_retinanet_is_exported():
     file = api.export(write_model("model.retina.convs=1", "retinanet"))
     assert read_exported(file).runtimes == ("openvino", "onnxruntime")

@@ -41,9 +41,9 @@ def test_places_behind_a_cap_are_those_of_a_whole_nms_or_bound_them(replayed, mo
     boxes = boxes.clip(0)
     nms = NMS(0.3)
     given = [torch.from_numpy(column)[None] for column in (boxes, rng.random(3000), groups, rng.random(3000) < 0.9)]
-    [contest] = tracing._contests(nms, (*given, 500), nms(*given, 500))
-    [whole] = tracing._contests(nms, (*given, 3000), nms(*given, 3000))
-    _, places = contest.fitting(boxes[::5], groups[::5])
+    [capped] = tracing._nms_calls(nms, (*given, 500), nms(*given, 500))
+    [whole] = tracing._nms_calls(nms, (*given, 3000), nms(*given, 3000))
+    _, places = capped.fitting(boxes[::5], groups[::5])
     _, wanted = whole.fitting(boxes[::5], groups[::5])
     assert (wanted >= 550).any() and (wanted == tracing.SUPPRESSED).any()
     if replayed > len(boxes):

@@ -68,7 +68,8 @@ def test_what_the_caller_frees_afterwards_goes_back_to_the_system(overrides, tmp
     assert int(done.stdout.split()[-1]) < 50
 
 
-@pytest.mark.parametrize("guarded", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("guarded", [False, True])
 def test_where_workers_are_spawned_a_script_needs_its_guard(overrides, tmp_path, guarded):
     lines = ["import fpn_det", "from fpn_det.data.load import loader", "loader.START_METHOD = 'spawn'"]
     guard = "if __name__ == '__main__': " if guarded else ""

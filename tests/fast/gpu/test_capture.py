@@ -11,7 +11,7 @@ from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu import graphs
 from fpn_det.inference.runtimes import gpu_pass as passes
 from fpn_det.training import gradients
-from tests.fast.gpu.devices import DEVICE, needs_gpu
+from tests.fast.gpu.devices import DEVICE, needs_gpu, slow_in_interpreter
 from tests.fast.gpu.recording import Tape
 from tests.fast.gpu.tiny import new_step, tiny_batch, tiny_model
 
@@ -96,7 +96,7 @@ def detections(model, images):
         return model.detect(images)
 
 
-@pytest.mark.parametrize("kind", ["mask_rcnn", "retinanet"])
+@pytest.mark.parametrize("kind", [slow_in_interpreter("mask_rcnn"), "retinanet"])
 def test_captured_detection_follows_its_images_and_any_change_to_the_model(kind, capturing):
     model, seen = accelerate(tiny_model(kind)).eval(), []
     detect = passes.GpuPass(model, DEVICE)

@@ -13,7 +13,11 @@ from fpn_det.fast.gpu.launch import Kernel
 # Kilobytes that one block may take, from CUDA's table of compute capabilities.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 USUAL = {card: "float16" if card < 80 else "bfloat16" for card in SHARED_MEMORY}
-OTHERS = [(card, name) for card in SHARED_MEMORY for name in ("float16", "float32") if name != USUAL[card]]
+CASES = [
+    pytest.param(card, name, marks=[] if (card, name) == (90, "bfloat16") else pytest.mark.long)
+    for card in SHARED_MEMORY
+    for name in dict.fromkeys([USUAL[card], "float16", "float32"])
+]
 
 
 def all_kernels():
@@ -21,9 +25,7 @@ def all_kernels():
     return {value.name for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
 
 
-@pytest.mark.parametrize(
-    ("card", "precision"), [*USUAL.items(), *(pytest.param(*pair, marks=pytest.mark.long) for pair in OTHERS)]
-)
+@pytest.mark.parametrize(("card", "precision"), CASES)
 def test_every_kernel_compiles_and_fits(card, precision, tmp_path):
     import fpn_det.fast.gpu.kernels  # noqa: F401
 

@@ -23,7 +23,7 @@ from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Images, to_device
-from tests.fast.gpu.devices import DEVICE, PRECISIONS
+from tests.fast.gpu.devices import DEVICE, PRECISIONS, slow_in_interpreter
 from tests.models.small import random_batch, with_masks
 from tests.ops.random_boxes import random_boxes, random_targets, seeds
 
@@ -83,7 +83,7 @@ def test_convolution_in_all_three_directions(dtype, side, seed, batch, height, w
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
-@pytest.mark.parametrize("side", [1, 3])
+@pytest.mark.parametrize("side", [1, slow_in_interpreter(3)])
 @settings(max_examples=4)
 @given(seeds, batches, sides, sides, st.sampled_from([48, 272]), st.booleans())
 def test_every_tile_gives_the_same_convolution(tile, side, seed, batch, height, width, outputs, back):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu.capture import with_room
 from fpn_det.structures import to_device
-from tests.fast.gpu.devices import DEVICE, needs_gpu
+from tests.fast.gpu.devices import DEVICE, needs_gpu, slow_in_interpreter
 from tests.fast.gpu.tiny import tiny_batch, tiny_model, tiny_settings
 from tests.models.small import KINDS, lively_model, losses_and_gradients, random_batch, small_settings
 
@@ -52,7 +52,9 @@ def with_separate_heads(settings):
     settings.rpn.shared, settings.neck.p6, settings.roi.class_agnostic = False, "conv", True
 
 
-@pytest.mark.parametrize("change", [with_bottlenecks, with_norms_that_train, with_other_heads, with_separate_heads])
+@pytest.mark.parametrize(
+    "change", [slow_in_interpreter(with_bottlenecks), with_norms_that_train, with_other_heads, with_separate_heads]
+)
 def test_variants_have_the_plain_losses_and_gradients(change):
     change(settings := tiny_settings("mask_rcnn"))
     assert_same_step(lively_model(settings, torch.float32).to(DEVICE), tiny_batch())

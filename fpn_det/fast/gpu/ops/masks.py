@@ -79,7 +79,8 @@ def _crop(
             ys, y_weights = _neighbours(y1 + row * high + (step + 0.5) * high / down, height)
             for i in tl.static_range(2):
                 for j in tl.static_range(2):
-                    seen = (point < across) & (xs[j] >= left) & (xs[j] < right) & (ys[i] >= top) & (ys[i] < bottom)
+                    seen = (point < across) & (xs[j] >= left) & (xs[j] < right)
+                    seen = tl.where((ys[i] >= top) & (ys[i] < bottom), seen, False)
                     value = tl.load(bitmap + (ys[i] - top) * (right - left) + xs[j] - left, seen, 0)
                     total += y_weights[i] * x_weights[j] * value.to(tl.float32)
     mean = tl.sum(total, 1) / tl.maximum(across * down, 1)

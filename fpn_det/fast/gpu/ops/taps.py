@@ -191,6 +191,8 @@ def _spread(
 
     adds = tl.load(levels + 4 * level + 3) != 0
     there = _choose(gradients, level) + ((image * height + y) * width + x)[:, None] * channels + channel[None, :]
-    inside = ((y < height) & (x < width) & ((touched > 0) | ~adds))[:, None] & (channel < channels)[None, :]
-    total += tl.load(there, inside & adds, 0).to(tl.float32)
+    # Triton's interpreter makes integers of `scalar & block`, and refuses those as a mask.
+    inside = ((y < height) & (x < width))[:, None] & (channel < channels)[None, :]
+    inside = tl.where((touched > 0) | ~adds, inside, False)
+    total += tl.load(there, tl.where(adds, inside, False), 0).to(tl.float32)
     tl.store(there, total.to(dsums.dtype.element_ty), inside)
