@@ -27,11 +27,12 @@ __all__ = [
     "part",
     "predict",
     "save",
+    "select",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from fpn_det.api import build_model, check, convert, evaluate, export, predict, train
+    from fpn_det.api import build_model, check, convert, evaluate, export, predict, select, train
     from fpn_det.errors import UserError
     from fpn_det.inference.loading import load
     from fpn_det.models.fpn import FPN
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that `--help` need not wait for torch.
     _HOMES = {"FPN": "models.fpn", "part": "models.parts", "load": "inference.loading", "UserError": "errors"}
-    _HOMES |= dict.fromkeys(["build_model", "check", "convert", "evaluate", "export", "predict", "train"], "api")
+    _HOMES |= dict.fromkeys(["build_model", "check", "convert", "evaluate", "export", "predict", "select", "train"], "api")
     _HOMES |= dict.fromkeys(["collate", "save"], "training.own_loop")
 
     def __getattr__(name: str) -> object:

@@ -25,6 +25,7 @@ from fpn_det.progress import show_messages
 
 if TYPE_CHECKING:
     from fpn_det.commands.predict import Outcome
+    from fpn_det.commands.select import Selection
     from fpn_det.commands.train import Run
     from fpn_det.data.items.labels import ClassNames
     from fpn_det.data_check.report import Report
@@ -100,13 +101,35 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
     Returns:
         What was done. Files that could not be read are in `skipped`.
     """
-    paths = [user_path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
     saved, settings = model_and_settings(model, as_texts(overrides))
     with importing():
         from fpn_det.commands.predict import run_prediction
 
     with as_guest():
-        return run_prediction(saved, paths, settings)
+        return run_prediction(saved, _paths(sources), settings)
+
+
+def select(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: OverridesLike = ()) -> "Selection":
+    """Choose the images to label next, and write them with draft labels.
+
+    Args:
+        model: A checkpoint or an exported .onnx.
+        sources: Unlabelled images, folders and videos.
+        overrides: Settings, as {"select.count": 50} or ["select.count=50"].
+
+    Returns:
+        The `output` folder and what was `chosen`, best first. Files that could not be read are in `skipped`.
+    """
+    saved, settings = model_and_settings(model, as_texts(overrides))
+    with importing():
+        from fpn_det.commands.select import run_selection
+
+    with as_guest():
+        return run_selection(saved, _paths(sources), settings)
+
+
+def _paths(sources: Sequence[str | Path] | str | Path) -> list[Path]:
+    return [user_path(source) for source in ([sources] if isinstance(sources, str | Path) else sources)]
 
 
 def check(config: str | Path | None = None, overrides: OverridesLike = ()) -> "Report":

@@ -68,6 +68,12 @@ def _predict(words: Words) -> int:
     return MISTAKE if api.predict(words.files[0], words.files[1:], words.overrides).skipped else 0
 
 
+def _select(words: Words) -> int:
+    if len(words.files) < 2:
+        raise UserError("give a model and then images, folders or videos, as in: select runs/cells/best.pt photos")
+    return MISTAKE if api.select(words.files[0], words.files[1:], words.overrides).skipped else 0
+
+
 def _export(words: Words) -> None:
     api.export(words.file("export, as in: export runs/laptop-cells/best.pt output=cells.onnx"), words.overrides)
 
@@ -118,6 +124,15 @@ COMMANDS = {
             "runs/laptop-cells/best.pt photos clip.mp4",
             "cells.onnx photos predict.format=yolo predict.threshold=0.7 output=drafts",
             "runs/laptop-cells/best.pt clip.mp4 predict.frame_step=5",
+        ],
+    ),
+    "select": Command(
+        _select,
+        "MODEL SOURCE...",
+        "Choose the images and frames to label next. Writes them with draft labels, and a page that says why.",
+        [
+            "runs/laptop-cells/best.pt photos select.count=50 output=round2",
+            "cells.onnx clip.mp4 data.root=cells predict.frame_step=10 predict.format=yolo",
         ],
     ),
     "export": Command(
@@ -180,7 +195,7 @@ def _run(name: str, argv: list[str]) -> int:
     overrides = [word for word in arguments.words if not _is_file(word)]
     if not (command.shared or is_first_process()):
         return 0
-    if name in ("train", "eval", "predict", "ablate"):
+    if name in ("train", "eval", "predict", "select", "ablate"):
         keep_freed_memory()
     return command.run(Words(files, overrides, getattr(arguments, "multirun", False))) or 0
 

@@ -14,10 +14,10 @@ from filelock import FileLock, Timeout
 from fpn_det.errors import UserError
 from fpn_det.files import writing
 
-Command = Literal["predict", "eval", "check"]
+Command = Literal["predict", "select", "eval", "check"]
 
 # Each has a line for each file written: its name, size, time and job.
-JOURNALS: dict[Command, str] = {"predict": ".predicted", "eval": ".evaluated", "check": ".checked"}
+JOURNALS: dict[Command, str] = {"predict": ".predicted", "select": ".selected", "eval": ".evaluated", "check": ".checked"}
 
 
 class Occupied(UserError):

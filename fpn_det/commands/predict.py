@@ -58,6 +58,12 @@ def _first(items: list[str], most: int) -> str:
 
 
 def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Outcome:
+    detector = open_for_prediction(saved, settings)
+    output = Path(settings.output) if settings.output else new_folder("predict", sources)
+    return predict_files(detector, sources, settings.predict, output, saved.path)
+
+
+def open_for_prediction(saved: "Checkpoint | Exported", settings: Settings) -> Detector:
     asked = settings.predict.threshold
     detect = settings.model.detect
     changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
@@ -68,11 +74,9 @@ def run_prediction(saved: "Checkpoint | Exported", sources: Sequence[Path], sett
             log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
         else:
             settings = replace(settings, model=replace(settings.model, detect=replace(detect, score_threshold=asked)))
-    detector = open_with_settings(
+    return open_with_settings(
         saved, settings, classes=settings.predict.classes, agnostic_nms=settings.predict.agnostic_nms
     )
-    output = Path(settings.output) if settings.output else _new_folder(sources)
-    return predict_files(detector, sources, settings.predict, output, saved.path)
 
 
 def predict_files(
@@ -84,11 +88,11 @@ def predict_files(
         log.warning("VOC files hold only the boxes. For the masks too, choose predict.format=coco or yolo.")
     media = find_media(sources, outcome.skip)
     writers = choose_writers(detector.classes, media, settings)
-    job = Job("predict", _subject(model, sources, settings), [name for writer in writers for name in writer.names])
+    job = Job("predict", describe_job(model, sources, settings), [name for writer in writers for name in writer.names])
     frames = read_frames(
         media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings
     )
-    results = _detect(detector, frames, _choose_threshold(detector, settings))
+    results = detect_frames(detector, frames, choose_threshold(detector, settings))
 
     failure = None
     with Interruption(lambda: log.warning("Stopping.")) as signals, OutputFolder(output, job) as folder:
@@ -117,7 +121,7 @@ def predict_files(
     return outcome
 
 
-def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSettings) -> str:
+def describe_job(model: Path | None, sources: Sequence[Path], settings: PredictSettings) -> str:
     """Labels in another format are another job, so that nobody's drafts are removed as stale."""
     first, *others = sorted(set(map(os.path.realpath, sources)))
     if others:  # a shell's pattern may name thousands
@@ -126,7 +130,7 @@ def _subject(model: Path | None, sources: Sequence[Path], settings: PredictSetti
     return f"{os.path.realpath(model) if model else 'a detector'} on {first} as {form}"
 
 
-def _detect(
+def detect_frames(
     detector: Detector, frames: Iterator[MediaFrame], threshold: Threshold
 ) -> Generator[tuple[MediaFrame, Instances], None, None]:
     waiting: deque[MediaFrame] = deque()
@@ -140,7 +144,7 @@ def _detect(
         yield waiting.popleft(), found
 
 
-def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold:
+def choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold:
     if settings.threshold is not None:
         return settings.threshold
     if detector.thresholds:
@@ -151,7 +155,7 @@ def _choose_threshold(detector: Detector, settings: PredictSettings) -> Threshol
     return usual
 
 
-def _new_folder(sources: Sequence[Path]) -> Path:
+def new_folder(command: str, sources: Sequence[Path]) -> Path:
     """Two folders of images may have one name, so the default never holds earlier results."""
     name = Path(os.path.abspath(sources[0] if sources else "")).stem or "images"  # noqa: PTH100
-    return next(folder for folder in numbered(Path("runs", "predict", name)) if not os.path.lexists(folder))
+    return next(folder for folder in numbered(Path("runs", command, name)) if not os.path.lexists(folder))

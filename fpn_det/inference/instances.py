@@ -19,7 +19,7 @@ from fpn_det.data.images import UNSET, ImageLike, Pixels, to_pixels
 from fpn_det.drawing import draw_boxes, from_jpeg, to_jpeg
 from fpn_det.errors import UserError
 from fpn_det.masks.paste import Maps, paste
-from fpn_det.masks.rle import Patch, as_coco, encode
+from fpn_det.masks.rle import Patch, as_coco, decode, encode
 from fpn_det.records import Rles
 from fpn_det.schema.model import InputSettings
 
@@ -111,6 +111,10 @@ class Instances:
                 changes[name] = follow(values, move)
         return replace(self, **changes)
 
+    @property
+    def has_masks(self) -> bool:
+        return self.maps is not None
+
     @cached_property
     def names(self) -> list[str]:
         """Each detection's class name."""
@@ -189,6 +193,22 @@ class SplitInstances(Instances):
         columns |= {name: column.astype(np.float64) for name, column in columns.items() if column.dtype.kind == "f"}
         rles = Rles.of(encode(patch, *found.size) for patch in found.patches()) if has_masks else None
         return SplitInstances(**columns, images=np.full(len(found), index, np.int64), rles=rles)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Labels(Instances):
+    """An image's labels in the form of detections, so that the same writers take both."""
+
+    crowd: NDArray[np.bool_] = field(metadata={"column": True})
+    difficult: NDArray[np.bool_] = field(metadata={"column": True})
+    rles: Rles | None = field(default=None, repr=False, metadata={"column": True})
+
+    @property
+    def has_masks(self) -> bool:
+        return self.rles is not None
+
+    def patches(self) -> Iterator[Patch]:
+        return (decode(rle, self.size[0]) for rle in self.rles or ())
 
 
 class Results(list[Instances]):

@@ -19,7 +19,7 @@ from fpn_det.data.formats.voc import CORNERS
 from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.drawing import colour, to_jpeg
 from fpn_det.geometry.boxes import to_xywh
-from fpn_det.inference.instances import Instances
+from fpn_det.inference.instances import Instances, Labels
 from fpn_det.inference.media.listing import Media, as_text
 from fpn_det.inference.media.video import VideoWriter
 from fpn_det.inference.sources import MediaFrame
@@ -40,13 +40,19 @@ class Writer(NamedTuple):
     names: list[str]  # the files and folders that must be free. No folder of labels is ever written into twice
 
 
-def choose_writers(classes: Classes, media: Sequence[Media], settings: PredictSettings) -> list[Writer]:
-    coco = Writer(partial(_coco, classes=classes, settings=settings), ["predictions.json"])
+def choose_writers(
+    classes: Classes, media: Sequence[Media], settings: PredictSettings, copies: bool = False
+) -> list[Writer]:
+    """With `copies` the folder stands alone: in any format it holds the images themselves, and names those."""
+    coco_names = ["predictions.json", "images"] if copies else ["predictions.json"]
+    coco = Writer(partial(_coco, classes=classes, settings=settings, copies=copies), coco_names)
+    voc = partial(_voc, classes=classes, copies=copies)
+    yolo = partial(_yolo, classes=classes, copies=copies)
     writers = {
         "coco": [coco],
-        "csv": [coco, Writer(_csv, ["predictions.csv"])],
-        "voc": [Writer(partial(_voc, classes=classes), ["Annotations", "JPEGImages", "ImageSets", "labelmap.txt"])],
-        "yolo": [Writer(partial(_yolo, classes=classes), ["labels", "images", "data.yaml", "classes.txt"])],
+        "csv": [coco, Writer(partial(_csv, copies=copies), ["predictions.csv"])],
+        "voc": [Writer(voc, ["Annotations", "JPEGImages", "ImageSets", "labelmap.txt"])],
+        "yolo": [Writer(yolo, ["labels", "images", "data.yaml", "classes.txt"])],
     }[settings.format]
     if settings.pictures:
         writers.append(Writer(_pictures, list(map(_picture_name, media))))
@@ -54,7 +60,7 @@ def choose_writers(classes: Classes, media: Sequence[Media], settings: PredictSe
 
 
 @contextmanager
-def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> Iterator[Add]:
+def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings, copies: bool) -> Iterator[Add]:
     """The two lists grow side by side, so the second waits in a file of its own."""
     image_ids, ids = count(1), count(1)
 
@@ -66,15 +72,16 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings) -> 
             image["path"] = as_text(frame.media.path)
         else:
             image |= {"video": frame.media.name, "frame": frame.number, "seconds": round(frame.seconds or 0, 3)}
-            if settings.save_frames:
-                _place_image(folder, "images", frame)
+        if copies or (settings.save_frames and frame.number is not None):
+            image["file_name"] = _place_image(folder, "images", frame, copies)
         file.write(b",\n"[image_id == 1 :] + msgspec.json.encode(image))
         boxes = to_xywh(found.boxes.astype(float)).tolist()  # not rounded, so they score as they did in `eval`
-        for box, label, score, patch in zip_longest(
-            boxes, found.labels.tolist(), found.scores.tolist(), found.patches()
+        crowds = found.crowd.tolist() if isinstance(found, Labels) else ()
+        for box, label, score, patch, crowd in zip_longest(
+            boxes, found.labels.tolist(), found.scores.tolist(), found.patches(), crowds
         ):
             row = {"id": (own := next(ids)), "image_id": image_id, "category_id": classes.ids[label], "bbox": box}
-            row |= {"area": box[2] * box[3], "iscrowd": 0, "segmentation": [], "score": score}
+            row |= {"area": box[2] * box[3], "iscrowd": 1 if crowd else 0, "segmentation": [], "score": score}
             if patch and (area := int(np.count_nonzero(patch.pixels))):
                 row |= {"area": area, "segmentation": _segmentation(patch, height, width, settings.masks)}
             annotations.write(b",\n"[own == 1 :] + msgspec.json.encode(row))
@@ -100,12 +107,12 @@ def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
 
 
 @contextmanager
-def _csv(folder: OutputFolder) -> Iterator[Add]:
+def _csv(folder: OutputFolder, copies: bool) -> Iterator[Add]:
     """The columns of TensorFlow's object detection CSV, and then our own."""
 
     def add(frame: MediaFrame, found: Instances) -> None:
         height, width, _ = frame.pixels.shape
-        name = _cell(frame.media.name)
+        name = _cell(image_name(frame) if copies else frame.media.name)
         time = ["", ""] if frame.number is None else [frame.number, f"{frame.seconds:.3f}"]
         for box, label, score in zip(found.boxes.tolist(), found.names, found.scores.tolist(), strict=True):
             table.writerow([name, width, height, _cell(label), *(f"{x:.2f}" for x in box), f"{score:.4f}", *time])
@@ -123,14 +130,17 @@ def _cell(text: str) -> str:
 
 
 @contextmanager
-def _voc(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
+def _voc(folder: OutputFolder, classes: Classes, copies: bool) -> Iterator[Add]:
     def add(frame: MediaFrame, found: Instances) -> None:
         height, width, depth = frame.pixels.shape
-        root = _element("annotation", {"folder": "JPEGImages", "filename": _place_image(folder, "JPEGImages", frame)})
+        file_name = _place_image(folder, "JPEGImages", frame, copies)
+        root = _element("annotation", {"folder": "JPEGImages", "filename": file_name})
         root.append(_element("size", {"width": width, "height": height, "depth": depth}))
         corners = found.boxes.astype(float) + np.array([1, 1, 0, 0])  # VOC counts from 1, and includes both ends
-        for box, name, score in zip(corners.round(3).tolist(), found.names, found.scores.tolist(), strict=True):
-            item = _element("object", {"name": name, "truncated": 0, "difficult": 0, "score": f"{score:.4f}"})
+        flags = found.difficult.astype(int).tolist() if isinstance(found, Labels) else [0] * len(found)
+        rows = zip(corners.round(3).tolist(), found.names, found.scores.tolist(), flags, strict=True)
+        for box, name, score, difficult in rows:
+            item = _element("object", {"name": name, "truncated": 0, "difficult": difficult, "score": f"{score:.4f}"})
             item.append(_element("bndbox", dict(zip(CORNERS, box, strict=True))))
             root.append(item)
         ElementTree.indent(root)
@@ -151,7 +161,7 @@ def _element(tag: str, children: dict[str, object]) -> ElementTree.Element:
 
 
 @contextmanager
-def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
+def _yolo(folder: OutputFolder, classes: Classes, copies: bool) -> Iterator[Add]:
     """Rows of boxes, or from a model with masks rows of polygons, in `train` folders as CVAT and Ultralytics want.
 
     Label Studio looks only directly in `images` and `labels`, and takes only boxes, with their scores.
@@ -161,10 +171,10 @@ def _yolo(folder: OutputFolder, classes: Classes) -> Iterator[Add]:
         starts = found.boxes[:, :2].astype(float)
         ends = found.boxes[:, 2:]
         boxes = _yolo_rows(found, np.stack([(starts + ends) / 2, ends - starts], 1))
-        rows = boxes if found.maps is None else _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes))
-        _place_image(folder, "images/train", frame)
+        rows = _yolo_rows(found, map(_one_polygon, found.patches(), found.boxes)) if found.has_masks else boxes
+        _place_image(folder, "images/train", frame, copies)
         folder.write(f"labels/train/{frame.stem}.txt", "".join(f"{row}\n" for row in rows).encode())
-        _place_image(folder, "images", frame)
+        _place_image(folder, "images", frame, copies)
         if scored := [f"{row} {score:.4f}\n" for row, score in zip(boxes, found.scores.tolist(), strict=True)]:
             folder.write(f"labels/{frame.stem}.txt", "".join(scored).encode())
 
@@ -189,13 +199,21 @@ def _one_polygon(patch: Patch, box: NDArray[np.float32]) -> NDArray[Any]:
     return as_one(parts) if parts else box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)
 
 
-def _place_image(folder: OutputFolder, inner: str, frame: MediaFrame) -> str:
+def image_name(frame: MediaFrame) -> str:
+    """Of the image's link or copy beside its labels."""
+    suffix = frame.media.path.suffix
+    return frame.stem + (suffix if suffix.lower() in IMAGE_SUFFIXES else ".jpg")
+
+
+def _place_image(folder: OutputFolder, inner: str, frame: MediaFrame, copy: bool) -> str:
     """Put the image, without boxes, where its label file expects it. Returns its name there."""
     source = frame.media.path
-    name = frame.stem + (source.suffix if source.suffix.lower() in IMAGE_SUFFIXES else ".jpg")
+    name = image_name(frame)
     with folder.making(f"{inner}/{name}") as path:
         if frame.number is not None:
             path.write_bytes(to_jpeg(frame.pixels))
+        elif copy:
+            shutil.copyfile(source, path)
         else:
             try:
                 path.symlink_to(source)

@@ -9,6 +9,7 @@ from fpn_det.schema.export import ExportSettings
 from fpn_det.schema.model import InputSettings, ModelSettings
 from fpn_det.schema.prediction import PredictSettings
 from fpn_det.schema.section import Natural, Section
+from fpn_det.schema.selection import SelectSettings
 from fpn_det.schema.training import TrainSettings
 
 
@@ -32,6 +33,7 @@ class Settings(Section):
     train: TrainSettings = field(default_factory=TrainSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     predict: PredictSettings = field(default_factory=PredictSettings)
+    select: SelectSettings = field(default_factory=SelectSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
     convert: ConvertSettings = field(default_factory=ConvertSettings)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Gt, Le
 
-from fpn_det.schema.section import Section
+from fpn_det.schema.section import Count, Section
 
 Scorer = Literal["hotcoco", "pycocotools"]
 Target = Annotated[float, Gt(0), Le(1)]
@@ -33,12 +33,18 @@ class EvalSettings(Section):
     """Store the chosen thresholds in the evaluated file, for `predict` and `export` to use."""
     store_as: str | None = None
     """Store them in a new copy of the model at this path, with the settings that they were chosen under."""
+    corrections: Count | None = None
+    """Write the images of this many likely label errors, the likeliest first, with all their labels, to be corrected."""
+    apply_corrections: bool = False
+    """Make the suggested changes in those labels. Otherwise they stay as they are, and only the page shows them."""
 
     def __post_init__(self) -> None:
         if self.target_recall and self.target_precision:
             raise ValueError("give target_recall or target_precision, not both: one threshold can serve only one")
         if self.store_thresholds and self.store_as:
             raise ValueError("give store_thresholds or store_as, not both")
+        if self.apply_corrections and not self.corrections:
+            raise ValueError("apply_corrections needs a number of them, as in eval.corrections=50")
 
     @property
     def stores(self) -> bool:
