@@ -41,7 +41,9 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that `--help` need not wait for torch.
     _HOMES = {"FPN": "models.fpn", "part": "models.parts", "load": "inference.loading", "UserError": "errors"}
-    _HOMES |= dict.fromkeys(["build_model", "check", "convert", "evaluate", "export", "predict", "select", "train"], "api")
+    _HOMES |= dict.fromkeys(
+        ["build_model", "check", "convert", "evaluate", "export", "predict", "select", "train"], "api"
+    )
     _HOMES |= dict.fromkeys(["collate", "save"], "training.own_loop")
 
     def __getattr__(name: str) -> object:

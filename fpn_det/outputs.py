@@ -17,7 +17,12 @@ from fpn_det.files import writing
 Command = Literal["predict", "select", "eval", "check"]
 
 # Each has a line for each file written: its name, size, time and job.
-JOURNALS: dict[Command, str] = {"predict": ".predicted", "select": ".selected", "eval": ".evaluated", "check": ".checked"}
+JOURNALS: dict[Command, str] = {
+    "predict": ".predicted",
+    "select": ".selected",
+    "eval": ".evaluated",
+    "check": ".checked",
+}
 
 
 class Occupied(UserError):

@@ -107,9 +107,9 @@ def _evaluate_results(source: Path, settings: Settings, output: "_Output", sets:
     dataset = open_dataset(
         settings.data,
         [settings.data.split],
-        need_images=bool(baseline_model),
+        need_images=bool(baseline_model or settings.eval.corrections),
         held_out=baseline_model.held_out if baseline_model else None,
-        masks=holds_masks(source),
+        masks=holds_masks(source) or bool(settings.eval.corrections),
         sets=sets,
     )
     split = _usable_split(dataset, settings)
@@ -158,7 +158,7 @@ class _Output:
     ) -> None:
         wanted = self.settings.eval
         stored = store.saved.thresholds if store else None
-        if wanted.report or wanted.chooses or baseline:
+        if wanted.report or wanted.chooses or wanted.corrections or baseline:
             is_validation = _is_validation(split.name, store.saved if store else None)
             report = analyse(self.source, split, evaluation, self.settings, stored, baseline, is_validation)
             show(report.as_text(by_class=wanted.chooses))
@@ -167,6 +167,10 @@ class _Output:
                 self._write_page(report, store.override if store and offers_storing else None)
             if store and wanted.stores:
                 store.write(tuple(threshold.score for threshold in report.thresholds))
+            if wanted.corrections:
+                from fpn_det.commands.corrections import write_corrections
+
+                write_corrections(report, self.settings, self.folder)
         log.info("The results are in %s%s", self.folder.path, ": open report.html" if wanted.report else "")
 
     def _write_page(self, report: Report, storing: str | None) -> None:
@@ -203,7 +207,7 @@ def _open_data_for(saved: "Checkpoint | Exported", settings: Settings, sets: "It
         classes=saved.classes,
         held_out=saved.held_out,
         history=saved.history,
-        masks=settings.model.has_masks,
+        masks=settings.model.has_masks or bool(settings.eval.corrections),
         sets=sets,
     )
 
@@ -245,7 +249,12 @@ def _evaluate_baseline(baseline: "Checkpoint | Exported", dataset: Dataset, sett
 def _usable_split(dataset: Dataset, settings: Settings) -> Split:
     dataset.raise_if_unusable()
     log.info("%s", dataset.summary())
-    return dataset.splits[settings.data.split]
+    split = dataset.splits[settings.data.split]
+    if settings.eval.corrections:
+        from fpn_det.labelling.corrections import refuse_to_lose_labels
+
+        refuse_to_lose_labels(split, settings)
+    return split
 
 
 def _claim_folder(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:

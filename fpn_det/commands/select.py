@@ -98,9 +98,11 @@ def run_selection(saved: "Checkpoint | Exported", sources: Sequence[Path], setti
 
 
 def _labelled_pictures(saved: "Checkpoint | Exported", settings: Settings) -> Pictures:
-    """What the model remembers, and all the splits of its data: it does not remember a val or test that came with it."""
+    """What the model remembers, and all the splits of its data: it forgets a val or test that came with it."""
     seen = saved.history.seen
-    parts = [seen.trained, seen.held_out] if seen else [Pictures.known_by(saved.held_out, ("",) * len(saved.held_out), {})]
+    parts = (
+        [seen.trained, seen.held_out] if seen else [Pictures.known_by(saved.held_out, ("",) * len(saved.held_out), {})]
+    )
     data = settings.data
     risk = "so copies of labelled images may be chosen, even of those in val and test. Give it as data.root=FOLDER."
     if not (data.root or data.train.annotations or data.generated):
@@ -121,7 +123,9 @@ def _read(media: Sequence[Media], detector: Detector, settings: Settings, select
     return read_frames(media, step, detector.network.reads_ahead, selection.skip, detector.input_settings)
 
 
-def _with_progress(results: Iterable[tuple[MediaFrame, Instances]], files: int) -> Iterator[tuple[MediaFrame, Instances]]:
+def _with_progress(
+    results: Iterable[tuple[MediaFrame, Instances]], files: int
+) -> Iterator[tuple[MediaFrame, Instances]]:
     with progress_bar() as bar:
         task = bar.add_task("Looking", total=files)
         for frame, found in results:

@@ -22,7 +22,7 @@ CURVE_POINTS, CURVE_MARKS = 50, 10
 STRICT = 5  # the place of IoU 0.75
 WEAK_AP50 = 0.4
 LAGGING_MASKS = 0.75  # of the boxes' AP50
-NOT_REPEATED = ("output=", "eval.compare=", "eval.store_")
+NOT_REPEATED = ("output=", "eval.compare=", "eval.store_", "eval.corrections=", "eval.apply_corrections=")
 
 
 class Curve(NamedTuple):

@@ -34,7 +34,7 @@ class EvalSettings(Section):
     store_as: str | None = None
     """Store them in a new copy of the model at this path, with the settings that they were chosen under."""
     corrections: Count | None = None
-    """Write the images of this many likely label errors, the likeliest first, with all their labels, to be corrected."""
+    """Write the images of this many likely label errors, the likeliest first, with all their labels, to correct."""
     apply_corrections: bool = False
     """Make the suggested changes in those labels. Otherwise they stay as they are, and only the page shows them."""
 

@@ -1,6 +1,7 @@
 """The worst mistakes of each kind, each with the part of its image that shows it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,19 +63,23 @@ def pick_examples(report: Report) -> dict[str, list[Example]]:
     chosen = {SUSPECTS: worst(mistakes.suspects)}
     for error in ERRORS:
         chosen[error.key] = worst(np.setdiff1d(np.flatnonzero(mistakes.outcomes == error), chosen[SUSPECTS]))
-    examples = {key: [_describe(report, row, images[row]) for row in rows] for key, rows in chosen.items()}
-
-    by_file = defaultdict(list)
-    for example in (example for group in examples.values() for example in group):
-        by_file[example.record.path].append(example)
-    for group in by_file.values():
-        if (pixels := _read(group[0].record, report.reading)) is not None:
-            for example in group:
-                _cut_out(pixels, example)
+    examples = {key: [describe(report, row, images[row]) for row in rows] for key, rows in chosen.items()}
+    add_pictures((example for group in examples.values() for example in group), report.reading)
     return examples
 
 
-def _describe(report: Report, row: int, image: int) -> Example:
+def add_pictures(examples: Iterable[Example], reading: InputSettings) -> None:
+    by_file = defaultdict(list)
+    for example in examples:
+        by_file[example.record.path].append(example)
+    for group in by_file.values():
+        if (pixels := _read(group[0].record, reading)) is not None:
+            for example in group:
+                _cut_out(pixels, example)
+
+
+def describe(report: Report, row: int, image: int) -> Example:
+    """A row of the report's mistakes, as yet without its picture."""
     mistakes = report.mistakes
     split = report.split
     names = report.split.classes.names

@@ -67,8 +67,11 @@ def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
         raise UserError("\n".join(message for _, message in missing) or "Give images, folders or videos to predict on.")
     for source, message in missing:
         skip(source, message)
-    top = os.path.commonpath(folders)
-    paths = list(map(Path, dict.fromkeys(files)))
+    return name_media(list(map(Path, dict.fromkeys(files))), os.path.commonpath(folders))
+
+
+def name_media(paths: Sequence[Path], top: str) -> list[Media]:
+    """`top` is a folder that holds them all."""
     names = [as_text(path.relative_to(top).as_posix()) for path in paths]
     are_videos = (media_kind(str(path)) == "video" for path in paths)
     return list(map(Media, paths, names, _unique_stems(names), are_videos))
