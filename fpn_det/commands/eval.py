@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fpn_det.config.settings import real_paths
 from fpn_det.data.dataset import Dataset, open_dataset
 from fpn_det.data.read.layout import locate_images
 from fpn_det.data.read.split_names import canonical
@@ -262,7 +263,7 @@ def _claim_folder(source: Path, dataset: Dataset, settings: Settings) -> OutputF
     data = settings.data
     split = canonical(data.split)
     labels = getattr(getattr(data, split, None), "annotations", None) or data.root or data.train.annotations
-    subject = f"{os.path.realpath(source)} on {split} of {os.path.realpath(labels) if labels else dataset.name}"
+    subject = f"{os.path.realpath(source)} on {split} of {', '.join(real_paths(labels)) or dataset.name}"
     inputs = [Path(path) for path in (source, settings.eval.compare) if path]
 
     names = ["metrics.json"]

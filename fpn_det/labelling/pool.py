@@ -1,4 +1,4 @@
-"""The unlabelled images, each reduced to the few hundred bytes that choosing among them takes."""
+"""The unlabelled images, each reduced to the little that choosing among them takes."""
 
 from array import array
 from collections.abc import Iterable
@@ -9,11 +9,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.read.draft import Entry
-from fpn_det.data.split.appearance import THUMBNAIL_SIDE, summarise
-from fpn_det.data.split.groups import version_names
+from fpn_det.data.read.draft import Draft, Entry, make_objects
+from fpn_det.data.split.appearance import summarise
 from fpn_det.data.split.history import Pictures
-from fpn_det.data.verify.image_check import short_digest
+from fpn_det.data.verify.image_check import Facts, short_digest
 from fpn_det.errors import UserError
 from fpn_det.geometry.pairs import Rows
 from fpn_det.inference.instances import Instances
@@ -44,8 +43,7 @@ def doubt(scores: NDArray[np.floating]) -> NDArray[np.floating]:
 
 def gather_pool(results: Iterable[tuple[MediaFrame, Instances]]) -> Pool:
     places: list[tuple[Media, int | None]] = []
-    digests = []
-    thumbnails = bytearray()
+    entries = []
     images = array("q")
     labels = array("q")
     amounts = array("d")
@@ -56,15 +54,14 @@ def gather_pool(results: Iterable[tuple[MediaFrame, Instances]]) -> Pool:
         labels.extend(present.tolist())
         amounts.extend(by_class[present].tolist())
         thumbnail, _ = summarise(np.asarray(cv2.cvtColor(frame.pixels, cv2.COLOR_RGB2GRAY), np.uint8))
-        thumbnails += thumbnail
         # A frame has no file of its own, and blank frames are too flat to be matched by their looks.
-        digests.append(_digest(frame.media.path) if frame.number is None else short_digest(thumbnail))
+        digest = _digest(frame.media.path) if frame.number is None else short_digest(thumbnail)
+        entries.append(Entry(0, frame.media.name, "", None, facts=Facts(digest=digest, thumbnail=thumbnail)))
         places.append((frame.media, frame.number))
-    names = version_names([Entry(0, media.name, "", None) for media, _ in places])
-    sources = tuple(name and short_digest(ascii(name).encode()) for name in names)
-    squares = np.frombuffer(thumbnails, np.uint8).reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+    no_rows = np.zeros(0, np.int64)
+    unlabelled = Draft("", entries, [], make_objects([], []), no_rows, no_rows, "object")
     doubts = Doubts(np.asarray(images), np.asarray(labels), np.asarray(amounts))
-    return Pool(places, Pictures(tuple(digests), sources, squares), doubts)
+    return Pool(places, Pictures.of(unlabelled), doubts)
 
 
 def _digest(path: Path) -> str:

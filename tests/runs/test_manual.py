@@ -1,5 +1,6 @@
 """The manual's commands and examples run as they are written, but with a tiny model on generated images."""
 
+import json
 import re
 import runpy
 import shlex
@@ -16,11 +17,13 @@ import fpn_det
 from fpn_det import api, cli
 from fpn_det.config.keys import all_keys, follow
 from fpn_det.data.generated import SHAPES, write_shapes
+from fpn_det.weights.checkpoint import read_checkpoint
 from tests.runs.harness import shrunk
 from tests.weights.peers import blank, small_peer
 
 PROJECT = Path(__file__).parents[2]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+LOOP = PROJECT / "docs" / "labelling.md"
 
 # What sets a machine up, needs a cluster or a download, or takes minutes by its nature.
 NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate data")
@@ -96,10 +99,45 @@ def after_readme(tmp_path_factory, one_thread):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the README ends with an export")
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if blocks(page) and page != LOOP], ids=lambda page: page.name
+)
 def test_a_page_runs_after_the_readme(page, after_readme, tmp_path):
     with shrunk(shutil.copytree(after_readme, tmp_path / "user")):
         run_page(page, after_readme)
+
+
+def correct_drafts(folder, truth):
+    """As a person would in a labelling tool: each image gets its true labels."""
+    drafts = json.loads((folder / "predictions.json").read_text())
+    labelled = json.loads(truth.read_text())
+    ids = {image["file_name"]: image["id"] for image in drafts["images"]}
+    new_ids = {image["id"]: ids[image["file_name"]] for image in labelled["images"] if image["file_name"] in ids}
+    rows = [
+        row | {"image_id": new_ids[row["image_id"]]} for row in labelled["annotations"] if row["image_id"] in new_ids
+    ]
+    (folder / "predictions.json").write_text(json.dumps(drafts | {"annotations": rows}))
+
+
+def test_the_labelling_loop_runs_and_compares_on_images_that_neither_model_has_seen(tmp_path, one_thread):
+    with shrunk(tmp_path):
+        write_shapes(Path("cells"), {"train": 4, "val": 2})
+        later = write_shapes(Path("later"), {"train": 6}, seed=1)
+        shutil.copytree(later / "train", "photos")
+        for split in "train", "val":
+            shutil.copy(f"cells/{split}/0001.jpg", f"photos/{split}.jpg")
+        for line in (line for _, text in blocks(LOOP) for line in text.splitlines()):
+            run_line(line)
+            if line.startswith("fpn-det select"):
+                correct_drafts(Path("batch1"), later / "annotations" / "instances_train.json")
+
+        assert sorted(path.name for path in Path("batch1/images").iterdir()) == [f"000{n}.jpg" for n in range(1, 7)]
+        old, new = (read_checkpoint(f"runs/{name}/best.pt").seen for name in ("first", "second"))
+        assert set(old.trained.digests) < set(new.trained.digests)
+        compared = json.loads(Path("comparison/metrics.json").read_text())["images"]
+        assert compared == 4 + 2 + 6 - len(new.trained)
+        assert json.loads(Path("comparison/report.json").read_text())["comparison"]["left_out"] == 0
+        assert set(read_checkpoint("runs/third/best.pt").seen.trained.digests) == set(new.trained.digests)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

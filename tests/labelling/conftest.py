@@ -1,0 +1,1 @@
+from tests.inference.conftest import own_working_folder, tiny_checkpoint  # noqa: F401
