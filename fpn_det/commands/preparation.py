@@ -19,6 +19,7 @@ from fpn_det.schema import Settings
 from fpn_det.schema.data import SPLITS, SplitSettings
 from fpn_det.schema.export import ExportSettings
 from fpn_det.schema.prediction import PredictSettings
+from fpn_det.schema.selection import SelectSettings
 
 if TYPE_CHECKING:
     from fpn_det.data.items.labels import ClassNames
@@ -120,7 +121,9 @@ def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Set
         data.format = None
     scoring = replace(saved.eval, compare=None, store_thresholds=False, store_as=None)
     scoring = replace(scoring, target_recall=None, target_precision=None)  # these would overrule stored thresholds
+    scoring = replace(scoring, corrections=None, apply_corrections=False)
     saved = replace(saved, output=None, device=None, predict=PredictSettings(), export=ExportSettings())
+    saved = replace(saved, select=SelectSettings())
     return replace(saved, data=data, model=model.model_settings, input=model.input_settings, eval=scoring)
 
 
