@@ -19,10 +19,10 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from fpn_det.models.layers import normalisation
 from fpn_det.schema import Settings
 from fpn_det.schema.model import BACKBONE_LEVELS, InputSettings, ModelSettings, Norm
-from fpn_det.weights.adoption import with_values
 from fpn_det.weights.importers.class_layers import BOXES, MASKS, SCORES, by_class, layer_of
 from fpn_det.weights.importers.conventions import TORCHVISION_KEYS, TORCHVISION_RETINANET_KEYS
 from fpn_det.weights.importers.layouts import FIRST_FC, STATISTICS, TORCHVISION
+from fpn_det.weights.transfer import with_values
 
 # What the presets may choose, and torchvision cannot.
 PLAIN_HEADS = {

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from fpn_det.inference.loading import load
     from fpn_det.models.fpn import FPN
     from fpn_det.models.parts import part
-    from fpn_det.training.own_loop import collate, save
+    from fpn_det.training.custom_loop import collate, save
 else:
     # Imported on first use, so that `--help` need not wait for torch.
     _HOMES = {"FPN": "models.fpn", "part": "models.parts", "load": "inference.loading", "UserError": "errors"}

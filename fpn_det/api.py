@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from fpn_det.commands.preparation import (
     RUNS,
-    as_guest,
     evaluation_settings,
     model_and_settings,
+    preserving_caller_state,
     preset_settings,
     training_settings,
 )
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from fpn_det.commands.predict import Outcome
     from fpn_det.commands.select import Selection
     from fpn_det.commands.train import Run
-    from fpn_det.data.items.labels import ClassNames
+    from fpn_det.data.torch_datasets.labels import ClassNames
     from fpn_det.data_check.report import Report
+    from fpn_det.training.custom_loop import TrainableModel
     from fpn_det.training.loggers.logger import Callback
-    from fpn_det.training.own_loop import TrainableModel
 
 
 def train(
@@ -60,7 +60,7 @@ def train(
     with importing():
         from fpn_det.commands.train import run_training
 
-    with as_guest(settings.device):
+    with preserving_caller_state(settings.device):
         return run_training(settings, chosen, data, classes, callbacks)
 
 
@@ -86,7 +86,7 @@ def evaluate(
     path = user_path(source)
     model = read_source(path)
     settings, sets = evaluation_settings(model.saved if model else None, given, data, classes)
-    with as_guest():
+    with preserving_caller_state():
         return run_evaluation(path, model, settings, texts, sets)
 
 
@@ -105,7 +105,7 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
     with importing():
         from fpn_det.commands.predict import run_prediction
 
-    with as_guest():
+    with preserving_caller_state():
         return run_prediction(saved, _paths(sources), settings)
 
 
@@ -124,7 +124,7 @@ def select(model: str | Path, sources: Sequence[str | Path] | str | Path, overri
     with importing():
         from fpn_det.commands.select import run_selection
 
-    with as_guest():
+    with preserving_caller_state():
         return run_selection(saved, _paths(sources), settings)
 
 
@@ -165,7 +165,7 @@ def export(checkpoint: str | Path, overrides: OverridesLike = ()) -> Path:
     with importing():
         from fpn_det.commands.export import run_export
 
-    with as_guest():
+    with preserving_caller_state():
         return run_export(saved, settings)
 
 
@@ -185,7 +185,7 @@ def convert(weights: str | Path, overrides: OverridesLike = ()) -> Path:
     with importing():
         from fpn_det.commands.convert import run_conversion
 
-    with as_guest():
+    with preserving_caller_state():
         return run_conversion(user_path(weights), settings, chosen_keys(None, given))
 
 
@@ -212,7 +212,7 @@ def build_model(
     given = Overrides.read(as_texts(overrides))
     settings = preset_settings(config, given)
     with importing():
-        from fpn_det.training.own_loop import build_trainable
+        from fpn_det.training.custom_loop import build_trainable
 
-    with as_guest():
+    with preserving_caller_state():
         return build_trainable(settings, chosen_keys(config, given), classes)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings
-from fpn_det.weights.adoption import values_of
 from fpn_det.weights.checkpoint import read_checkpoint
 from fpn_det.weights.importers.published import PREFIX
 from fpn_det.weights.importers.reading import convert_weights
+from fpn_det.weights.transfer import values_of
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ from fpn_det.records import Split
 from fpn_det.schema import Settings
 
 if TYPE_CHECKING:
-    from fpn_det.data.items.sets import ItemSets
+    from fpn_det.data.torch_datasets.sets import ItemSets
     from fpn_det.evaluation.stored_thresholds import Stamp, Store
     from fpn_det.inference.detector import Detector
     from fpn_det.inference.runtimes.exported import Exported

@@ -24,7 +24,7 @@ from fpn_det.deploy.agreement import (
 from fpn_det.deploy.int8_cost import open_data, report_cost
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write
-from fpn_det.inference.detector import score_floors
+from fpn_det.inference.detector import class_thresholds
 from fpn_det.inference.instances import Instances
 from fpn_det.inference.loading import apply_settings
 from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork, import_extra, read_exported
@@ -121,7 +121,7 @@ def _export_onnx(saved: Checkpoint, settings: Settings) -> Path:
         report_cost(exported, quantised, splits[1], settings)
         exported = quantised
     if thresholds:
-        content = with_constant(model, "thresholds", score_floors(thresholds, len(thresholds)))
+        content = with_constant(model, "thresholds", class_thresholds(thresholds, len(thresholds)))
         exported = replace(exported, content=content, thresholds=thresholds, filtered=True)
 
     exported = _mark_source(exported, saved.path)

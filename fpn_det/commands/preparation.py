@@ -22,8 +22,8 @@ from fpn_det.schema.prediction import PredictSettings
 from fpn_det.schema.selection import SelectSettings
 
 if TYPE_CHECKING:
-    from fpn_det.data.items.labels import ClassNames
-    from fpn_det.data.items.sets import ItemSets
+    from fpn_det.data.torch_datasets.labels import ClassNames
+    from fpn_det.data.torch_datasets.sets import ItemSets
     from fpn_det.inference.runtimes.exported import Exported
     from fpn_det.weights.checkpoint import Checkpoint
 
@@ -67,7 +67,7 @@ def evaluation_settings(
         refuse_classes_without_data(classes)
         data_name(settings.data)  # refuses when there is no data
         return settings, None
-    from fpn_det.data.items.sets import ItemSets
+    from fpn_det.data.torch_datasets.sets import ItemSets
 
     settings = _without_data_files(settings, given)
     return settings, ItemSets.for_scoring(data, classes, settings, saved.classes if saved else None)
@@ -128,7 +128,7 @@ def _saved_settings(model: "Checkpoint | Exported", overrides: Overrides) -> Set
 
 
 @contextmanager
-def as_guest(seeded: str | None = "cpu") -> Iterator[None]:
+def preserving_caller_state(seeded: str | None = "cpu") -> Iterator[None]:
     """Leave the calling program's memory as it was, and its random generators, on the CPU and the `seeded` device."""
     with ExitStack() as stack:
         stack.callback(release_pool)

@@ -16,9 +16,9 @@ import torch
 
 from fpn_det.commands.preparation import refuse_classes_without_data
 from fpn_det.data.dataset import Dataset
-from fpn_det.data.items.labels import ClassNames
-from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.split.history import write_thumbnails
+from fpn_det.data.torch_datasets.labels import ClassNames
+from fpn_det.data.torch_datasets.sets import ItemSets
 from fpn_det.distributed import on_first, pick_device, process_group, rank, world_size
 from fpn_det.errors import UserError
 from fpn_det.evaluation.summary import format_headline, format_scores

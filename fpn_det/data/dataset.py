@@ -39,7 +39,7 @@ from fpn_det.schema.data import SPLITS, DataSettings
 from fpn_det.schema.model import InputSettings
 
 if TYPE_CHECKING:
-    from fpn_det.data.items.sets import ItemSets
+    from fpn_det.data.torch_datasets.sets import ItemSets
 
 ERRORS_SHOWN = 200  # of each kind
 

@@ -11,7 +11,7 @@ from fpn_det.data.dataset import open_dataset
 from fpn_det.data.images import to_pixels
 from fpn_det.errors import UserError
 from fpn_det.evaluation.evaluator import evaluate_split
-from fpn_det.evaluation.metrics.scoring import flat_figures, headline
+from fpn_det.evaluation.metrics.scoring import flatten_metrics, primary_metric
 from fpn_det.inference.loading import open_detector
 from fpn_det.inference.runtimes.exported import Exported
 from fpn_det.progress import show
@@ -59,7 +59,9 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
             detector(image)
             turns.append(time.perf_counter() - begun)
 
-    figures = [{COLUMNS[k]: v for k, v in flat_figures(m).items() if k in COLUMNS and v is not None} for m in metrics]
+    figures = [
+        {COLUMNS[k]: v for k, v in flatten_metrics(m).items() if k in COLUMNS and v is not None} for m in metrics
+    ]
     table = Table("", "", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
     for (name, file, runtime), row, turns in zip(runs, figures, seconds, strict=True):
         latency = f"{1000 * statistics.median(turns[1:]):.1f}"
@@ -71,7 +73,7 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
         log.warning("What int8 costs the masks is unknown: %s.", reason)
     if not figures[0]:
         raise UserError(f"{split.name} has no objects, so the cost of int8 is unknown. Choose another data.split.")
-    judged = figures[0].keys() & {headline(metrics[0]), "mask AP"}
+    judged = figures[0].keys() & {primary_metric(metrics[0]), "mask AP"}
     loss, key = max((figures[0][key] - row[key], key) for key in judged for row in figures[1:])
     if loss > settings.export.max_ap_loss:
         raise UserError(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from fpn_det.evaluation.metrics.scoring import Metrics, headline
+from fpn_det.evaluation.metrics.scoring import Metrics, primary_metric
 from fpn_det.progress import printable
 
 PROTOCOLS = {"coco": "COCO protocol", "voc07": "VOC07 protocol (11 points)", "voc12": "VOC12 protocol (all points)"}
@@ -34,7 +34,7 @@ def format_scores(metrics: Metrics) -> str:
         parts.append("A class is scored only on the images whose set or file labels it.")
     if unseen := metrics.get("unseen"):
         learned = metrics["images"] - unseen["images"]
-        key = headline(metrics)
+        key = primary_metric(metrics)
         parts.append(
             f"The model trained on {learned:,} of these images, or on their twins. "
             f"On the other {unseen['images']:,}, {key} is {figure(unseen[key])}."

@@ -112,7 +112,7 @@ class Detector:
             previews: Keep a small picture with each result, for a notebook to show.
             keep_images: Keep each image's pixels, as its result's `image`.
         """
-        lowest = score_floors(threshold, len(self.classes))
+        lowest = class_thresholds(threshold, len(self.classes))
         if self._wanted is not None:
             lowest[~self._wanted] = np.inf
         frames = read_source(images, self.network.reads_ahead, self.input_settings)
@@ -224,7 +224,7 @@ class Detector:
             log.warning(message)
 
 
-def score_floors(threshold: Threshold, num_classes: int) -> NDArray[np.float32]:
+def class_thresholds(threshold: Threshold, num_classes: int) -> NDArray[np.float32]:
     """Each class's lowest score to keep. A threshold of 1 keeps nothing, not even a score that was rounded up to 1."""
     given = np.asarray(threshold, np.float32)
     if given.shape not in ((), (num_classes,)) or not ((given >= 0) & (given <= 1)).all():

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.distributed import largest, on_first
-from fpn_det.evaluation.metrics.scoring import flat_figures
+from fpn_det.evaluation.metrics.scoring import flatten_metrics
 from fpn_det.evaluation.summary import format_headline
 from fpn_det.schema.training import TrainSettings
 from fpn_det.signals import Interruption
 from fpn_det.structures import Batch
-from fpn_det.training.forecast import Forecast
+from fpn_det.training.eta import Forecast
 from fpn_det.training.loggers.callbacks import CallbackError
 from fpn_det.training.monitor import Monitor
 from fpn_det.training.optim.schedule import Length, rate_factor
@@ -122,7 +122,7 @@ class Loop:
     def evaluate(self) -> None:
         state = self.state
         metrics, loss = self.validation(self.checkpoint(), self.folder.picture(state.step))
-        self.monitor.add_row({"val_loss": loss, **flat_figures(metrics), "protocol": metrics["protocol"]})
+        self.monitor.add_row({"val_loss": loss, **flatten_metrics(metrics), "protocol": metrics["protocol"]})
         log.info(f"step {state.step}  val loss {loss:.3f}  {format_headline(metrics)}")
         if state.record_evaluation(metrics):
             on_first(lambda: self.saver.save(replace(self.checkpoint(), path=self.folder.best)))

@@ -20,7 +20,7 @@ from fpn_det.training.optim.optimizer import Optimizer, on_cpu
 from fpn_det.training.optim.scaler import LossScaler
 from fpn_det.training.optim.schedule import peak_rate
 from fpn_det.training.parallel import with_shared_statistics
-from fpn_det.training.upload import Upload
+from fpn_det.training.prefetch import Prefetch
 
 GRADIENT_NORM = "gradient_norm"
 
@@ -54,7 +54,7 @@ class TrainStep:
         on_gpu = gpu.runs_on(device)
         captures = can_capture(model, device, self.precision)
         self.gradients = (FlatGradients if on_gpu or world_size() > 1 else Gradients)(self.weights)
-        self.upload = Upload(device) if device.type == "cuda" else list
+        self.prefetch = Prefetch(device) if device.type == "cuda" else list
         self.pads = on_gpu and is_accelerated(model) and gpu.verdict_on(device, self.precision).kernels
         self.repeats = on_gpu and not pools_by_torchvision(model)
         self.pass_graphs: Graphs[dict[str, Tensor]] = Graphs(device, captures)
@@ -71,7 +71,7 @@ class TrainStep:
     def _accumulate(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         report: dict[str, Tensor] = {}
         try:
-            for batch in self.upload(batches):
+            for batch in self.prefetch(batches):
                 for name, loss in self.pass_graphs(self._pass, with_room(batch) if self.pads else batch).items():
                     report[name] = report[name] + loss if name in report else loss
         except Exception:

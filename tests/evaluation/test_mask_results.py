@@ -6,7 +6,7 @@ import pytest
 
 import fpn_det
 from fpn_det.errors import UserError
-from fpn_det.evaluation.metrics.scoring import flat_figures
+from fpn_det.evaluation.metrics.scoring import flatten_metrics
 from fpn_det.evaluation.summary import format_headline, format_scores
 from fpn_det.training.run.state import RunState
 from tests.evaluation.test_results_file import ELSEWHERE, evaluate, found, truth, written
@@ -22,7 +22,7 @@ def test_masks_are_scored_apart_from_boxes_and_written_again(scorer, mask, ap):
     assert (metrics["AP"], metrics["segm"]["AP"], metrics["segm"]["per_class"]["a"]["AP"]) == (1, ap, ap)
     assert f"mask AP {ap}.000" in format_headline(metrics)
     assert f"Masks\nAP    {ap}.000" in format_scores(metrics)
-    assert (len(flat_figures(metrics)), flat_figures(metrics)["segm_AP"]) == (24, ap)
+    assert (len(flatten_metrics(metrics)), flatten_metrics(metrics)["segm_AP"]) == (24, ap)
     assert written()[0]["segmentation"]["size"] == [480, 640]
     assert fpn_det.evaluate(Path("out/predictions.json"), ["data.root=val.json", "output=again"]) == metrics
 

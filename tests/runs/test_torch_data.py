@@ -14,11 +14,11 @@ from torchvision import datasets, tv_tensors
 import fpn_det
 from fpn_det.config.settings import Overrides, compose
 from fpn_det.data.generated import SHAPES
-from fpn_det.data.items.item import Item
-from fpn_det.data.items.reader import ItemReader
-from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.load.batches import unpack
 from fpn_det.data.load.loader import TrainingData
+from fpn_det.data.torch_datasets.item import Item
+from fpn_det.data.torch_datasets.reader import ItemReader
+from fpn_det.data.torch_datasets.sets import ItemSets
 from fpn_det.schema.model import InputSettings
 from fpn_det.training.run.data import open_data
 from tests.runs.harness import OTHER_DETECTORS, STEP, TINY, assert_same_run, before_call, load, rows

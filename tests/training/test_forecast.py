@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from fpn_det.training import forecast
+from fpn_det.training import eta as forecast
 
 
 @pytest.mark.parametrize(

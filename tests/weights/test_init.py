@@ -21,14 +21,14 @@ from fpn_det.data.generated import SHAPES, write_shapes
 from fpn_det.errors import UserError
 from fpn_det.models.box_head import BoxHead
 from fpn_det.models.build import build_model
-from fpn_det.models.components import components_of
 from fpn_det.models.mask_head import MaskHead
 from fpn_det.models.retinanet import RetinaHead
+from fpn_det.models.weight_groups import components_of
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.training.run.initialise import follow_init, initial_weights
-from fpn_det.weights.adoption import adopt_weights
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
+from fpn_det.weights.transfer import adopt_weights
 from tests.models.small import KINDS, small_settings
 from tests.weights import peers
 

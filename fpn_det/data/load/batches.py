@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from fpn_det.data.images import read_image
-from fpn_det.data.items.reader import ItemImages
 from fpn_det.data.load.augment import Augmenter, Sample
 from fpn_det.data.load.image_cache import DecodedImages
 from fpn_det.data.load.sampler import Draw
 from fpn_det.data.tiles import Tiles
+from fpn_det.data.torch_datasets.reader import ItemImages
 from fpn_det.errors import UserError
 from fpn_det.masks.rle import Patch, decode
 from fpn_det.masks.warp import resize_patch

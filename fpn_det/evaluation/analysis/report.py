@@ -21,7 +21,7 @@ from fpn_det.evaluation.metrics.bootstrap import (
     weighted_ap,
 )
 from fpn_det.evaluation.metrics.matches import Flags, Matches, match
-from fpn_det.evaluation.metrics.scoring import Metrics, headline
+from fpn_det.evaluation.metrics.scoring import Metrics, primary_metric
 from fpn_det.evaluation.summary import figure, table
 from fpn_det.geometry.boxes import to_xywh
 from fpn_det.inference.instances import SplitInstances
@@ -47,7 +47,7 @@ def with_unseen_score(evaluation: Evaluation, split: Split, trained_on: Flags) -
     if trained_on.any() and not trained_on.all():
         matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
         score = float(_scores_on(matches, ~trained_on)[0])
-        unseen = {"images": int((~trained_on).sum()), headline(metrics): score if np.isfinite(score) else None}
+        unseen = {"images": int((~trained_on).sum()), primary_metric(metrics): score if np.isfinite(score) else None}
         metrics = metrics | {"unseen": unseen}
     return replace(evaluation, metrics=metrics, trained_on=trained_on)
 
@@ -108,7 +108,7 @@ class Report:
 
     @property
     def key(self) -> str:
-        return headline(self.metrics)
+        return primary_metric(self.metrics)
 
     def as_json(self) -> dict[str, Any]:
         names = self.split.classes.names
@@ -183,7 +183,7 @@ def analyse(
 
     Only a validation split is reported at thresholds that were chosen on it. Any other is cross-validated.
     """
-    key = headline(ours.metrics)
+    key = primary_metric(ours.metrics)
     weights = draw_weights(split, settings.seed)
 
     def resample(evaluation: Evaluation, among: Flags | None = None) -> tuple[Matches, Floats, Floats]:

@@ -18,11 +18,13 @@ from fpn_det.schema.evaluation import Scorer
 IGNORED_AREA = 1e11
 
 Rows = list[dict[str, Any]]
-Figures = dict[str, NDArray[np.float64]]
+PerClassMetrics = dict[str, NDArray[np.float64]]
 Columns = dict[str, NDArray[Any]]
 
 
-def coco_figures(split: Split, predictions: SplitInstances, cap: int, scorer: Scorer, masks: bool = False) -> Figures:
+def coco_metrics(
+    split: Split, predictions: SplitInstances, cap: int, scorer: Scorer, masks: bool = False
+) -> PerClassMetrics:
     """The 12 figures of the boxes or of the `masks`, each [classes], with NaN where there is no ground truth."""
     if split.federated:
         split, predictions = as_coco(split, predictions, cap, masks)

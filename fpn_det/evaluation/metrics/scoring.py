@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fpn_det.evaluation.metrics.coco import Figures, coco_figures
-from fpn_det.evaluation.metrics.truth import count_objects, excuse_unmasked, is_required
+from fpn_det.evaluation.metrics.coco import PerClassMetrics, coco_metrics
+from fpn_det.evaluation.metrics.truth import count_objects, ignore_unmasked, is_required
 from fpn_det.evaluation.metrics.voc import voc_ap
 from fpn_det.inference.instances import SplitInstances
 from fpn_det.records import Split
@@ -43,7 +43,7 @@ def _by_set(split: Split, predictions: SplitInstances) -> Iterator[tuple[str, tu
 def _score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
     if settings.protocol == "coco":
         cap = settings.max_detections or split.detection_cap
-        figures = coco_figures(split, predictions, cap, settings.scorer)
+        figures = coco_metrics(split, predictions, cap, settings.scorer)
     else:
         cap = None
         figures = {"AP50": voc_ap(split, predictions, eleven_points=settings.protocol == "voc07")}
@@ -59,34 +59,34 @@ def _score(split: Split, predictions: SplitInstances, settings: EvalSettings) ->
     if split.objects.masks is None:
         return metrics | {"segm_skipped": f"no object in {split.name} has a mask to compare with"}
     unmasked = int((is_required(split.objects) & ~split.objects.masks.given).sum())
-    split = excuse_unmasked(split)
-    figures = coco_figures(split, predictions, cap, settings.scorer, masks=True)
+    split = ignore_unmasked(split)
+    figures = coco_metrics(split, predictions, cap, settings.scorer, masks=True)
     segm = _overall(figures) | {"objects_without_masks": unmasked, "per_class": _per_class(figures, split)}
     return metrics | {"segm": segm}
 
 
-def headline(metrics: Metrics) -> str:
+def primary_metric(metrics: Metrics) -> str:
     """The key of the one figure by which the protocol ranks detectors."""
     return "AP" if metrics["protocol"] == "coco" else "AP50"
 
 
-def headline_score(metrics: Metrics) -> float | None:
+def primary_score(metrics: Metrics) -> float | None:
     """What chooses the best checkpoint: the headline figure, averaged with that of the masks where they are scored."""
-    parts = [metrics[headline(metrics)], metrics.get("segm", {}).get("AP")]
+    parts = [metrics[primary_metric(metrics)], metrics.get("segm", {}).get("AP")]
     return None if parts[0] is None else fmean(part for part in parts if part is not None)
 
 
-def flat_figures(metrics: Metrics) -> dict[str, float | None]:
+def flatten_metrics(metrics: Metrics) -> dict[str, float | None]:
     """The overall figures, with `segm_` before those of the masks."""
     parts = ("", metrics), ("segm_", metrics.get("segm", {}))
     return {start + key: part[key] for start, part in parts for key in part if key.startswith(("AP", "AR"))}
 
 
-def _overall(figures: Figures) -> Metrics:
+def _overall(figures: PerClassMetrics) -> Metrics:
     return {key: _mean(values.tolist()) for key, values in figures.items()}
 
 
-def _per_class(figures: Figures, split: Split) -> Metrics:
+def _per_class(figures: PerClassMetrics, split: Split) -> Metrics:
     return {
         name: {key: _mean([values[label]]) for key, values in figures.items()} | {"objects": int(count)}
         for label, (name, count) in enumerate(zip(split.classes.names, count_objects(split), strict=True))

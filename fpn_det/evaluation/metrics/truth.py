@@ -24,7 +24,7 @@ def count_objects(split: Split) -> NDArray[np.int64]:
     return np.bincount(required(split.objects).labels, minlength=len(split.classes))
 
 
-def excuse_unmasked(split: Split) -> Split:
+def ignore_unmasked(split: Split) -> Split:
     """To score masks, an object that has only a box becomes a crowd that fills the box: neither missed nor wrong."""
     objects = split.objects
     if objects.masks is None or objects.masks.given.all():

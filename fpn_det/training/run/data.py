@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fpn_det.data.dataset import Dataset, open_dataset
-from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.read.join import some_names
 from fpn_det.data.split.history import History
+from fpn_det.data.torch_datasets.sets import ItemSets
 from fpn_det.distributed import gather
 from fpn_det.errors import UserError
 from fpn_det.schema import Settings

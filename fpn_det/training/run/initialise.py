@@ -10,17 +10,17 @@ from fpn_det.data.sizes import largest_input
 from fpn_det.data.tiles import detection_cap
 from fpn_det.errors import UserError
 from fpn_det.models.build import with_detection_cap
-from fpn_det.models.components import ANCHOR_KEYS, BACKBONE
 from fpn_det.models.detector import PyramidDetector
+from fpn_det.models.weight_groups import ANCHOR_KEYS, BACKBONE
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import describe_changes
 from fpn_det.schema.model import DETECTOR_KEYS
-from fpn_det.weights.adoption import adopt_architecture, adopt_weights, has_whole_backbone, shared_components
 from fpn_det.weights.checkpoint import Checkpoint
 from fpn_det.weights.imagenet import load_imagenet_weights
 from fpn_det.weights.importers.layouts import Weights
 from fpn_det.weights.importers.reading import read_weights
+from fpn_det.weights.transfer import adopt_architecture, adopt_weights, has_whole_backbone, shared_components
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from fpn_det.data.dataset import Dataset
-from fpn_det.data.items.sets import ItemSets
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.sizes import tiny_objects
 from fpn_det.data.split.history import Seen
 from fpn_det.data.tiles import in_tiles
+from fpn_det.data.torch_datasets.sets import ItemSets
 from fpn_det.data.verify.depth import describe_range, with_range
 from fpn_det.distributed import on_first
 from fpn_det.schema import Settings

@@ -13,8 +13,8 @@ from fpn_det.schema.changes import describe_changes
 from fpn_det.training.optim.schedule import Length
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.state import RunState
-from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, parse, read_checkpoint
+from fpn_det.weights.transfer import values_of, with_values
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from fpn_det.evaluation.metrics.scoring import headline_score
+from fpn_det.evaluation.metrics.scoring import primary_score
 
 
 @dataclass
@@ -35,13 +35,13 @@ class RunState:
         """Returns whether these weights belong in best.pt. A tie goes to them, but does not renew the patience."""
         self.evaluated_step = self.step
         self.metrics = metrics
-        score = headline_score(metrics)  # None where the split has no objects
+        score = primary_score(metrics)  # None where the split has no objects
         if score is None or self.best_score is None or score > self.best_score:
             self.best_score = score
             self.evaluations_since_best = 0
         else:
             self.evaluations_since_best += 1
-        if not self.best_metrics or (score or 0) >= (headline_score(self.best_metrics) or 0):
+        if not self.best_metrics or (score or 0) >= (primary_score(self.best_metrics) or 0):
             self.best_step = self.step
             self.best_metrics = metrics
         return self.best_metrics is metrics

@@ -13,7 +13,6 @@ from fpn_det.models.build import build_model
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.model import TITLES, ModelSettings
-from fpn_det.weights.adoption import values_of, with_values
 from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
 from fpn_det.weights.importers import published
 from fpn_det.weights.importers.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
@@ -29,6 +28,7 @@ from fpn_det.weights.importers.layouts import DETECTRON2, FIRST_FC, MMDETECTION,
 from fpn_det.weights.importers.mmdetection import mmdetection_conventions
 from fpn_det.weights.importers.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
 from fpn_det.weights.importers.unpickling import load_inert
+from fpn_det.weights.transfer import values_of, with_values
 
 log = logging.getLogger(__name__)
 

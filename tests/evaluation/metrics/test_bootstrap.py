@@ -8,7 +8,7 @@ import pytest
 from fpn_det.evaluation.metrics import bootstrap
 from fpn_det.evaluation.metrics.bootstrap import draw_weights, interval, mean_over_classes, weighted_ap
 from fpn_det.evaluation.metrics.matches import match
-from fpn_det.evaluation.metrics.scoring import headline, score
+from fpn_det.evaluation.metrics.scoring import primary_metric, score
 from fpn_det.geometry import pairs
 from fpn_det.inference.instances import SplitInstances
 from fpn_det.schema.evaluation import EvalSettings
@@ -19,7 +19,7 @@ PROTOCOLS = ["coco", "voc07", "voc12"]
 
 def scored(split, found, settings):
     metrics = score(split, found, settings)
-    return np.array([row[headline(metrics)] for row in metrics["per_class"].values()], float)
+    return np.array([row[primary_metric(metrics)] for row in metrics["per_class"].values()], float)
 
 
 def weighted(split, found, settings, weights):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fpn_det.evaluation.metrics.scoring import headline, score
+from fpn_det.evaluation.metrics.scoring import primary_metric, score
 from fpn_det.schema.evaluation import EvalSettings
 from tests.evaluation.metrics.cases import make_predictions, make_split, perfect, random_case, thing
 
@@ -16,7 +16,7 @@ def coco(request):
 
 def test_a_false_alarm_on_an_empty_image_counts(coco):
     metrics = coco(make_split([thing(BOX)], []), make_predictions((0, BOX, 0.8), (1, BOX, 0.9)))
-    assert metrics[headline(metrics)] == pytest.approx(0.5)
+    assert metrics[primary_metric(metrics)] == pytest.approx(0.5)
 
 
 def test_no_detections_score_zero(coco):

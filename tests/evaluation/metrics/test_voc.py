@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fpn_det.evaluation.metrics.scoring import headline, score
+from fpn_det.evaluation.metrics.scoring import primary_metric, score
 from fpn_det.evaluation.metrics.voc import voc_ap
 from fpn_det.geometry.boxes import overlaps
 from fpn_det.schema.evaluation import EvalSettings
@@ -16,7 +16,7 @@ BOX, ELSEWHERE = (10, 10, 110, 110), (300, 300, 400, 400)
 
 def voc(split, found, protocol="voc12"):
     metrics = score(split, found, EvalSettings(protocol))
-    return metrics[headline(metrics)]
+    return metrics[primary_metric(metrics)]
 
 
 def test_one_of_two_objects_found():

@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import Dataset
 
 from fpn_det.data.images import Pixels
-from fpn_det.data.items.item import Item
 from fpn_det.data.load.augment import Sample
+from fpn_det.data.torch_datasets.item import Item
 from fpn_det.data.verify.image_check import short_digest
 from fpn_det.errors import UserError
 from fpn_det.schema.model import InputSettings

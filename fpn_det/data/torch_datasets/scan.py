@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from fpn_det.data.items.item import unknown_label
-from fpn_det.data.items.reader import ItemReader, digest_of
 from fpn_det.data.read.draft import Category, Draft, Entry, make_objects
 from fpn_det.data.split.appearance import summarise
+from fpn_det.data.torch_datasets.item import unknown_label
+from fpn_det.data.torch_datasets.reader import ItemReader, digest_of
 from fpn_det.data.verify.image_check import Facts
 from fpn_det.errors import UserError
 from fpn_det.masks.rle import encode

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fpn_det.data.items.item import Item
-from fpn_det.data.items.labels import ClassNames, LabelNames
 from fpn_det.data.load.batches import pad_batch, resize_sample
+from fpn_det.data.torch_datasets.item import Item
+from fpn_det.data.torch_datasets.labels import ClassNames, LabelNames
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu.graphs import with_fallback

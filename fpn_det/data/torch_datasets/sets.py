@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from fpn_det.data.items.labels import ClassNames, LabelNames
-from fpn_det.data.items.reader import UNSEEDED, ItemImages, ItemReader
-from fpn_det.data.items.scan import Scanned, make_draft, repeats, scan
 from fpn_det.data.read.draft import Draft
 from fpn_det.data.read.split_names import canonical
+from fpn_det.data.torch_datasets.labels import ClassNames, LabelNames
+from fpn_det.data.torch_datasets.reader import UNSEEDED, ItemImages, ItemReader
+from fpn_det.data.torch_datasets.scan import Scanned, make_draft, repeats, scan
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fpn_det.errors import UserError
-from fpn_det.models.components import Component, components_of, owner_of
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.outputs import ClassOutput, output_weights
+from fpn_det.models.weight_groups import Component, components_of, owner_of
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import ModelSettings

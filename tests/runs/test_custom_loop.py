@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import fpn_det
 from fpn_det.fast.cpu import jit, support
-from fpn_det.training import own_loop
+from fpn_det.training import custom_loop as own_loop
 from tests.runs.harness import OTHER_DETECTORS, TINY, load
 from tests.runs.torch_sets import Pedestrians
 

@@ -10,7 +10,7 @@ from fpn_det.structures import Batch, tensors_of, to_device
 STEPS_AHEAD = 2  # that the host may queue; each holds its batches in pinned memory and on the GPU
 
 
-class Upload:
+class Prefetch:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
