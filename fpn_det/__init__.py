@@ -44,7 +44,7 @@ else:
     _HOMES |= dict.fromkeys(
         ["build_model", "check", "convert", "evaluate", "export", "predict", "select", "train"], "api"
     )
-    _HOMES |= dict.fromkeys(["collate", "save"], "training.own_loop")
+    _HOMES |= dict.fromkeys(["collate", "save"], "training.custom_loop")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from fpn_det.evaluation.metrics.scoring import Metrics, primary_metric
+from fpn_det.evaluation.metrics.scoring import Metrics, metric_names, primary_metric
 from fpn_det.progress import printable
 
 PROTOCOLS = {"coco": "COCO protocol", "voc07": "VOC07 protocol (11 points)", "voc12": "VOC12 protocol (all points)"}
@@ -64,14 +64,16 @@ def set_rows(metrics: Metrics) -> list[list[str]]:
 
 def _tables(metrics: Metrics) -> str:
     groups = [[key for key in group if key in metrics] for group in (PRECISIONS, RECALLS)]
+    others = [key for key in metric_names(metrics) if key not in PRECISIONS + RECALLS]
     overall = [[f"{key:<5} {figure(metrics[key]):>5}" for key in group] for group in groups if group]
-    columns = [key for key in (*PRECISIONS, "AR100") if key in metrics]
+    columns = [key for key in (*PRECISIONS, "AR100", *others) if key in metrics]
     by_class = [
         [printable(name), f"{row['objects']:,}", *(figure(row[key]) for key in columns)]
         for name, row in metrics["per_class"].items()
         if row["objects"]
     ]
-    return f"{table(overall, gap=3)}\n\n{table([['class', 'objects', *columns], *by_class])}"
+    lines = [table(overall, gap=3), *(f"{key:<5} {figure(metrics[key]):>5}" for key in others)]
+    return "\n".join(lines) + f"\n\n{table([['class', 'objects', *columns], *by_class])}"
 
 
 def describe_protocol(metrics: Metrics) -> str:

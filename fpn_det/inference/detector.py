@@ -98,7 +98,7 @@ class Detector:
         if is_camera(images):
             raise UserError(f"A camera has no last frame. Loop over detector.stream({images}).")
         # Nothing but a notebook displays a result, and so nothing else pays for the picture.
-        return Results(self.stream(images, threshold, previews="IPython" in sys.modules, keep_images=keep_images))
+        return Results(self.stream(images, threshold, previews=_is_interactive(), keep_images=keep_images))
 
     def stream(
         self, images: Source, threshold: Threshold = 0.0, previews: bool = False, keep_images: bool = False
@@ -207,7 +207,7 @@ class Detector:
         if self._wanted is not None and not self._wanted[found.labels].all():  # other classes have taken room
             is_cut = found.scores[-1] >= lowest.min()
         else:
-            is_cut = found.scores[-1] >= lowest[found.labels[-1]] > 0
+            is_cut = found.scores[-1] >= lowest[lowest > 0].min(initial=np.inf)
         if is_cut:
             self._warn_of_cap()
         return found
@@ -222,6 +222,12 @@ class Detector:
         if message not in self._said:
             self._said.add(message)
             log.warning(message)
+
+
+def _is_interactive() -> bool:
+    """Other libraries may import IPython in a plain script, where it has no shell."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and ipython.get_ipython() is not None
 
 
 def class_thresholds(threshold: Threshold, num_classes: int) -> NDArray[np.float32]:

@@ -1,5 +1,7 @@
+import numpy as np
 from rich.cells import cell_len
 
+from fpn_det.evaluation.metrics import scoring
 from fpn_det.evaluation.metrics.scoring import score
 from fpn_det.evaluation.summary import format_headline, format_scores
 from fpn_det.schema.evaluation import EvalSettings
@@ -35,3 +37,12 @@ def test_class_names_stay_text_and_columns_stay_straight():
 
 def test_control_characters_in_a_name_do_not_reach_the_terminal():
     assert r"\x1b[2J\n" in format_scores(perfect_metrics(["\x1b[2J\n"]))
+
+
+def test_a_further_metric_is_printed_and_logged(monkeypatch):
+    usual = scoring.coco_metrics
+    monkeypatch.setattr(scoring, "coco_metrics", lambda *given: usual(*given) | {"F1": np.array([0.25, 0.75])})
+    metrics = perfect_metrics(["a", "b"])
+    assert scoring.flatten_metrics(metrics)["F1"] == 0.5
+    assert "F1 0.500" in " ".join(format_scores(metrics).split())
+    assert format_scores(metrics).endswith("0.750")

@@ -2,6 +2,7 @@ import gc
 import itertools
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def test_the_threshold_is_the_lowest_score_kept(detector):
 def test_a_notebook_shows_a_picture_and_no_result_holds_its_image(monkeypatch):
     image = paint(1200, 1600, [[400, 400, 1200, 800]])
     assert blob_detector()(image)[0]._repr_jpeg_() is None
-    monkeypatch.setitem(sys.modules, "IPython", None)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=object))
     [found], alive = blob_detector()(image), weakref.ref(image)
     assert tuple(found.draw(image)[799, 800]) == colour(0)
     del image

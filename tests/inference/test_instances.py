@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def test_the_dict_is_json_with_cocos_masks(found):
 def test_a_list_of_results_shows_as_pictures_and_names_stay_text(monkeypatch):
     Image.fromarray(IMAGE).save("a&b.png")
     assert blob_detector()("a&b.png")._repr_html_() is None
-    monkeypatch.setitem(sys.modules, "IPython", None)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=object))
     results = blob_detector()(["a&b.png"] * (MOST_SHOWN + 2))
     assert results._repr_html_().count("<img") == MOST_SHOWN
     assert "2 more" in results._repr_html_()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import fpn_det
 from fpn_det.fast.cpu import jit, support
-from fpn_det.training import custom_loop as own_loop
+from fpn_det.training import custom_loop
 from tests.runs.harness import OTHER_DETECTORS, TINY, load
 from tests.runs.torch_sets import Pedestrians
 
@@ -88,7 +88,7 @@ def test_steps_vary_in_size_and_sampling_and_evaluation_takes_the_saved_size(tmp
 
 def test_weighted_losses_give_the_detectors_own_gradients_even_one_at_a_time():
     model = build()
-    with mock.patch.object(own_loop, "with_backward_fallback", lambda compute, _: compute()):
+    with mock.patch.object(custom_loop, "with_backward_fallback", lambda compute, _: compute()):
         direct = gradients(deepcopy(model))
     wrapped = gradients(model)
     for losses, _ in direct, wrapped:

@@ -1,4 +1,8 @@
-"""From detections to the contents of metrics.json, under any protocol."""
+"""From detections to the contents of metrics.json, under any protocol.
+
+To add a metric, put an array with one value for each class beside the protocol's own in `_score`. It then reaches
+metrics.json, the printed tables and every logger. `matches.match` tells which detection found which object.
+"""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +23,7 @@ Metrics = dict[str, Any]
 
 
 def score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
-    """Figures run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
+    """Metrics run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
     metrics = _score(split, predictions, settings)
     if not split.sets:
         return metrics
@@ -79,7 +83,13 @@ def primary_score(metrics: Metrics) -> float | None:
 def flatten_metrics(metrics: Metrics) -> dict[str, float | None]:
     """The overall figures, with `segm_` before those of the masks."""
     parts = ("", metrics), ("segm_", metrics.get("segm", {}))
-    return {start + key: part[key] for start, part in parts for key in part if key.startswith(("AP", "AR"))}
+    return {start + key: part[key] for start, part in parts for key in metric_names(part)}
+
+
+def metric_names(metrics: Metrics) -> list[str]:
+    """Whatever is given for each class is a metric, but for the number of objects."""
+    row: Metrics = next(iter(metrics.get("per_class", {}).values()), {})
+    return [key for key in row if key != "objects"]
 
 
 def _overall(figures: PerClassMetrics) -> Metrics:
