@@ -36,7 +36,7 @@ from fpn_det.training.run.data import open_data
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.initialise import initial_weights
 from fpn_det.training.run.plan import Plan, make_plan
-from fpn_det.training.run.resume import restore_folder
+from fpn_det.training.run.resume import recipe_mark, restore_folder
 from fpn_det.training.run.state import RunState
 from fpn_det.training.step import TrainStep, pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
@@ -119,7 +119,7 @@ def _set_up(
         plan.dataset.classes,
         held_out=plan.dataset.held_out,
         run_settings=asdict(settings),
-        training={"origin": origin},
+        training={"origin": origin, **recipe_mark(plan.saved)},
         seen=plan.seen,
     )
     monitor = Monitor(state, plan.data, open_loggers(settings, folder, state.id, callbacks))

@@ -33,6 +33,11 @@ def refuse_to_lose_labels(split: Split, settings: Settings) -> None:
         ("difficult objects", objects.difficult.any(), ("voc",)),
         ("boxes that ignore the images' EXIF orientation", split.ignore_exif.any(), ("coco", "csv", "voc")),
     ]
+    if objects.difficult.any() and (split.mask_count or objects.crowd.any()):
+        raise UserError(
+            f"{start}, but no format holds both its difficult objects and its masks or crowds. "
+            "Correct the labels in your own files, from the mistakes in report.html."
+        )
     chosen = settings.predict.format
     for what, is_present, formats in needs:
         if is_present and chosen not in formats:

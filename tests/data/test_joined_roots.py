@@ -227,6 +227,25 @@ def test_a_small_set_in_the_wrong_convention_is_not_hidden_by_a_large_one(tmp_pa
         join(pool(tmp_path / "plain", "p"), wrong).raise_if_unusable()
 
 
+@pytest.mark.parametrize(
+    ("names", "split"),
+    [(("cells_train", "cells_val"), "val"), (("cells", "cells_test"), "test"), (("cells", "test_tubes"), None)],
+)
+def test_a_roots_name_says_its_split_unless_the_word_means_something_else(tmp_path, names, split):
+    for name, prefix in zip(names, "ab", strict=True):
+        pool(tmp_path / name, prefix)
+        (tmp_path / name / "annotations/instances_train.json").rename(tmp_path / name / "labels.json")
+        (tmp_path / name / "train").rename(tmp_path / name / "images")
+    found = contents(join(*(tmp_path / name for name in names)))
+    sides = {side for side, images in found.items() if any(image.startswith("b") for image in images)}
+    assert sides == ({split} if split else {"train", "val"})
+
+
+def test_a_rename_that_would_change_drafts_again_is_refused(tmp_path):
+    with pytest.raises(UserError, match="renamed again"):
+        join(write_coco(tmp_path / "a"), write_coco(tmp_path / "b"), rename={"cat": "dog", "dog": "cat"})
+
+
 def test_lists_that_cannot_be_meant_are_refused(tmp_path):
     pets = write_coco(tmp_path / "pets")
     (tmp_path / "link").symlink_to(pets)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fpn_det.data.read.draft import Draft
 from fpn_det.data.read.layout import Layout, find_layout
-from fpn_det.data.read.split_names import named_split, plain_split
+from fpn_det.data.read.split_names import named_split, only_mention_splits, plain_split
 from fpn_det.data.split.splits import read_splits
 from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
@@ -42,11 +42,12 @@ class JoinedLayout(Layout):
     def read(self, wanted: Collection[str], settings: DataSettings, findings: Findings) -> list[Member]:
         """Any split may hold a picture that another set has too, so all are read, whichever are `wanted`."""
         members = []
+        splits = _splits_in_names([root for root, _ in self.members.values()])
         # In `[cells/train,cells/valid]`, the second is the validation split of the first.
         has_val_root = any(layout.readers.keys() == {"val"} for _, layout in self.members.values())
         for name, (root, layout) in self.members.items():
             drafts = read_splits(layout, {*SPLITS, *wanted}, settings, True, findings)
-            has_val = "val" in layout.readers or (has_val_root and _split_in_name(root) == "train")
+            has_val = "val" in layout.readers or (has_val_root and splits[root] == "train")
             members.append(Member(name, root, drafts, "train" in drafts and not has_val))
         return members
 
@@ -54,11 +55,13 @@ class JoinedLayout(Layout):
 def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, masks: bool) -> JoinedLayout:
     _refuse_explicit_paths(settings)
     _refuse_overlaps(settings.roots)
+    _refuse_chained_renames(settings)
+    splits = _splits_in_names(settings.roots)
     layouts = []
     for root in settings.roots:
         own = replace(settings, root=root)
         layout = find_layout(own, {*SPLITS, *wanted}, True, findings, masks, one_of_several=True)
-        layouts.append(_as_named(layout, root))
+        layouts.append(_as_named(layout, splits[root]))
     names = _name_sets(settings.roots)
     return JoinedLayout(
         "+".join(dict.fromkeys(layout.format for layout in layouts)),
@@ -69,19 +72,33 @@ def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, m
     )
 
 
-def _as_named(layout: Layout, root: str) -> Layout:
+def _as_named(layout: Layout, split: str | None) -> Layout:
     """A root such as `cells/valid` or `instances_val.json`, which has no splits of its own, is that split."""
-    split = _split_in_name(root)
     if layout.readers.keys() == {"train"} and split in ("val", "test"):
         return replace(layout, readers={split: layout.readers["train"]})
     return layout
 
 
-def _split_in_name(root: str) -> str | None:
-    path = user_path(root)
-    if path.is_file() and path.suffix.lower() != ".zip":
-        return named_split(path.stem) or plain_split(path.parent.name)
-    return plain_split(path.stem)
+def _splits_in_names(roots: Sequence[str]) -> dict[str, str | None]:
+    """The split that each root's name says. `cells_val` beside `cells` says one, and `test_tubes` does not."""
+    paths = {root: user_path(root) for root in roots}
+    names = {root: path.stem.removeprefix("instances_") for root, path in paths.items()}
+    mentions = set(only_mention_splits(list(names.values())))
+    splits = {root: None if name in mentions else named_split(name) for root, name in names.items()}
+    for root, path in paths.items():
+        if path.is_file() and path.suffix.lower() != ".zip":
+            splits[root] = splits[root] or plain_split(path.parent.name)
+    return splits
+
+
+def _refuse_chained_renames(settings: DataSettings) -> None:
+    """Drafts and corrections hold the names after renaming, and must come through it unchanged."""
+    for old, new in settings.rename.items():
+        if settings.rename.get(new, new) != new:
+            raise UserError(
+                f"data.rename turns {old!r} into {new!r}, and {new!r} into {settings.rename[new]!r}. With several "
+                "roots, one that has the new names already would be renamed again. Choose names that the data lacks."
+            )
 
 
 def _name_sets(roots: Sequence[str]) -> list[str]:

@@ -55,7 +55,8 @@ def _is_folder(member: ZipInfo) -> bool:
 
 def _inner_path(member: ZipInfo) -> PurePosixPath:
     name = member.filename
-    if not member.flag_bits & NAME_IS_UTF8:  # macOS writes UTF-8 without saying so. Keep the bytes, as unzip does.
+    is_decoded = member.flag_bits & NAME_IS_UTF8 or name != ZipInfo(member.orig_filename).filename  # by an extra field
+    if not is_decoded:  # macOS writes UTF-8 without saying so. Keep the bytes, as unzip does.
         name = os.fsdecode(name.encode("cp437"))
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:

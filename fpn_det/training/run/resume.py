@@ -18,6 +18,7 @@ from fpn_det.weights.transfer import values_of, with_values
 
 log = logging.getLogger(__name__)
 
+OLD_RECIPE = "old_recipe"
 # Where things are kept. For the data, its fingerprint decides.
 PLACES = ("output", "resume", "data.root", "data.format", "data.yolo_rows", "data.train.", "data.val.", "data.test.")
 FIRST_WEIGHTS = ("init", "model.backbone.weights")  # read only at the start
@@ -55,9 +56,17 @@ def find_checkpoint(folder: RunFolder, resume: str | None) -> Checkpoint | None:
     return max(found, key=lambda checkpoint: checkpoint.step, default=None)
 
 
+def recipe_mark(checkpoint: Checkpoint | None) -> dict[str, bool]:
+    """What each later checkpoint of a run must store, if the run began before the published presets were corrected."""
+    if not (checkpoint and checkpoint.run_settings):
+        return {}
+    is_old = "skip_empty_images" not in checkpoint.run_settings["train"] or OLD_RECIPE in (checkpoint.training or {})
+    return {OLD_RECIPE: True} if is_old else {}
+
+
 def keep_recipe(asked: Settings, checkpoint: Checkpoint) -> Settings:
     """A run from before the published presets were corrected goes on as it began."""
-    if not (checkpoint.settings and checkpoint.run_settings) or "skip_empty_images" in checkpoint.run_settings["train"]:
+    if not (checkpoint.settings and recipe_mark(checkpoint)):
         return asked
     old = values_of(checkpoint.settings, CORRECTED)
     new = values_of(asked, CORRECTED)
