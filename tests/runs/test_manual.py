@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -54,7 +55,8 @@ def run_page(page, start=None):
         if named := re.match(r"# (\w+\.(py|yaml))", text):
             Path(named[1]).write_text(text)
         elif language == "python":
-            exec(text, names)
+            if "from trackers" not in text or find_spec("trackers"):  # which cannot be a dependency, as its page says
+                exec(text, names)
         elif language == "yaml":
             Path("block.yaml").write_text(text)
             api.training_settings("block.yaml", ["data.root=cells"])
