@@ -99,11 +99,13 @@ def pool(pyramid: Sequence[Any], boxes: Any, levels: Any, finest: int, size: int
     return op.Gather(op.Concat(*bins, axis=0), back)
 
 
-def _expand(values: Any, size: Sequence[Any], implicit: bool = False) -> Any:
+# torch 2.9 passes over a translation whose required parameters have other names than the operator's, and fails on a
+# parameter called `size` that holds no fixed number.
+def _expand(values: Any = None, wanted: Any = None, implicit: bool = False) -> Any:
     """New axes are added apart, since OpenVINO drops an Expand that repeats nothing, and those axes with it."""
-    if new := len(size) - len(values.shape):
+    if new := len(wanted) - len(values.shape):
         values = op.Unsqueeze(values, _ints(*range(new)))
-    sides = [1 if isinstance(side, int) and side == -1 else side for side in size]  # ONNX keeps an axis by 1
+    sides = [1 if isinstance(side, int) and side == -1 else side for side in wanted]  # ONNX keeps an axis by 1
     if all(isinstance(side, int) for side in sides):
         return op.Expand(values, _ints(*sides)) if sides else op.Identity(values)
     shape = [_ints(side) if isinstance(side, int) else op.Reshape(side, _ints(-1)) for side in sides]
