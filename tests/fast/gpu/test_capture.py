@@ -43,7 +43,7 @@ def test_the_tape_notices_a_step_that_waits_for_the_host():
     assert {"nonzero", "index"} <= set(tape.host_calls())
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("recipe", [slow_in_interpreter(RECIPES[0]), *RECIPES[1:]], ids=str)
 def test_replays_give_the_bits_of_ordinary_calls(recipe, capturing):
     """With two passes a step, two shapes, a rate that changes and, in float16, a scale that starts too high."""
     captured, ordinary = new_step(*recipe, 2), new_step(*recipe, 2)
