@@ -18,7 +18,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from fpn_det.models.layers import normalisation
 from fpn_det.schema import Settings
-from fpn_det.schema.model import BACKBONE_LEVELS, InputSettings, ModelSettings, Norm
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import BACKBONE_LEVELS, Norm
 from fpn_det.weights.importers.class_layers import BOXES, MASKS, SCORES, by_class, layer_of
 from fpn_det.weights.importers.conventions import TORCHVISION_KEYS, TORCHVISION_RETINANET_KEYS
 from fpn_det.weights.importers.layouts import FIRST_FC, STATISTICS, TORCHVISION

@@ -36,7 +36,7 @@ from fpn_det.data.verify.problems import Findings, Problem, describe_problems
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
 from fpn_det.schema.data import SPLITS, DataSettings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 if TYPE_CHECKING:
     from fpn_det.data.torch_datasets.sets import ItemSets

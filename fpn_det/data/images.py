@@ -20,7 +20,7 @@ from fpn_det.data.decoding.raster import DAMAGED, OVERSHOOT, TOO_LARGE, Raster, 
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
 from fpn_det.records import Record
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 if TYPE_CHECKING:
     from torch import Tensor

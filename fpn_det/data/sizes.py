@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.records import Split
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.model import LARGEST_SIDE, InputSettings
+from fpn_det.schema.input import LARGEST_SIDE, InputSettings
 
 SLIP = 2  # pixels a side, in its own file, below which a box is taken for a slip of the mouse
 MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles are the way

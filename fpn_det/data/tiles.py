@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpn_det.records import Split
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 SLIVER = 0.1  # a piece with less of an object's width or height is not trained on
 

@@ -17,7 +17,7 @@ from fpn_det.ops.boxes import pairwise_iou
 from fpn_det.ops.resize import COARSEST_STRIDE
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import AnchorSettings
+from fpn_det.schema.anchors import AnchorSettings
 
 COVERED_IOU = 0.5
 CHUNK = 1 << 15  # boxes at a time, to stay in the cache

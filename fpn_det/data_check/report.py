@@ -20,7 +20,7 @@ from fpn_det.data_check.suggestions import Suggestion, suggest
 from fpn_det.errors import UserError
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint, read_checkpoint
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,9 @@ from fpn_det.data_check.fit import COVERED_IOU, Fit, best_anchors, objects_per_i
 from fpn_det.models.spec import DetectorSpec
 from fpn_det.records import Split
 from fpn_det.schema import Settings
+from fpn_det.schema.anchors import AnchorSettings
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.model import AnchorSettings, InputSettings
+from fpn_det.schema.input import InputSettings
 
 WORTHWHILE = 0.05  # the share of the objects that a change must help
 COMFORTABLE_SIDE = 32

@@ -14,7 +14,7 @@ from fpn_det.data.generated import paint_scene
 from fpn_det.inference.detector import Network, NetworkInput
 from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.torch_network import TorchNetwork
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
 
 PIXELS, SCORE, MASK = 0.5, 0.001, 0.01

@@ -13,7 +13,7 @@ from fpn_det.data.images import to_pixels
 from fpn_det.data.tiles import lay_grid
 from fpn_det.deploy.rounding import tune
 from fpn_det.records import Split
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 NOT_FEATURES = {"Shape", "NonZero", "RoiAlign"}  # sizes, levels and boxes pass through these

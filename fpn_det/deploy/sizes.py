@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.ops.resize import resized_shape
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 LONGEST_SOURCE = 2**15  # past this side, an image is resized as if torchvision's rounding were exact
 MARGIN = 1 + 1e-5  # float32's error must not break a tie, which float64 rounds up

@@ -19,7 +19,7 @@ from fpn_det.masks.rle import decode
 from fpn_det.progress import track
 from fpn_det.records import Classes, Split
 from fpn_det.schema.evaluation import EvalSettings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 T = TypeVar("T")
 

@@ -22,7 +22,8 @@ from fpn_det.inference.stitching import stitch
 from fpn_det.inference.test_time_augmentation import Augmentations
 from fpn_det.progress import track
 from fpn_det.records import Classes
-from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
 
 if TYPE_CHECKING:
     from fpn_det.models.detector import PyramidDetector

@@ -21,7 +21,7 @@ from fpn_det.errors import UserError
 from fpn_det.masks.paste import Maps, paste
 from fpn_det.masks.rle import Patch, as_coco, decode, encode
 from fpn_det.records import Rles
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 if TYPE_CHECKING:
     import supervision

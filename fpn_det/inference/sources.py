@@ -20,7 +20,7 @@ from fpn_det.files import user_path
 from fpn_det.inference.media.listing import Media, Skip, as_text, find_media, media_kind
 from fpn_det.inference.media.video import VideoReader, camera_frames
 from fpn_det.records import Record
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 log = logging.getLogger(__name__)
 

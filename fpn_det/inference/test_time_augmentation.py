@@ -9,7 +9,8 @@ import numpy as np
 from fpn_det.data.images import Pixels
 from fpn_det.geometry.nms import nms
 from fpn_det.inference.instances import Instances
-from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
 
 
 class Augmentations:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fpn_det.models.layers import convolution
 from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.ops.boxes import full_precision
-from fpn_det.schema.model import RoISettings
+from fpn_det.schema.roi import RoISettings
 
 
 class BoxPredictor(nn.Module):

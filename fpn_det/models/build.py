@@ -27,7 +27,9 @@ from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.records import COCO_DETECTION_CAP
-from fpn_det.schema.model import PYRAMID_LEVELS, AnchorSettings, BackboneSettings, CustomSettings, ModelSettings
+from fpn_det.schema.anchors import AnchorSettings
+from fpn_det.schema.model import CustomSettings, ModelSettings
+from fpn_det.schema.pyramid import PYRAMID_LEVELS, BackboneSettings
 
 PROPOSALS_PER_DETECTION = 10  # as in the paper: 1,000 proposals for 100 detections
 MOST_EXTRA_LEVELS = 2  # that the FPN adds above the backbone's last map

@@ -12,7 +12,8 @@ from fpn_det.models.rpn import RPN
 from fpn_det.models.spec import Cap, DetectorSpec, LevelsBySize
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import CANONICAL_LEVEL, assign_levels
-from fpn_det.schema.model import BACKBONE_LEVELS, ModelSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import BACKBONE_LEVELS
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 

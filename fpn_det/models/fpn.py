@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.models.layers import convolution
-from fpn_det.schema.model import Norm
+from fpn_det.schema.pyramid import Norm
 
 
 class FPN(nn.Module):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fpn_det.schema.model import Norm
+from fpn_det.schema.pyramid import Norm
 
 GROUPS = 32  # as in Wu and He, 2018
 

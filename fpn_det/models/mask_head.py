@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fpn_det.models.layers import convolution
 from fpn_det.models.outputs import ClassOutput, Output
 from fpn_det.ops.boxes import full_precision, take
-from fpn_det.schema.model import MaskSettings
+from fpn_det.schema.roi import MaskSettings
 
 
 class MaskHead(nn.Module):

@@ -17,7 +17,8 @@ from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
-from fpn_det.schema.model import ModelSettings, RetinaSettings
+from fpn_det.schema.anchors import RetinaSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 PRIOR = 0.01  # every score starts here, or the background's loss would swamp the first steps (section 4.1)

@@ -12,7 +12,7 @@ from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.ops.sampling import Sample, sample_matches
-from fpn_det.schema.model import RoISettings
+from fpn_det.schema.roi import RoISettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
 
 

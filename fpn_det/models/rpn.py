@@ -16,7 +16,7 @@ from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.sampling import sample_matches
-from fpn_det.schema.model import RPNSettings
+from fpn_det.schema.anchors import RPNSettings
 from fpn_det.structures import Batch, Images, Proposals
 
 

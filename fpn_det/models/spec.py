@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fpn_det.schema.model import AnchorSettings
+from fpn_det.schema.anchors import AnchorSettings
 
 
 class Cap(NamedTuple):

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
-from fpn_det.schema.model import AnchorSettings, ModelSettings, NeckSettings
+from fpn_det.schema.anchors import AnchorSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import NeckSettings
 
 
 @dataclass(frozen=True)

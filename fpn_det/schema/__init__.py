@@ -6,7 +6,8 @@ from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.data import DataSettings
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.schema.export import ExportSettings
-from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.schema.prediction import PredictSettings
 from fpn_det.schema.section import Natural, Section
 from fpn_det.schema.selection import SelectSettings

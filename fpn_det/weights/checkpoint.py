@@ -23,7 +23,8 @@ from fpn_det.models.build import build_model
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.schema.section import Fraction
 
 FORMAT = 2

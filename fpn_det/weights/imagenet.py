@@ -10,7 +10,7 @@ from fpn_det.files import user_path
 from fpn_det.models import resnet
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.custom_body import CustomNetwork
-from fpn_det.schema.model import BackboneSettings
+from fpn_det.schema.pyramid import BackboneSettings
 from fpn_det.weights.importers.unpickling import load_inert
 
 WRAPPERS = "state_dict_ema", "model_ema", "state_dict", "model"  # where timm looks in a checkpoint, in its order

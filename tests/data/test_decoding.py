@@ -17,7 +17,7 @@ from fpn_det.data.split.appearance import summarise
 from fpn_det.data.verify.depth import with_range
 from fpn_det.data.verify.image_check import inspect_images
 from fpn_det.errors import UserError
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data.exports import BOTH, WRITERS, contents, load, problems, write, write_coco
 
 COLOUR = [200, 120, 40]

@@ -12,7 +12,7 @@ from PIL import Image
 from fpn_det.data.images import read_image
 from fpn_det.data.verify import image_check as inspection
 from fpn_det.errors import UserError
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data.exports import (
     BOTH,
     TRAIN,

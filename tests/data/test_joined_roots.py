@@ -13,7 +13,7 @@ from fpn_det.data.split.history import History
 from fpn_det.data.tiles import in_tiles
 from fpn_det.errors import UserError
 from fpn_det.schema.data import DataSettings, SplitSettings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data import tool_files as tools
 from tests.data.exports import (
     BOTH,

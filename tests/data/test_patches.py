@@ -18,7 +18,7 @@ from fpn_det.errors import UserError
 from fpn_det.masks.rle import NO_MASK, Patch, decode
 from fpn_det.masks.warp import resize_patch
 from fpn_det.schema.data import DataSettings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data.exports import coco, write, write_image
 from tests.masks.test_rle import whole
 

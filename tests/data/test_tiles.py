@@ -10,7 +10,7 @@ from fpn_det.data.images import read_image
 from fpn_det.data.load import image_cache as decoded
 from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.tiles import detection_cap, in_tiles, lay_grid
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data.test_loader import CPU, make_split, settings, steps
 
 BOXES = [[x, y, x + 30, y + 30] for x in range(10, 300, 60) for y in range(10, 200, 60)]

@@ -8,7 +8,7 @@ from torchvision.transforms.v2 import functional
 
 from fpn_det.data.images import to_pixels
 from fpn_det.errors import UserError
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 RGBA = np.random.default_rng(0).integers(0, 256, (20, 30, 4), np.uint8)
 

@@ -14,7 +14,7 @@ from fpn_det.config.settings import Overrides, compose
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.sizes import resize_objects, tiny_objects
 from fpn_det.schema.data import DataSettings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.data_check.sets import CocoSet
 
 

@@ -7,7 +7,7 @@ from fpn_det.data_check.fit import best_anchors
 from fpn_det.models.build import build_anchors
 from fpn_det.ops.boxes import pairwise_iou
 from fpn_det.ops.resize import padded_shape
-from fpn_det.schema.model import AnchorSettings
+from fpn_det.schema.anchors import AnchorSettings
 
 
 @settings(max_examples=20)

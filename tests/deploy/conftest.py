@@ -16,7 +16,7 @@ from fpn_det.deploy import graph
 from fpn_det.inference.runtimes import openvino_winograd as openvino_graph
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
-from fpn_det.schema.model import MaskSettings
+from fpn_det.schema.roi import MaskSettings
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.weights.test_format_2 import STORED, write_boxes
 

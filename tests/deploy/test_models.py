@@ -20,7 +20,7 @@ from fpn_det.models.build import build_model
 from fpn_det.ops.resize import resized_shape
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
 from tests.models.small import CLASSES, lively_model, small_settings
 

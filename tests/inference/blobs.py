@@ -6,7 +6,8 @@ import numpy as np
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.instances import Instances
 from fpn_det.records import Classes
-from fpn_det.schema.model import DetectSettings, InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import DetectSettings, ModelSettings
 
 
 def paint(height, width, boxes, labels=None, scores=None):

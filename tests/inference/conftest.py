@@ -5,17 +5,11 @@ import fpn_det
 from fpn_det.data.generated import SHAPES, write_shapes
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
-from fpn_det.schema.model import (
-    BackboneSettings,
-    DetectSettings,
-    InputSettings,
-    MaskSettings,
-    ModelSettings,
-    NeckSettings,
-    RetinaSettings,
-    RoISettings,
-    RPNSettings,
-)
+from fpn_det.schema.anchors import RetinaSettings, RPNSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import DetectSettings, ModelSettings
+from fpn_det.schema.pyramid import BackboneSettings, NeckSettings
+from fpn_det.schema.roi import MaskSettings, RoISettings
 from fpn_det.weights.checkpoint import Checkpoint
 
 

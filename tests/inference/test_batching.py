@@ -8,7 +8,7 @@ import pytest
 from fpn_det.inference.loading import open_detector
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint
 from tests.models.small import small_settings
 

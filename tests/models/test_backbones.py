@@ -12,7 +12,7 @@ from fpn_det.models import resnet
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.build import build_model
 from fpn_det.records import Classes
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.weights.checkpoint import Checkpoint, _Undrawn, read_checkpoint
 from tests.models.small import CLASSES, losses_and_gradients, random_batch, small_settings
 

@@ -23,7 +23,7 @@ from fpn_det.ops.boxes import clip_boxes, take
 from fpn_det.ops.matching import Matcher
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.training.optim.muon import muon_weights
 from fpn_det.training.run.initialise import follow_init, initial_weights
 from fpn_det.weights.checkpoint import Checkpoint

@@ -10,7 +10,8 @@ import fpn_det
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.models.build import build_backbone, with_detection_cap
-from fpn_det.schema.model import BackboneSettings, ModelSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import BackboneSettings
 from fpn_det.weights.imagenet import load_imagenet_weights
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
 

@@ -13,7 +13,9 @@ from fpn_det.models.fpn import FPN
 from fpn_det.models.mask_head import MaskHead
 from fpn_det.models.retinanet import RetinaHead
 from fpn_det.models.rpn import RPNHead
-from fpn_det.schema.model import CustomSettings, ModelSettings, NeckSettings, RoISettings
+from fpn_det.schema.model import CustomSettings, ModelSettings
+from fpn_det.schema.pyramid import NeckSettings
+from fpn_det.schema.roi import RoISettings
 from tests.models.small import small_settings
 
 STAND_INS = [

@@ -13,7 +13,8 @@ from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.models.build import build_model, build_neck
 from fpn_det.models.losses import generalised_iou
-from fpn_det.schema.model import ModelSettings, NeckSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import NeckSettings
 from fpn_det.weights.imagenet import load_imagenet_weights
 from tests.models.small import CLASSES, lively_model, losses_and_gradients, random_batch, small_settings
 

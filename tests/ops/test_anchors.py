@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from fpn_det.models.build import build_anchors
 from fpn_det.ops.boxes import box_area, box_sides
 from fpn_det.ops.roi_align import assign_levels
-from fpn_det.schema.model import AnchorSettings
+from fpn_det.schema.anchors import AnchorSettings
 
 
 def test_each_level_has_the_papers_area_and_ratios():

@@ -13,7 +13,7 @@ from fpn_det.fast.cpu import support
 from fpn_det.models import roi_head, rpn
 from fpn_det.ops.boxes import box_area
 from fpn_det.ops.sampling import sample_matches
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from tests.models.small import CLASSES, lively_model, losses_and_gradients, random_batch, small_settings, with_masks
 
 LOSSES = {

@@ -19,7 +19,7 @@ from fpn_det.data.load.loader import TrainingData
 from fpn_det.data.torch_datasets.item import Item
 from fpn_det.data.torch_datasets.reader import ItemReader
 from fpn_det.data.torch_datasets.sets import ItemSets
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.training.run.data import open_data
 from tests.runs.harness import OTHER_DETECTORS, STEP, TINY, assert_same_run, before_call, load, rows
 from tests.runs.torch_sets import Changed, Pedestrians, dimmed_at_random, tutorial_transforms, with_target

@@ -19,7 +19,7 @@ from fpn_det.masks.rle import Patch, decode
 from fpn_det.masks.warp import resize_patch
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.records import Record, Split
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.structures import Batch, Images, Masks, Targets
 
 AUGMENTATION, SIDE, SAMPLING, SHIFT, ITEM = range(5)  # what a stream of random numbers is for

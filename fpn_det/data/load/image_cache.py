@@ -14,7 +14,7 @@ from fpn_det.data.verify.image_check import short_digest
 from fpn_det.errors import UserError
 from fpn_det.files import atomic_write, cache_folder
 from fpn_det.records import Record, Split
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from fpn_det.data.read.draft import make_objects
 from fpn_det.errors import UserError
 from fpn_det.masks.rle import NO_MASK, Patch
 from fpn_det.records import Id
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 TARGET_FORM = (
     "Give a dict with `boxes` (x1 y1 x2 y2), `labels` and, optionally, `masks`. "

@@ -17,7 +17,7 @@ from fpn_det.data.load.augment import Sample
 from fpn_det.data.torch_datasets.item import Item
 from fpn_det.data.verify.image_check import short_digest
 from fpn_det.errors import UserError
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 UNSEEDED = (
     "its random numbers do not come from torch, `random`, `numpy.random` or an albumentations pipeline of its own"

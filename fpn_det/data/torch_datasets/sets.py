@@ -16,7 +16,7 @@ from fpn_det.data.verify.problems import Findings
 from fpn_det.errors import UserError
 from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 
 class ItemSets:

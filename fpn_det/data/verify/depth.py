@@ -12,7 +12,7 @@ from fpn_det.data.decoding.raster import Unsuited, choose_bands
 from fpn_det.data.verify.image_check import Facts
 from fpn_det.data.verify.problems import Findings, Problem
 from fpn_det.records import Bands, Split
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 
 def gather_bands(images: Sequence[Facts | None]) -> Bands | None:

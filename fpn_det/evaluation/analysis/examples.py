@@ -18,7 +18,7 @@ from fpn_det.geometry.pairs import Rows, places
 from fpn_det.masks.outlines import outlines
 from fpn_det.masks.rle import decode
 from fpn_det.records import Record, Rles
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 COUNT, FROM_ONE_IMAGE = 8, 2
 ASPECT = np.array([4, 3])

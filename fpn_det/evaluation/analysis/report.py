@@ -28,7 +28,7 @@ from fpn_det.inference.instances import SplitInstances
 from fpn_det.progress import printable
 from fpn_det.records import Split
 from fpn_det.schema import Settings
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fpn_det.evaluation.analysis.mistakes import NONE, Mistakes, Outcome
 from fpn_det.evaluation.metrics.proposals import AREAS
 from fpn_det.geometry.pairs import Rows
 from fpn_det.schema import Settings
-from fpn_det.schema.model import LARGEST_SIDE
+from fpn_det.schema.input import LARGEST_SIDE
 
 if TYPE_CHECKING:
     from fpn_det.models.spec import DetectorSpec

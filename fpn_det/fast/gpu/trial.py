@@ -26,7 +26,10 @@ from fpn_det.models.losses import FocalLoss
 from fpn_det.models.resnet import ResNetLayers, resnet_layers
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.roi_align import PyramidRoIAlign
-from fpn_det.schema.model import ModelSettings, NeckSettings, RoISettings, RPNSettings
+from fpn_det.schema.anchors import RPNSettings
+from fpn_det.schema.model import ModelSettings
+from fpn_det.schema.pyramid import NeckSettings
+from fpn_det.schema.roi import RoISettings
 from fpn_det.structures import Batch, Images, Masks, Targets, tensors_of
 
 CLASSES, OBJECTS = 3, 5

@@ -21,7 +21,8 @@ from fpn_det.inference.runtimes.forks import is_forked
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.export import Runtime
-from fpn_det.schema.model import InputSettings, ModelSettings
+from fpn_det.schema.input import InputSettings
+from fpn_det.schema.model import ModelSettings
 
 FORMAT = 1
 FORMAT_KEY = "fpn_det_format"

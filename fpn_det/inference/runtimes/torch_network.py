@@ -19,7 +19,7 @@ from fpn_det.inference.runtimes.forks import avoid_lost_threads
 from fpn_det.inference.runtimes.gpu_pass import GpuPass, Observer, Output
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
-from fpn_det.schema.model import InputSettings
+from fpn_det.schema.input import InputSettings
 from fpn_det.structures import Detections
 from fpn_det.weights.checkpoint import Checkpoint
 

@@ -1,0 +1,48 @@
+"""Settings of what the network is given: sizes, tiles and pixel values."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Le, Len, MinLen
+
+from fpn_det.schema.section import Count, Section
+
+LARGEST_SIDE = 8192
+
+Side = Annotated[int, Ge(32), Le(LARGEST_SIDE)]
+
+
+@dataclass
+class InputSettings(Section):
+    short_sides: Annotated[list[Side], MinLen(1)] = field(default_factory=lambda: [640, 672, 704, 736, 768, 800])
+    """Each training image is resized so that its short side is one of these."""
+    max_side: Side = 1333
+    """An image is made smaller still when its long side would exceed this."""
+    test_side: Side | None = None
+    """The short side in evaluation and prediction. Unset: the largest of `short_sides`."""
+    extra_test_sides: list[Side] = field(default_factory=list)
+    """Also detect at these short sides and merge the results: an image pyramid."""
+    test_flip: bool = False
+    """Also detect in the mirror image and merge the results."""
+    tile: Annotated[int, Ge(32)] | None = None
+    """Cut larger images into tiles of this many of their own pixels a side. Each is resized as an image would be."""
+    tile_overlap: Annotated[float, Gt(0), Le(0.5)] = 0.2
+    """The least share of a tile's side that its neighbour also sees."""
+    rounding: Literal["down", "nearest", "torchvision"] = "down"
+    """How a resized side becomes whole pixels at inference. Imported weights bring their library's rule."""
+    antialias: bool = False
+    """Smooth an image while shrinking it at inference, as detectron2 does."""
+    bands: Annotated[list[Count], MinLen(1)] | None = None
+    """The bands of a file that become R, G and B, counted from 1, or one band for grey. Unset: the first three."""
+    pixel_range: Annotated[list[float], Len(2, 2)] | None = None
+    """The values of black and white in images of more than 8 bits. Unset: training takes them from its images."""
+
+    def __post_init__(self) -> None:
+        if self.bands and len(self.bands) not in (1, 3):
+            raise ValueError("bands needs three numbers, for R, G and B, or one for grey")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("pixel_range needs the value of black first, and then a higher one for white")
+
+    @property
+    def inference_side(self) -> int:
+        return self.test_side or max(self.short_sides)
