@@ -13,9 +13,9 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-MODELS = (
-    "backbone box_head dense detector faster_rcnn fpn layers losses mask_head mask_rcnn resnet retinanet roi_head rpn"
-)
+BACKBONES = "backbone drop_path resnet"
+HEADS = "box_head dense detector faster_rcnn fpn layers losses mask_head mask_rcnn retinanet roi_head rpn"
+MODELS = f"{BACKBONES} {HEADS}"
 OPS = "anchors boxes coder masks matching nms resize roi_align sampling"
 MODULES = [f"fpn_det.{folder}.{name}" for folder, names in (("models", MODELS), ("ops", OPS)) for name in names.split()]
 FILE = Path(__file__).with_suffix(".txt")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fpn_det.errors import UserError
 from fpn_det.models import resnet
 from fpn_det.models.body import Body
+from fpn_det.models.drop_path import DropPath
 from fpn_det.models.layers import frozen
 from fpn_det.structures import Images
 
@@ -19,9 +20,16 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, body: Body | str, frozen_stages: int = 2, frozen_norm: bool = True, stride_in_1x1: bool = False):
+    def __init__(
+        self,
+        body: Body | str,
+        frozen_stages: int = 2,
+        frozen_norm: bool = True,
+        stride_in_1x1: bool = False,
+        drop_path: float | None = None,
+    ) -> None:
         super().__init__()
-        body = _create(body) if isinstance(body, str) else body
+        body = _create(body, drop_path) if isinstance(body, str) else body
         self.body = body.network
         self.stages = body.stages
         self.channels = body.channels
@@ -29,6 +37,7 @@ class Backbone(nn.Module):
         self.depths = body.depths()
         self.channels_last = body.channels_last
         self.unnormalised = body.unnormalised
+        self.drop_paths = [layer for layer in self.body.modules() if isinstance(layer, DropPath)]
         self.last_stage = nn.Sequential()  # empty unless the body ends at C4
         self.last_stage_name = body.last_stage
         self.register_buffer("mean", 255 * torch.tensor(body.mean, dtype=torch.float32))
@@ -84,9 +93,9 @@ class Backbone(nn.Module):
         return (values * rows[..., None]).view(count, height, width, 3).permute(0, 3, 1, 2)
 
 
-def _create(name: str) -> Body:
-    if name in resnet.NAMES:
+def _create(name: str, drop_path: float | None) -> Body:
+    if name in resnet.NAMES and not drop_path:  # timm's have the same weights, and stochastic depth
         return resnet.resnet(name)
     from fpn_det.models.timm_body import timm_body
 
-    return timm_body(name)
+    return timm_body(name, drop_path)

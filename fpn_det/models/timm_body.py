@@ -5,11 +5,13 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import DropPath as TimmDropPath
 from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
 
 from fpn_det.errors import UserError, in_brief
 from fpn_det.models.body import STRIDES, Body, freeze_unused, try_out, weights_behind
+from fpn_det.models.drop_path import DropPath
 from fpn_det.models.resnet import BasicBlock, Bottleneck
 
 STEM = re.compile(r"(model\.)?(stem|patch_embed)")
@@ -18,14 +20,16 @@ BLOCKS: dict[type, type] = {timm_resnet.BasicBlock: BasicBlock, timm_resnet.Bott
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def timm_body(name: str) -> Body:
+def timm_body(name: str, drop_path: float | None = None) -> Body:
     # A name with a source, such as hf-hub:, would let a checkpoint start a download.
     if ":" in name or not timm.is_model(name):
         raise _refusal(f"timm has no model called {name!r}")
     try:
-        network = _features(name)
+        network = _features(name) if drop_path is None else _features(name, drop_path_rate=drop_path)
     except Exception as error:  # each family fails in its own way
         raise _refusal(f"timm cannot build {name} as a backbone for any image size ({in_brief(error)})") from error
+    if drop_path:
+        _draw_from_seeds(network, name)
     strides = network.feature_info.reduction()
     widths = network.feature_info.channels()
     if not set(STRIDES) <= set(strides):
@@ -65,6 +69,15 @@ def _features(name: str, **options: Any) -> Any:
     if name.startswith(("swin", "swinv2")):  # or it takes only the size that it was trained at
         options["strict_img_size"] = False
     return timm.create_model(name, features_only=True, **options)
+
+
+def _draw_from_seeds(network: nn.Module, name: str) -> None:
+    """timm has placed the stochastic depth. Its own layers would draw from torch's generator, not for each image."""
+    placed = {path: layer for path, layer in network.named_modules() if isinstance(layer, TimmDropPath)}
+    if not placed:
+        raise UserError(f"model.backbone.drop_path: {name} has no stochastic depth. Leave that key out.")
+    for path, layer in placed.items():
+        network.set_submodule(path, DropPath(layer.drop_prob))
 
 
 def _is_plain(block: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Le, Lt
 
 from fpn_det.schema.section import Count, Section
 
@@ -27,6 +27,8 @@ class BackboneSettings(Section):
     """BatchNorm keeps its statistics and scales (`frozen`) or trains (`batch`). Unset: frozen when pretrained."""
     stride_in_1x1: bool = False
     """A ResNet bottleneck strides in its first convolution, as detectron2's weights expect, not in its second."""
+    drop_path: Annotated[float, Ge(0), Lt(1)] | None = None
+    """Stochastic depth: how often an image skips the last block; earlier ones less. Unset: 0.1 for Swin, else 0."""
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Len, Lt
+from annotated_types import Ge, Gt, Le, Len, Lt
 
 from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
 
@@ -18,8 +18,12 @@ class OptimSettings(Section):
     """The peak learning rate for a batch of `lr_batch_size` images."""
     lr_batch_size: Count = 16
     """For another `train.batch_size` the learning rate is scaled: in proportion for SGD, else by the square root."""
-    backbone_lr_factor: NonNegative = 1.0
-    """The backbone learns at this multiple of the learning rate."""
+    backbone_lr_factor: NonNegative | None = None
+    """The backbone learns at this multiple of the learning rate. Unset: 0.3 for pretrained ConvNeXt or Swin, else 1."""
+    layer_decay: Annotated[float, Gt(0), Le(1)] | None = None
+    """Each block of the backbone learns at this multiple of the next one's. Unset: 0.85 for those two, else 1."""
+    muon_in_backbone: bool | None = None
+    """With `muon`, whether the backbone takes it too, or stays on AdamW. Unset: false for those two, else true."""
     momentum: Decay = 0.9
     """SGD's momentum."""
     betas: Annotated[list[Decay], Len(2, 2)] = field(default_factory=lambda: [0.9, 0.999])

@@ -12,6 +12,7 @@ from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.kernels import exact_product
 from fpn_det.fast.modules.layers import product
 from fpn_det.schema.training import OptimSettings
+from fpn_det.training.optim.backbone_rates import USUAL, filled, lr_factors
 from fpn_det.training.optim.muon import muon, muon_weights
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -34,12 +35,15 @@ class Optimizer:
     """
 
     def __init__(self, model: Any, optim: OptimSettings) -> None:
-        self.optim = optim
+        self.optim = filled(optim, USUAL)
         self.product = product if is_accelerated(model) else exact_product
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.backbone = set(model.backbone.parameters())
+        self.lr_factors = lr_factors(model.backbone, self.optim)
         self.norms = {weight for own in model.modules() if isinstance(own, NORMS) for weight in own.parameters()}
-        hidden = muon_weights(model, self.backbone)
+        backbone = set(model.backbone.parameters())
+        hidden = muon_weights(model, backbone)
+        if not self.optim.muon_in_backbone:
+            hidden -= backbone
         self._group(by_muon={name for name, weight in self.weights.items() if weight in hidden})
 
     def _group(self, by_muon: set[str]) -> None:
@@ -51,7 +55,7 @@ class Optimizer:
         self.groups: dict[Group, list[str]] = defaultdict(list)
         for name, weight in self.weights.items():
             rule = "adamw" if optim.name == "muon" and name not in by_muon else optim.name
-            factor = optim.backbone_lr_factor if weight in self.backbone else 1.0
+            factor = self.lr_factors.get(weight, 1.0)
             decay = optim.weight_decay if optim.decay_norms or weight not in self.norms else 0.0
             self.groups[Group(rule, factor, decay)].append(name)
             view = weight.detach() if rule == "muon" else weight.detach().as_strided([weight.numel()], [1])
