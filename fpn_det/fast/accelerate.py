@@ -5,9 +5,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from fpn_det.fast.modules import heads, masks, resnet, retina
+from fpn_det.fast.modules import convnext, heads, masks, resnet, retina
 from fpn_det.fast.modules.layers import FastConv2d, FastConvNorm, FastGroupNorm, FastLinear
 from fpn_det.models.backbone import Backbone
+from fpn_det.models.convnext import ConvNeXtBlock, LayerNorm2d
 from fpn_det.models.faster_rcnn import FasterRCNN
 from fpn_det.models.fpn import FPN
 from fpn_det.models.layers import ConvNorm
@@ -33,6 +34,8 @@ SWAPS: dict[type, type] = {
     BasicBlock: resnet.FastBasicBlock,
     Bottleneck: resnet.FastBottleneck,
     Backbone: resnet.FastResNet,
+    ConvNeXtBlock: convnext.FastConvNeXtBlock,
+    LayerNorm2d: convnext.FastLayerNorm2d,
     FPN: heads.FastFPN,
     RPNHead: heads.SparseRPNHead,
     RetinaHead: retina.FastRetinaHead,

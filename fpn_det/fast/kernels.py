@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fpn_det.fast.derived import Convolution, uncached
+from fpn_det.fast.layout import DEPTHWISE_SIDE
 from fpn_det.fast.taps import Taps, sum_taps
 from fpn_det.models.losses import FocalLoss
 from fpn_det.ops.masks import crop_masks
@@ -48,6 +49,19 @@ class Kernels:
     def group_norm(self, x: Tensor, layer: nn.GroupNorm) -> Tensor:
         return nn.GroupNorm.forward(layer, x)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Over the last axis."""
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def gelu(self, x: Tensor, bias: Tensor) -> Tensor:
+        """gelu(x + bias). Where no gradient is wanted, `x` may be overwritten."""
+        return F.gelu(x + bias.to(x.dtype))
+
+    def add_branch(self, x: Tensor, y: Tensor, bias: Tensor, gamma: Tensor, scales: Tensor | None) -> Tensor:
+        """x + (y + bias) * gamma * scales, for [B, H, W, C] maps. There is one of the `scales` for each image."""
+        factor = gamma if scales is None else gamma * scales.to(gamma.dtype).view(-1, 1, 1, 1)
+        return x + (y + bias) * factor
+
     def keep(self, x: Tensor) -> Tensor:
         """Mark a map that is needed early in the backward pass."""
         return x
@@ -73,6 +87,14 @@ class Kernels:
 
 
 TORCH = Kernels()
+
+
+def is_depthwise(x: Tensor, layer: Convolution) -> bool:
+    """ConvNeXt's: 7x7 with a bias, and it keeps the size."""
+    shape = layer.groups, 1, DEPTHWISE_SIDE, DEPTHWISE_SIDE
+    geometry = (1, 1), (DEPTHWISE_SIDE // 2,) * 2, (1, 1)
+    fits = layer.weight.shape == shape and (layer.stride, layer.padding, layer.dilation) == geometry
+    return fits and layer.bias is not None and layer.scale is None and x.ndim == 4 and x.shape[1] == layer.groups
 
 
 def epilogue(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 MULTIPLE = 16  # what the length of an axis must divide by, to be read in vectors of any width
+DEPTHWISE_SIDE = 7  # of the depthwise filters that have kernels
 
 
 def pixels(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-BACKBONES = "backbone drop_path resnet"
+BACKBONES = "backbone convnext drop_path resnet"
 HEADS = "box_head dense detector faster_rcnn fpn layers losses mask_head mask_rcnn retinanet roi_head rpn"
 MODELS = f"{BACKBONES} {HEADS}"
 OPS = "anchors boxes coder masks matching nms resize roi_align sampling"

@@ -13,6 +13,7 @@ from fpn_det.errors import UserError, in_brief
 from fpn_det.models.body import STRIDES, Body, freeze_unused, try_out, weights_behind
 from fpn_det.models.drop_path import DropPath
 from fpn_det.models.resnet import BasicBlock, Bottleneck
+from fpn_det.models.timm_convnext import adopt_convnext
 
 STEM = re.compile(r"(model\.)?(stem|patch_embed)")
 BLOCKS: dict[type, type] = {timm_resnet.BasicBlock: BasicBlock, timm_resnet.Bottleneck: Bottleneck}
@@ -30,6 +31,7 @@ def timm_body(name: str, drop_path: float | None = None) -> Body:
         raise _refusal(f"timm cannot build {name} as a backbone for any image size ({in_brief(error)})") from error
     if drop_path:
         _draw_from_seeds(network, name)
+    adopt_convnext(network)
     strides = network.feature_info.reduction()
     widths = network.feature_info.channels()
     if not set(STRIDES) <= set(strides):
