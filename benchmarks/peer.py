@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.retinanet import RetinaNetHead
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
-from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 from fpn_det.models.layers import normalisation
 from fpn_det.schema import Settings
@@ -56,7 +57,28 @@ def build_peer(settings: ModelSettings, sizes: InputSettings, num_classes: int) 
     return build(settings, first_label(settings) + num_classes, anchors, **shared)
 
 
+class TimmWithFPN(nn.Module):
+    """timm's own ConvNeXt under torchvision's pyramid. Each map is normalised first, as ours is."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        import timm  # slow, and the other rows time their start
+
+        super().__init__()
+        self.body: Any = timm.create_model(settings.backbone.name, features_only=True)
+        for name, parameter in self.body.named_parameters():
+            parameter.requires_grad_(not name.startswith(("stem", "stages_0")))
+        self.out_channels = settings.neck.channels
+        channels = self.body.feature_info.channels()
+        self.fpn = FeaturePyramidNetwork(channels, self.out_channels, LastLevelMaxPool(), _norm(settings.neck.norm))
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = (F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2) for x in self.body(images))
+        return self.fpn(dict(zip(map(str, BACKBONE_LEVELS), maps, strict=True)))
+
+
 def _backbone(settings: ModelSettings) -> Any:
+    if settings.backbone.name.startswith("convnext"):
+        return TimmWithFPN(settings)
     body = torchvision.models.get_model(settings.backbone.name.split(".")[0], norm_layer=FrozenBatchNorm2d)
     for name, parameter in body.named_parameters():
         parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
@@ -135,5 +157,5 @@ def to_peer(tensors: dict[str, Tensor], settings: ModelSettings) -> dict[str, Te
             tensor = tensor.roll(1, 0)
         elif layer_of(name) in (BOXES, MASKS):  # and has a box and a mask, which nothing reads
             tensor = torch.cat([torch.zeros_like(by_class(name, tensor, 1)[0, 0]), tensor])
-        converted[TORCHVISION.key(name)] = tensor
+        converted[name if name.startswith("backbone.") else TORCHVISION.key(name)] = tensor
     return converted

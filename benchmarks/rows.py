@@ -8,10 +8,13 @@ MODELS = {
     "retinanet": ("retinanet_r50_fpn_1x", 80),
     "mask": ("mask_r50_fpn_1x", 80),
     "default": ("default", 80),
+    "convnext": ("coco_r50_fpn_1x", 80),
     "laptop": ("laptop", 3),
     "retinanet_laptop": ("retinanet_laptop", 3),
     "mask_laptop": ("mask_laptop", 3),
 }
+
+CONVNEXT = "model=convnext_tiny", "optim=adamw"
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,12 @@ HEADLINE = [
     Row("predict", "retinanet", (800, 1216)),
     Row("step", "mask", (800, 1216)),
     Row("predict", "mask", (800, 1216)),
+    Row("step", "convnext", (800, 1216), overrides=CONVNEXT),
+    Row("predict", "convnext", (800, 1216), overrides=CONVNEXT),
 ]
 BREADTH = [
+    Row("step", "convnext", (800, 1216), overrides=CONVNEXT, tuned="bfloat16"),
+    Row("predict", "convnext", (800, 1216), overrides=CONVNEXT, tuned="bfloat16"),
     Row("step", "retinanet", (800, 1216), batch=2),
     Row("predict", "retinanet", (800, 1216), batch=2),
     Row("step", "mask", (800, 1216), batch=2),
@@ -103,6 +110,8 @@ GPU = [
     Row("step", "resnet50", (800, 1216), batch=16, rounds=6),
     Row("step", "mask", (800, 1216), batch=16, rounds=4),
     Row("step", "retinanet", (800, 1216), batch=8, rounds=6),
+    Row("step", "convnext", (800, 1216), batch=8, rounds=6, overrides=CONVNEXT),
+    Row("predict", "convnext", (800, 1216), batch=8, rounds=8, overrides=CONVNEXT),
     Row("predict", "resnet50", (800, 1216), images=4, rounds=10),
     Row("predict", "resnet50", (800, 1216), batch=8, rounds=8),
     Row("loader", "resnet50", (800, 1216), batch=8, images=64, rounds=16),

@@ -19,9 +19,18 @@ OFFLINE = "model.backbone.pretrained=false", "model.backbone.norm=frozen", "mode
 TINY = Row("predict", "laptop", (64, 96), batch=2, images=2, overrides=OFFLINE)
 
 
-@pytest.mark.parametrize("model", ["laptop", "retinanet_laptop", "mask_laptop"])
-def test_both_sides_find_the_same_objects(model, tmp_path):
-    work = race.prepare(replace(TINY, model=model), tmp_path, "cpu")
+@pytest.mark.parametrize(
+    ("model", "backbone"),
+    [
+        ("laptop", "resnet18"),
+        ("retinanet_laptop", "resnet18"),
+        ("mask_laptop", "resnet18"),
+        ("laptop", "convnext_atto"),
+    ],
+)
+def test_both_sides_find_the_same_objects(model, backbone, tmp_path):
+    overrides = *OFFLINE, f"model.backbone.name={backbone}"
+    work = race.prepare(replace(TINY, model=model, overrides=overrides), tmp_path, "cpu")
     [[found, _]], [[expected, _]] = ours.predict(work)(), theirs.predict(work)()
     assert len(found) == len(expected["scores"]) > 10
     assert_close(torch.from_numpy(found.scores), expected["scores"], rtol=0, atol=1e-4)

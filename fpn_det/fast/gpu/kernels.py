@@ -12,13 +12,16 @@ from fpn_det.fast.gpu.launch import as_maps
 from fpn_det.fast.gpu.ops import boxes as box_kernels
 from fpn_det.fast.gpu.ops import masks as mask_kernels
 from fpn_det.fast.gpu.ops.convolve import Convolve, prepare
+from fpn_det.fast.gpu.ops.depthwise import Depthwise
 from fpn_det.fast.gpu.ops.focal import Focal
+from fpn_det.fast.gpu.ops.layer_norm import WIDEST, LayerNorm
 from fpn_det.fast.gpu.ops.matmul import matmul
+from fpn_det.fast.gpu.ops.mlp import AddBranch, Gelu
 from fpn_det.fast.gpu.ops.sharing import Share, share_of
 from fpn_det.fast.gpu.ops.stem import fold_filters, stem
 from fpn_det.fast.gpu.ops.taps import SumTaps
 from fpn_det.fast.gpu.support import precision_of
-from fpn_det.fast.kernels import KernelError, Kernels
+from fpn_det.fast.kernels import KernelError, Kernels, epilogue, is_depthwise
 from fpn_det.fast.layout import MULTIPLE
 from fpn_det.fast.taps import Taps
 from fpn_det.models.losses import FocalLoss
@@ -37,6 +40,8 @@ class GpuKernels(Kernels):
         dtype = precision_of(x)
         if layer.owner is not None and layer.owner.training and layer.weight.requires_grad:
             layer = layer._replace(owner=None)  # filters that were kept would become constants of a graph
+        if is_depthwise(x, layer) and layer.weight.dtype == torch.float32:
+            return epilogue(Depthwise.apply(as_maps(x, x.dtype), layer.weight, layer.bias, dtype), addend, relu)
         if not _is_regular(layer) or x.ndim != 4:
             return super().convolve(x, layer, addend, relu)
         filters = layer.filters(dtype, lambda: prepare(layer.weight, layer.scale, dtype))
@@ -68,6 +73,19 @@ class GpuKernels(Kernels):
         dtype = precision_of(backbone.mean)
         filters = layer.filters(("stem", dtype), lambda: fold_filters(weight * scale.view(-1, 1, 1, 1), dtype))
         return stem(images, backbone.mean, backbone.std, filters, bias)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if weight.dtype != torch.float32 or not len(weight) == x.shape[-1] <= WIDEST:
+            return super().layer_norm(x, weight, bias, eps)
+        return LayerNorm.apply(x.contiguous(), weight, bias, eps, precision_of(x))
+
+    def gelu(self, x: Tensor, bias: Tensor) -> Tensor:
+        return Gelu.apply(x.contiguous(), bias) if bias.dtype == torch.float32 else super().gelu(x, bias)
+
+    def add_branch(self, x: Tensor, y: Tensor, bias: Tensor, gamma: Tensor, scales: Tensor | None) -> Tensor:
+        if gamma.dtype != torch.float32 or x.shape != y.shape:
+            return super().add_branch(x, y, bias, gamma, scales)
+        return AddBranch.apply(x.contiguous(), y.contiguous(), bias, gamma, scales)
 
     def share(self, x: Tensor) -> Tensor:
         x = as_maps(x, precision_of(x))

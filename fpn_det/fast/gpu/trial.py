@@ -5,6 +5,7 @@ Each line of output is a verdict, and the last one holds.
 
 import copy
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -21,6 +22,8 @@ from fpn_det.fast.gpu.capture import repeatable, with_room
 from fpn_det.fast.gpu.graphs import Graphs
 from fpn_det.fast.kernels import TORCH
 from fpn_det.models.build import build_model
+from fpn_det.models.convnext import ConvNeXtBlock, LayerNorm2d
+from fpn_det.models.drop_path import DropPath
 from fpn_det.models.layers import FrozenBatchNorm2d
 from fpn_det.models.losses import FocalLoss
 from fpn_det.models.resnet import ResNetLayers, resnet_layers
@@ -56,9 +59,9 @@ class Trial:
         self.check_losses()
         self.check_pooling()
         self.check_pyramid()
+        self.check_convnext()
 
     def check_pyramid(self) -> None:
-        """Through many layers, rounding adds up. The plain model in the same precision shows how far."""
         images = self.batch().images
 
         def run(model: Any, cast: bool) -> list[Tensor]:
@@ -67,9 +70,19 @@ class Trial:
             weights = [w for part in (model.backbone, model.neck) for w in part.parameters() if w.requires_grad]
             return [maps, _joined(torch.autograd.grad(maps.square().sum() / self.side**2, weights))]
 
-        results = run(self.fast, True), run(self.plain, True), run(self.plain, False)
-        for name, ours, rounded, exact in zip(("the pyramid", "its gradient"), *results, strict=True):
-            _require(name, ours, exact, 2 * _error(rounded, exact) + 10 * FLOAT32_ERROR)
+        _compare_layers("the pyramid", run, self.fast, self.plain)
+
+    def check_convnext(self) -> None:
+        plain = small_convnext_block(3 * self.side // 8).to(self.device)
+        x = torch.randn(2, len(plain.gamma), self.side // 8 - 1, self.side // 8 + 3, device=self.device)
+        x.requires_grad_()
+
+        def run(block: Any, cast: bool) -> list[Tensor]:
+            with self.autocast(cast):
+                y = block(x)
+            return [y, _joined(torch.autograd.grad(y.square().mean((2, 3)).sum(), [x, *block.parameters()]))]
+
+        _compare_layers("ConvNeXt's block", run, accelerate(copy.deepcopy(plain)), plain)
 
     def check_pooling(self) -> None:
         shapes = [(2, NeckSettings.channels, *[self.side // stride] * 2) for stride in self.plain.backbone.strides]
@@ -167,6 +180,23 @@ def _small_mask_rcnn() -> nn.Module:
             layer.weight.uniform_(0.5, 1)
             layer.bias.normal_(0, 0.1)
     return model.train()
+
+
+def small_convnext_block(width: int = 96) -> ConvNeXtBlock:
+    """Of two images, it skips the first."""
+    mlp = nn.Sequential(OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width)))
+    depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
+    drop_path = DropPath(0.5)
+    del drop_path.scales
+    drop_path.register_buffer("scales", torch.tensor([0.0, 2.0]))  # so that they move with the block
+    return ConvNeXtBlock(depthwise, LayerNorm2d(width), mlp, nn.Parameter(torch.rand(width) + 1), drop_path)
+
+
+def _compare_layers(name: str, run: Callable[[Any, bool], list[Tensor]], fast: nn.Module, plain: nn.Module) -> None:
+    """Through many layers, rounding adds up. The plain model in the same precision shows how far."""
+    results = run(fast, True), run(plain, True), run(plain, False)
+    for part, ours, rounded, exact in zip((name, f"the gradient of {name}"), *results, strict=True):
+        _require(part, ours, exact, 2 * _error(rounded, exact) + 10 * FLOAT32_ERROR)
 
 
 def _parts(model: nn.Module, kind: type) -> list[nn.Module]:

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.counts import pretending
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu.ops import tiles
+from fpn_det.fast.gpu.trial import small_convnext_block
 from fpn_det.models.build import build_model
 from fpn_det.schema.model import ModelSettings
 from fpn_det.schema.training import OptimSettings, TrainSettings
@@ -37,6 +38,9 @@ def launches(precision):
             settings.backbone.name, settings.roi.samples, settings.roi.hidden = backbone, 16, 64
             train = TrainSettings(batch_size=1, precision=precision, optim=OptimSettings("muon"), ema_decay=0)
             TrainStep(accelerate(build_model(settings, 16)), train, torch.device("cpu"))([batch])
+        with torch.autocast("cpu", getattr(torch, precision), precision != "float32"):
+            y = accelerate(small_convnext_block())(torch.zeros(2, 96, 8, 8, requires_grad=True))
+        y.sum().backward()
     return listed
 
 

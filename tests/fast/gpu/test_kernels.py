@@ -15,6 +15,7 @@ from fpn_det.fast.dispatch import kernels_for
 from fpn_det.fast.gpu.kernels import GpuKernels
 from fpn_det.fast.gpu.ops import taps, tiles
 from fpn_det.fast.gpu.ops.convolution import Epilogue, Tile, convolve
+from fpn_det.fast.kernels import TORCH
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.losses import FocalLoss
 from fpn_det.models.rpn import RPNHead
@@ -23,7 +24,7 @@ from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
 from fpn_det.structures import Images, to_device
-from tests.fast.gpu.devices import DEVICE, PRECISIONS, slow_in_interpreter
+from tests.fast.gpu.devices import DEVICE, ON_GPU, PRECISIONS, slow_in_interpreter
 from tests.models.small import random_batch, with_masks
 from tests.ops.random_boxes import random_boxes, random_targets, seeds
 
@@ -270,3 +271,27 @@ def test_the_product_keeps_float32s_digits(seed, batch, height, depth, width, tu
     right = randn(batch, width, depth).mT if turned else randn(batch, depth, width)
     expected = left.double() @ right.double()
     assert_close(KERNELS.product(left, right).double(), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS if ON_GPU else [torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 3, 5), slow_in_interpreter((1, 18, 17, 8)), slow_in_interpreter((1, 1, 2, 80))]
+)
+def test_convnexts_kernels(dtype, shape):
+    torch.manual_seed(0)
+    batch, _, _, channels = shape
+    x, y = (randn(*shape, dtype=dtype) for _ in range(2))
+    bias, gamma, weight = randn(channels), randn(channels), randn(channels, 1, 7, 7)
+    layer = Convolution(weight, bias, padding=(3, 3), groups=channels)
+    scales = torch.rand(batch, device=DEVICE) if batch > 1 else None
+    for work, inputs in [
+        (lambda kernels, _: kernels.convolve(x.permute(0, 3, 1, 2), layer, None, False), [x, weight, bias]),
+        (lambda kernels, own: kernels.layer_norm(x.to(own), gamma, bias, 0.1), [x, gamma, bias]),
+        (lambda kernels, own: kernels.gelu(x.to(own), bias), [x, bias]),
+        (lambda kernels, own: kernels.add_branch(x, y.to(own), bias, gamma, scales), [x, y, bias, gamma]),
+    ]:
+        with autocast(dtype):
+            ours = work(KERNELS, dtype)
+        assert isinstance(ours.grad_fn, torch.autograd.function.BackwardCFunction), "torch did the work"
+        theirs = work(TORCH, torch.float32)
+        assert_same(with_gradients([ours], inputs, dtype), with_gradients([theirs], inputs, dtype), dtype)
