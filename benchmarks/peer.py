@@ -64,11 +64,12 @@ class TimmWithFPN(nn.Module):
         import timm  # slow, and the other rows time their start
 
         super().__init__()
-        self.body: Any = timm.create_model(settings.backbone.name, features_only=True)
-        for name, parameter in self.body.named_parameters():
+        body: Any = timm.create_model(settings.backbone.name, features_only=True)
+        for name, parameter in body.named_parameters():
             parameter.requires_grad_(not name.startswith(("stem", "stages_0")))
+        self.body = body
         self.out_channels = settings.neck.channels
-        channels = self.body.feature_info.channels()
+        channels = body.feature_info.channels()
         self.fpn = FeaturePyramidNetwork(channels, self.out_channels, LastLevelMaxPool(), _norm(settings.neck.norm))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from fpn_det.ops.sampling import KEY_LIMIT, random_keys
@@ -35,7 +34,7 @@ def dropping(layers: Sequence[DropPath], seeds: Tensor) -> Iterator[None]:
         draws = random_keys(seeds + SEED_OFFSET, len(layers)).T / KEY_LIMIT
         for layer, draw in zip(layers, draws, strict=True):
             if layer.training:
-                layer.scales = torch.where(draw < layer.probability, 0, 1 / (1 - layer.probability))
+                layer.scales = (draw >= layer.probability) / (1 - layer.probability)
     try:
         yield
     finally:

@@ -24,6 +24,7 @@ def adopt_convnext(network: nn.Module) -> None:
         return
     for path, block in blocks.items():
         network.set_submodule(path, _ours(block))
+    layer: Any
     for layer in network.modules():
         if type(layer) is layers.LayerNorm2d:  # in the stem, and between the stages
             layer.__class__ = LayerNorm2d
@@ -54,7 +55,7 @@ def _ours(block: Any) -> ConvNeXtBlock:
 @torch.no_grad()
 def _agrees(conv_mlp: bool) -> bool:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        block = timm_convnext.ConvNeXtBlock(4, conv_mlp=conv_mlp).double()
+        block: Any = timm_convnext.ConvNeXtBlock(4, conv_mlp=conv_mlp).double()
         block.drop_path = nn.Tanh()  # shows where it acts
         for weight in block.parameters():
             weight.normal_()

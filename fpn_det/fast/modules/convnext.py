@@ -1,6 +1,6 @@
 """ConvNeXt's block. Each bias of its MLP is added by the kernel that follows, which also sums that bias's gradient."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -43,7 +43,7 @@ class FastConvNeXtBlock(ConvNeXtBlock):
     @restates(only_if=_has_plain_branch)
     def forward(self, x: Tensor) -> Tensor:
         kernels = kernels_for(x)
-        first, _, second = self.mlp
+        first, _, second = cast(Any, self.mlp)
         y = self.norm(self.conv_dw(x)).permute(0, 2, 3, 1)
         y = kernels.gelu(kernels.linear(y, first.weight.flatten(1), None, False), first.bias)
         y = kernels.linear(y, second.weight.flatten(1), None, False)

@@ -6,14 +6,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.counts import pretending
 from fpn_det.fast import derived
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu import graphs
+from fpn_det.fast.gpu.capture import obstacle
 from fpn_det.inference.runtimes import gpu_pass as passes
+from fpn_det.models.build import build_model
 from fpn_det.training import gradients
 from tests.fast.gpu.devices import DEVICE, needs_gpu, slow_in_interpreter
 from tests.fast.gpu.recording import Tape
-from tests.fast.gpu.tiny import new_step, tiny_batch, tiny_model
+from tests.fast.gpu.tiny import new_step, tiny_batch, tiny_model, tiny_settings
 
 RECIPES = [("faster_rcnn", "muon", "float16"), ("mask_rcnn", "sgd", "float32"), ("retinanet", "adamw", "float32")]
 
@@ -35,6 +38,22 @@ def test_other_batches_and_rates_make_the_same_calls_and_none_involves_the_host(
         outlines.append([tape.outline() for tape in tapes])
     assert len(outlines[0][0]) > 300
     assert outlines[0] == outlines[1]
+
+
+def test_convnext_with_stochastic_depth_can_be_captured():
+    settings = tiny_settings("faster_rcnn")
+    settings.backbone.name = "convnext_atto"
+    settings.backbone.drop_path = 0.5
+    model = accelerate(build_model(settings, 4)).to(DEVICE)
+    assert obstacle(model) is None
+    tapes = [Tape(), Tape()]
+    with pretending():  # the interpreter would take minutes
+        model(tiny_batch([2]))
+        for seed, tape in enumerate(tapes):
+            batch = tiny_batch([2], seed)
+            tape.record(lambda batch=batch: model(batch))
+    assert not tapes[0].host_calls()
+    assert tapes[0].outline() == tapes[1].outline()
 
 
 def test_the_tape_notices_a_step_that_waits_for_the_host():

@@ -102,7 +102,7 @@ def _add_branch(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write the result. Given `sums`, `x` is the result's gradient, and those of `y`, `bias` and `gamma` are written."""
+    """Write the result or, given `sums` and its gradient as `x`, the gradients of `y`, `bias` and `gamma`."""
     program = tl.program_id(0).to(tl.int64)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     c = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
