@@ -1,7 +1,7 @@
 """Stochastic depth (Huang et al., 2016): in training, each image skips some of the residual branches."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -9,9 +9,11 @@ from fpn_det.ops.sampling import KEY_LIMIT, random_keys
 
 SEED_OFFSET = 2**48  # gives other random keys than the samplers draw
 
+T = TypeVar("T")
+
 
 class DropPath(nn.Module):
-    """It ends a residual branch, and passes it on unchanged except inside `dropping`."""
+    """It ends a residual branch, and passes it on unchanged except inside `with_dropping`."""
 
     def __init__(self, probability: float) -> None:
         super().__init__()
@@ -27,8 +29,7 @@ class DropPath(nn.Module):
         return f"probability={self.probability:.3f}"
 
 
-@contextmanager
-def dropping(layers: Sequence[DropPath], seeds: Tensor) -> Iterator[None]:
+def with_dropping(layers: Sequence[DropPath], seeds: Tensor, work: Callable[[], T]) -> T:
     """What an image skips follows from its seed alone, and so is the same in any batch and in a CUDA graph."""
     if any(layer.training for layer in layers):
         draws = random_keys(seeds + SEED_OFFSET, len(layers)).T / KEY_LIMIT
@@ -36,7 +37,7 @@ def dropping(layers: Sequence[DropPath], seeds: Tensor) -> Iterator[None]:
             if layer.training:
                 layer.scales = (draw >= layer.probability) / (1 - layer.probability)
     try:
-        yield
+        return work()
     finally:
         for layer in layers:
             layer.scales = None

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from fpn_det.errors import UserError
 from fpn_det.models.backbone import Backbone
-from fpn_det.models.drop_path import DropPath, dropping
+from fpn_det.models.drop_path import DropPath, with_dropping
 from fpn_det.structures import map_tensors
 from tests.models.small import lively_model, random_batch, small_settings
 
@@ -14,8 +14,8 @@ from tests.models.small import lively_model, random_batch, small_settings
 def test_layers_drop_independently_at_their_probabilities_and_keep_the_mean():
     layers = [DropPath(0.1), DropPath(0.5)]
     ones = torch.ones(20_000, 2, 1)
-    with dropping(layers, torch.arange(len(ones))):
-        results = torch.stack([layer(ones).mean((1, 2)) for layer in layers])
+    outputs = with_dropping(layers, torch.arange(len(ones)), lambda: [layer(ones) for layer in layers])
+    results = torch.stack(outputs).mean((2, 3))
     assert_close((results == 0).float().mean(1), torch.tensor([0.1, 0.5]), rtol=0, atol=0.01)
     assert_close(results.mean(1), torch.ones(2), rtol=0, atol=0.02)
     assert torch.corrcoef(results)[0, 1].abs() < 0.02
