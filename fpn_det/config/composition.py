@@ -31,6 +31,8 @@ def displaced(layer: list[Assignment]) -> list[Assignment]:
 
 def compose_files(file: Path | None, choices: dict[str, Path]) -> Tree:
     """Merge a file with its `defaults`, and then with the groups' options that the command line chose."""
+    if not file and not choices:  # as in `eval` and `predict`, which need not wait for Hydra to start
+        return {}
     store = _Store()
     defaults: list[Any] = [{f"/{store.ROOT}/{group}": None} for group in GROUPS]
     if file:

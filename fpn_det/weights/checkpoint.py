@@ -5,9 +5,9 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import torch
 from filelock import FileLock, Timeout
@@ -212,10 +212,16 @@ def _load(path: Path) -> Any:
     raise damaged
 
 
+@cache
+def _validator(kind: Any) -> TypeAdapter[Any]:
+    """It takes longer to build than a small model takes for an image."""
+    return TypeAdapter(kind)
+
+
 def parse(kind: type[T], plain: Any, path: Path) -> T:
     """Check a part of the file, and give it its type."""
     try:
-        return TypeAdapter(kind).validate_python(plain)
+        return _validator(cast(Any, kind)).validate_python(plain)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, [kind.__name__, *first["loc"]]))

@@ -54,28 +54,30 @@ class NMSCall(NamedTuple):
         kept = self.kept.cpu().numpy()
         places = np.full(len(inputs), SUPPRESSED)
         places[kept] = np.arange(len(kept))
-        if len(kept) < self.cap:
+        if len(kept) < self.cap or not len(pairs.found):
             return pairs, places[pairs.found]
 
         order = (-self.scores.float().cpu().numpy()).argsort(kind="stable")
-        late, unseen = np.split(order[np.flatnonzero(order == kept[-1])[0] + 1 :], [REPLAYED])
-        suppressors = overlapping_nearby(inputs[late], groups[late], inputs[kept], groups[kept], self.nms.iou)
-        survivors = self._survivors(np.delete(late, suppressors.found[suppressors.iou > self.nms.iou]))
+        ranks = order.argsort()
+        # What ranks behind the last fitting box cannot change its place.
+        late, unseen = np.split(order[ranks[kept[-1]] + 1 : ranks[pairs.found].max() + 1], [REPLAYED])
+        survivors = self._survivors(kept, late)
         places[np.concatenate([survivors, unseen])] = len(kept) + np.arange(len(survivors) + len(unseen))
         is_unseen = np.isin(pairs.found, unseen)
         irrelevant = is_unseen & np.isin(pairs.truth, pairs.truth[~is_unseen])
         return pairs, np.where(irrelevant, SUPPRESSED, places[pairs.found])
 
-    def _survivors(self, rows: Rows) -> Rows:
-        """Of an NMS among these boxes alone, best first."""
-        if not len(rows):
-            return rows
+    def _survivors(self, kept: Rows, late: Rows) -> Rows:
+        """Those of the late boxes that the NMS would go on to keep, best first."""
+        if not len(late):
+            return late
+        rows = np.concatenate([kept, late])
         chosen = torch.as_tensor(rows, device=self.scores.device)[None]
         everything = torch.ones_like(chosen, dtype=torch.bool)
-        kept, valid = self.nms.forward(
+        passed, valid = self.nms.forward(
             self.boxes[chosen], self.scores[chosen], self.groups[chosen], everything, len(rows)
         )
-        return rows[kept[valid].cpu().numpy()]
+        return rows[passed[valid].cpu().numpy()[len(kept) :]]
 
 
 class ProposalStage(NamedTuple):
