@@ -17,8 +17,8 @@ from fpn_det.evaluation.analysis.mistakes import NONE, Outcome
 from fpn_det.evaluation.analysis.report import Report
 from fpn_det.geometry.boxes import to_xywh
 from fpn_det.inference.instances import Labels
-from fpn_det.inference.media.listing import as_text, name_media
-from fpn_det.inference.sources import MediaFrame
+from fpn_det.inference.media.listing import as_text
+from fpn_det.inference.sources import MediaFrame, name_media
 from fpn_det.inference.writers import image_name
 from fpn_det.labelling.corrections import labelled_classes, labels_of
 from fpn_det.labelling.drafts import MOST_PICTURES, PAGE, Drafts

@@ -3,19 +3,18 @@
 import hashlib
 import logging
 import os
-from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpn_det.inference.detector import Detector, Threshold
-from fpn_det.inference.instances import Instances
 from fpn_det.inference.loading import open_with_settings
-from fpn_det.inference.media.listing import as_text, find_media
+from fpn_det.inference.media.listing import as_text
 from fpn_det.inference.runtimes.exported import Exported
-from fpn_det.inference.sources import MediaFrame, read_frames
+from fpn_det.inference.sources import find_media, read_frames
 from fpn_det.inference.writers import choose_writers
 from fpn_det.outputs import Job, OutputFolder, numbered
 from fpn_det.progress import progress_bar, show
@@ -92,7 +91,7 @@ def predict_files(
     frames = read_frames(
         media, settings.frame_step, detector.network.reads_ahead, outcome.skip, detector.input_settings
     )
-    results = detect_frames(detector, frames, choose_threshold(detector, settings))
+    results = detector.detect_frames(frames, choose_threshold(detector, settings))
 
     failure = None
     with Interruption(lambda: log.warning("Stopping.")) as signals, OutputFolder(output, job) as folder:
@@ -128,20 +127,6 @@ def describe_job(model: Path | None, sources: Sequence[Path], settings: PredictS
         first += f" and {len(others):,} more ({hashlib.sha256(ascii(others).encode()).hexdigest()[:8]})"
     form = "coco" if settings.format == "csv" else settings.format
     return f"{os.path.realpath(model) if model else 'a detector'} on {first} as {form}"
-
-
-def detect_frames(
-    detector: Detector, frames: Iterator[MediaFrame], threshold: Threshold
-) -> Generator[tuple[MediaFrame, Instances], None, None]:
-    waiting: deque[MediaFrame] = deque()
-
-    def remembered() -> Iterator[MediaFrame]:
-        for frame in frames:
-            waiting.append(frame)
-            yield frame
-
-    for found in detector.stream(remembered(), threshold):
-        yield waiting.popleft(), found
 
 
 def choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold:

@@ -10,16 +10,16 @@ from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fpn_det.commands.predict import choose_threshold, describe_job, detect_frames, new_folder, open_for_prediction
+from fpn_det.commands.predict import choose_threshold, describe_job, new_folder, open_for_prediction
 from fpn_det.data.dataset import open_dataset
 from fpn_det.data.split.history import Pictures
 from fpn_det.drawing import to_jpeg
 from fpn_det.errors import UserError
 from fpn_det.inference.detector import Detector
 from fpn_det.inference.instances import Instances
-from fpn_det.inference.media.listing import Media, as_text, find_media
+from fpn_det.inference.media.listing import as_text
 from fpn_det.inference.runtimes.exported import Exported
-from fpn_det.inference.sources import MediaFrame, read_frames
+from fpn_det.inference.sources import Media, MediaFrame, find_media, read_frames
 from fpn_det.inference.writers import image_name
 from fpn_det.labelling.choice import Choice, choose, find_labelled
 from fpn_det.labelling.drafts import MOST_PICTURES, PAGE, PICTURE_SIDE, Drafts
@@ -80,7 +80,7 @@ def run_selection(saved: "Checkpoint | Exported", sources: Sequence[Path], setti
     job = Job("select", describe_job(saved.path, sources, settings.predict), drafts.names)
     with OutputFolder(selection.output, job) as folder:
         frames = _read(media, detector, settings, selection)
-        pool = gather_pool(_with_progress(detect_frames(detector, frames, 0.0), len(media)))
+        pool = gather_pool(_with_progress(detector.detect_frames(frames), len(media)))
         excluded = find_labelled(pool, labelled)
         selection.images = len(excluded)
         selection.labelled = int(excluded.sum())
@@ -149,7 +149,7 @@ def _draft(
             yield from islice(wanted, len(ranks[video]))
 
     chosen = {}
-    for frame, found in detect_frames(detector, frames(), choose_threshold(detector, settings.predict)):
+    for frame, found in detector.detect_frames(frames(), choose_threshold(detector, settings.predict)):
         rank = ranks[frame.media][frame.number]
         jpeg = to_jpeg(found.draw(frame.pixels, PICTURE_SIDE)) if rank < MOST_PICTURES else None
         chosen[rank] = Chosen(image_name(frame), frame.media.path, frame.number, len(found), choices[rank], jpeg)

@@ -3,10 +3,10 @@
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, starmap
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Threshold = float | Sequence[float]
+SomeFrame = TypeVar("SomeFrame", bound=Frame)
+Kept = TypeVar("Kept")
 
 LARGEST_WHOLE = 2**14  # a side that no camera's photograph passes; beyond it, any model works in tiles
 SUSPECT_SHRINKING = 16
@@ -47,7 +49,7 @@ class NetworkInput(NamedTuple):
 
 
 class Network(Protocol):
-    """All that a detector asks of a torch model or of an exported file."""
+    """All that a detector asks of a torch model (`runtimes/torch_network.py`) or an exported file (`exported.py`)."""
 
     reads_ahead: bool  # it runs on a device of its own, so the cores are free to decode meanwhile
     cap: int  # the most detections that one pass gives
@@ -113,23 +115,41 @@ class Detector:
             previews: Keep a small picture with each result, for a notebook to show.
             keep_images: Keep each image's pixels, as its result's `image`.
         """
+        lowest = self._lowest_scores(threshold)
+        frames = read_source(images, self.network.reads_ahead, self.input_settings)
+
+        def pictures(frame: Frame) -> dict[str, Any]:
+            return {
+                "image": frame.pixels.copy() if keep_images else None,  # the caller may fill that buffer again
+                "preview": to_jpeg(shrink(frame.pixels, PREVIEW_SIDE)) if previews else None,
+            }
+
+        # A camera's frame does not wait for later ones to fill a batch.
+        for group in ([frame] for frame in frames) if is_camera(images) else [frames]:
+            yield from (replace(found, **kept) for kept, found in self._detect(group, lowest, pictures))
+
+    def detect_frames(
+        self, frames: Iterable[SomeFrame], threshold: Threshold = 0.0
+    ) -> Generator[tuple[SomeFrame, Instances], None, None]:
+        """Each decoded frame with its result, for the commands that write both."""
+        return self._detect(frames, self._lowest_scores(threshold), lambda frame: frame)
+
+    def _lowest_scores(self, threshold: Threshold) -> NDArray[np.float32]:
         lowest = class_thresholds(threshold, len(self.classes))
         if self._wanted is not None:
             lowest[~self._wanted] = np.inf
-        frames = read_source(images, self.network.reads_ahead, self.input_settings)
-        # A camera's frame does not wait for later ones to fill a batch.
-        for group in ([frame] for frame in frames) if is_camera(images) else [frames]:
-            yield from self._detect(group, lowest, previews, keep_images)
+        return lowest
 
     def _detect(
-        self, frames: Iterable[Frame], lowest: NDArray[np.float32], previews: bool, keep_images: bool
-    ) -> Iterator[Instances]:
-        waiting: deque[tuple[Grid | None, dict[str, Any]]] = deque()  # the network takes its inputs ahead
+        self, frames: Iterable[SomeFrame], lowest: NDArray[np.float32], keep: Callable[[SomeFrame], Kept]
+    ) -> Generator[tuple[Kept, Instances], None, None]:
+        """The network takes its inputs ahead. Of a frame that waits for its result, only `keep(frame)` is held."""
+        waiting: deque[tuple[Grid | None, dict[str, Any], Kept]] = deque()
 
         def inputs() -> Iterator[NetworkInput]:
             for frame in frames:
                 grid = self._lay_grid(*frame.pixels.shape[:2])
-                waiting.append((grid, self._describe(frame, previews, keep_images)))
+                waiting.append((grid, self._describe(frame), keep(frame)))
                 if grid is None:
                     yield NetworkInput(frame.pixels, self.input_settings.inference_side)
                     continue
@@ -138,23 +158,21 @@ class Detector:
 
         outputs = (self._warn_if_capped(found, lowest) for found in self.network.run(inputs()))
         for found in outputs:
-            grid, description = waiting.popleft()
+            grid, description, kept = waiting.popleft()
             if grid is not None:
                 found = self._join(chain([found], outputs), grid)
             found = found[found.scores >= lowest[found.labels]]
             if self._agnostic_nms:
                 found = self._one_class_each(found, lowest, is_tiled=grid is not None and len(grid.windows) > 1)
-            yield replace(found, **description)
+            yield kept, replace(found, **description)
 
-    def _describe(self, frame: Frame, previews: bool, keep_images: bool) -> dict[str, Any]:
+    def _describe(self, frame: Frame) -> dict[str, Any]:
         """The fields of a result that do not come from the network."""
         return {
             "size": frame.pixels.shape[:2],
             "source": frame.source,
             "frame": frame.number,
             "seconds": frame.seconds,
-            "image": frame.pixels.copy() if keep_images else None,  # the caller may fill that buffer again
-            "preview": to_jpeg(shrink(frame.pixels, PREVIEW_SIDE)) if previews else None,
             "class_names": self.classes.names,
             "paste_rule": self.model_settings.mask.paste,
             "input_settings": self.input_settings,

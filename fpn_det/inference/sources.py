@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,10 +14,12 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from fpn_det.data.formats.yolo_names import NAMES_FILE
 from fpn_det.data.images import UNSET, ImageLike, Pixels, count_pages, to_pixels, to_rgb
+from fpn_det.data.read.file_index import bare_name
 from fpn_det.errors import UserError
 from fpn_det.files import user_path
-from fpn_det.inference.media.listing import Media, Skip, as_text, find_media, media_kind
+from fpn_det.inference.media.listing import Skip, as_text, list_files, media_kind
 from fpn_det.inference.media.video import VideoReader, camera_frames
 from fpn_det.records import Record
 from fpn_det.schema.input import InputSettings
@@ -30,6 +32,17 @@ MOST_THREADS = 4
 MOST_AHEAD = 32
 BYTES_AHEAD = 2**28
 ANIMATED_SUFFIXES = (".gif", ".webp", ".png", ".apng", ".avif")
+LONGEST_STEM = 200  # bytes, which leaves room for our suffixes within a file system's 255
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image's or a video's file, with the names that its results get."""
+
+    path: Path  # absolute
+    name: str  # its path within the folder that all the sources share
+    stem: str  # for the files made from it: no other has the same, on any file system
+    is_video: bool
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,18 @@ def read_source(source: Source, far_ahead: bool, settings: InputSettings) -> Ite
             return read_frames(find_media([path], _refuse), 1, far_ahead, _refuse, settings)
     images: Any = [source] if _is_one_image(source) else source
     return map(_frame_or_raise, read_ahead(images, far_ahead, settings))
+
+
+def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
+    """The given files, and those in the given folders."""
+    return name_media(*list_files(sources, skip))
+
+
+def name_media(paths: Sequence[Path], top: str) -> list[Media]:
+    """`top` is a folder that holds them all."""
+    names = [as_text(path.relative_to(top).as_posix()) for path in paths]
+    are_videos = (media_kind(str(path)) == "video" for path in paths)
+    return list(map(Media, paths, names, _unique_stems(names), are_videos))
 
 
 def read_frames(
@@ -135,6 +160,20 @@ def read_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _unique_stems(names: Sequence[str]) -> Iterator[str]:
+    """`day/1.jpg` gives `day_1`. Where that is taken, also as our own readers compare names, it gives `day_1-2`."""
+    taken = set[str]()
+    tries = Counter[str]()
+    for name in names:
+        flat = "".join(char if char.isprintable() and char not in "/\\" else "_" for char in name)
+        stem = first = Path(flat).stem.encode()[-LONGEST_STEM:].decode(errors="ignore").lstrip(". ") or "image"
+        while (key := bare_name(stem)) in taken or NAMES_FILE.fullmatch(f"{stem}.txt"):
+            tries[first] += 1
+            stem = f"{first}-{tries[first] + 1}"
+        taken.add(key)
+        yield stem
 
 
 def _decode(image: ImageLike | Frame, settings: InputSettings) -> Frame | UserError:

@@ -20,9 +20,9 @@ from fpn_det.data.images import IMAGE_SUFFIXES
 from fpn_det.drawing import colour, to_jpeg
 from fpn_det.geometry.boxes import to_xywh
 from fpn_det.inference.instances import Instances, Labels
-from fpn_det.inference.media.listing import Media, as_text
+from fpn_det.inference.media.listing import as_text
 from fpn_det.inference.media.video import VideoWriter
-from fpn_det.inference.sources import MediaFrame
+from fpn_det.inference.sources import Media, MediaFrame
 from fpn_det.masks.outlines import as_one, outlines
 from fpn_det.masks.rle import Patch, as_coco
 from fpn_det.outputs import OutputFolder

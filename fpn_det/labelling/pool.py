@@ -16,8 +16,7 @@ from fpn_det.data.verify.image_check import Facts, short_digest
 from fpn_det.errors import UserError
 from fpn_det.geometry.pairs import Rows
 from fpn_det.inference.instances import Instances
-from fpn_det.inference.media.listing import Media
-from fpn_det.inference.sources import MediaFrame
+from fpn_det.inference.sources import Media, MediaFrame
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import pytest
 
 from fpn_det.data.split.history import Pictures
 from fpn_det.inference.instances import Instances
-from fpn_det.inference.media.listing import Media
-from fpn_det.inference.sources import MediaFrame
+from fpn_det.inference.sources import Media, MediaFrame
 from fpn_det.labelling.choice import choose, find_labelled
 from fpn_det.labelling.pool import gather_pool
 

@@ -1,4 +1,4 @@
-"""The images and videos that `predict` is given: finding them and naming them."""
+"""Searching folders for images and videos."""
 
 # ruff: noqa: PTH100, PTH112, PTH113
 # os.path never raises, whatever is typed, and its abspath removes `..` but keeps links.
@@ -7,16 +7,12 @@ import logging
 import mimetypes
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fpn_det.data.formats.yolo_names import NAMES_FILE
 from fpn_det.data.images import IMAGE_SUFFIXES
-from fpn_det.data.read.file_index import bare_name
 from fpn_det.data.read.tree import Tree
 from fpn_det.errors import UserError
 from fpn_det.inference.media.video import VIDEO_SUFFIXES
@@ -32,17 +28,8 @@ PICTURE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|R
 VIDEO_START = re.compile(rb"....ftyp(?!M4A|M4B)|\x1a\x45\xdf\xa3|RIFF....AVI |(G.{187}){3}", re.DOTALL)
 GLIMPSE = 1024
 OTHERS_SHOWN = 5
-LONGEST_STEM = 200  # bytes, which leaves room for our suffixes within a file system's 255
 
 Skip = Callable[[Path, str], None]  # told each file that cannot be used, and a message that names it
-
-
-@dataclass(frozen=True, slots=True)
-class Media:
-    path: Path  # absolute
-    name: str  # its path within the folder that all the sources share
-    stem: str  # for the files made from it: no other has the same, on any file system
-    is_video: bool
 
 
 def as_text(path: str | Path) -> str:
@@ -50,8 +37,11 @@ def as_text(path: str | Path) -> str:
     return str(path).encode(errors="replace").decode()
 
 
-def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
-    """Each file once. Folders are searched to any depth, without hidden files and what `predict` wrote before."""
+def list_files(sources: Sequence[Path], skip: Skip) -> tuple[list[Path], str]:
+    """Each file once, and the folder that holds them all.
+
+    Folders are searched to any depth, without hidden files and what `predict` wrote before.
+    """
     files, folders, missing = [], [], []
     for source in sources:
         if os.path.isdir(path := os.path.abspath(source)) and (inside := _files_in(Path(path))):
@@ -67,14 +57,7 @@ def find_media(sources: Sequence[Path], skip: Skip) -> list[Media]:
         raise UserError("\n".join(message for _, message in missing) or "Give images, folders or videos to predict on.")
     for source, message in missing:
         skip(source, message)
-    return name_media(list(map(Path, dict.fromkeys(files))), os.path.commonpath(folders))
-
-
-def name_media(paths: Sequence[Path], top: str) -> list[Media]:
-    """`top` is a folder that holds them all."""
-    names = [as_text(path.relative_to(top).as_posix()) for path in paths]
-    are_videos = (media_kind(str(path)) == "video" for path in paths)
-    return list(map(Media, paths, names, _unique_stems(names), are_videos))
+    return list(map(Path, dict.fromkeys(files))), os.path.commonpath(folders)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -113,17 +96,3 @@ def media_kind(file: str) -> Literal["image", "video"] | None:
     if family == "video" and suffix != ".ts":  # which is also TypeScript's
         return "video"
     return "image" if family == "image" else None
-
-
-def _unique_stems(names: Sequence[str]) -> Iterator[str]:
-    """`day/1.jpg` gives `day_1`. Where that is taken, also as our own readers compare names, it gives `day_1-2`."""
-    taken = set[str]()
-    tries = Counter[str]()
-    for name in names:
-        flat = "".join(char if char.isprintable() and char not in "/\\" else "_" for char in name)
-        stem = first = Path(flat).stem.encode()[-LONGEST_STEM:].decode(errors="ignore").lstrip(". ") or "image"
-        while (key := bare_name(stem)) in taken or NAMES_FILE.fullmatch(f"{stem}.txt"):
-            tries[first] += 1
-            stem = f"{first}-{tries[first] + 1}"
-        taken.add(key)
-        yield stem
