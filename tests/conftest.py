@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -26,6 +27,10 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the libraries hold
 
 
 @pytest.fixture(scope="session", autouse=True)
