@@ -153,7 +153,7 @@ def read_image(
 ) -> NDArray[np.uint8]:
     """Any image as RGB [H, W, 3], by the bands and the range in `settings`, and upright unless `ignore_exif`.
 
-    A data set's images are `checked` when it is opened.
+    `checked` says that the file has already passed a data set's check, and need not be searched for damage again.
     """
     try:
         data = Path(path).read_bytes()

@@ -74,17 +74,17 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings, cop
             image |= {"video": frame.media.name, "frame": frame.number, "seconds": round(frame.seconds or 0, 3)}
         if copies or (settings.save_frames and frame.number is not None):
             image["file_name"] = _place_image(folder, "images", frame, copies)
-        file.write(b",\n"[image_id == 1 :] + msgspec.json.encode(image))
+        file.write(_list_item(image, is_first=image_id == 1))
         boxes = to_xywh(found.boxes.astype(float)).tolist()  # not rounded, so they score as they did in `eval`
         crowds = found.crowd.tolist() if isinstance(found, Labels) else ()
         for box, label, score, patch, crowd in zip_longest(
             boxes, found.labels.tolist(), found.scores.tolist(), found.patches(), crowds
         ):
-            row = {"id": (own := next(ids)), "image_id": image_id, "category_id": classes.ids[label], "bbox": box}
+            row = {"id": next(ids), "image_id": image_id, "category_id": classes.ids[label], "bbox": box}
             row |= {"area": box[2] * box[3], "iscrowd": 1 if crowd else 0, "segmentation": [], "score": score}
             if patch and (area := int(np.count_nonzero(patch.pixels))):
                 row |= {"area": area, "segmentation": _segmentation(patch, height, width, settings.masks)}
-            annotations.write(b",\n"[own == 1 :] + msgspec.json.encode(row))
+            annotations.write(_list_item(row, is_first=row["id"] == 1))
 
     categories = [{"id": own, "name": name} for own, name in zip(classes.ids, classes.names, strict=True)]
     with (
@@ -98,6 +98,10 @@ def _coco(folder: OutputFolder, classes: Classes, settings: PredictSettings, cop
         annotations.seek(0)
         shutil.copyfileobj(annotations, file)
         file.write(b"\n]}\n")
+
+
+def _list_item(item: dict[str, Any], is_first: bool) -> bytes:
+    return (b"\n" if is_first else b",\n") + msgspec.json.encode(item)
 
 
 def _segmentation(patch: Patch, height: int, width: int, form: str) -> object:
