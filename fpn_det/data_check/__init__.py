@@ -1,1 +1,1 @@
-"""The `check` command: what is wrong with a data set, how it suits the model, and what would suit it better."""
+"""The `check` command: a data set's problems, how well it suits the model, and suggested settings."""

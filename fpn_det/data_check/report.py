@@ -1,4 +1,4 @@
-"""One pass over a data set, and its result as JSON and as text."""
+"""Examine a data set in one pass, and give the result as JSON and as text."""
 
 import logging
 import shlex
@@ -30,6 +30,15 @@ WARNINGS_SHOWN = 20  # of each kind
 
 @dataclass
 class Report:
+    """The result of `fpn_det.check`.
+
+    Attributes:
+        trainable: Whether training can start, which is so when no problem is an error.
+        problems: Every error, warning and note. Each has `severity`, `kind`, `file`, `what` and `action`.
+        suggestions: Settings that would suit the data better. Each has `overrides` and `reason`.
+        command: The training command with all suggestions applied.
+    """
+
     dataset: Dataset
     settings: Settings
     arguments: list[str]  # the config and overrides that were checked
@@ -55,7 +64,7 @@ class Report:
         if self.trainable:
             return "This data can be trained on."
         noun = "errors" if self.errors > 1 else "error"
-        return f"This data cannot be trained on yet: mend the {self.errors:,} {noun} first."
+        return f"This data cannot be trained on yet: fix the {self.errors:,} {noun} first."
 
     @property
     def command(self) -> str:
@@ -64,6 +73,7 @@ class Report:
         return shlex.join(["fpn-det", "train", *self.arguments, *suggested])
 
     def as_json(self) -> dict[str, Any]:
+        """Return the content of `check.json` as a dict."""
         splits = {}
         for name, split in self.dataset.splits.items():
             splits[name] = {"images": len(split), "boxes": int(split.usable.sum())}
@@ -84,6 +94,7 @@ class Report:
         }
 
     def as_text(self) -> str:
+        """Return the summary that the `check` command prints."""
         parts = [
             "\n".join([self.dataset.headline(), *(summary.describe(name) for name, summary in self.sets.items())]),
             describe_range(self.settings.input),
@@ -92,7 +103,7 @@ class Report:
         if self.fit:
             parts.append(_describe_fit(self.fit, self.settings.input))
         parts += [f"Suggested: {shlex.join(each.overrides)}\n  {each.reason}" for each in self.suggestions]
-        # Errors come last, where the eye lands.
+        # Errors come last, where a reader looks first.
         parts.append(describe_problems((each for each in self.problems if each.severity == "error"), ERRORS_SHOWN))
         parts.append(f"{self.verdict}\n  {self.command}" if self.trainable else self.verdict)
         return "\n\n".join(filter(None, parts))
@@ -100,15 +111,15 @@ class Report:
 
 def _describe_fit(fit: Fit, sizes: InputSettings) -> str:
     summary = fit.summary()
-    lines = [f"After resizing, the median object is {summary['median_side']:.0f} px a side."]
+    lines = [f"After resizing, the median object is {summary['median_side']:.0f} px across."]
     if fit.spec.anchors:
         lines.append(f"Anchors cover {summary['anchor_coverage']:.1%} of the objects at IoU {COVERED_IOU}.")
     levels = ", ".join(f"{level} {share:.0%}" for level, share in summary["levels"].items())
-    where = f"They are {fit.spec.by_size.verb}" if fit.spec.by_size else "Their best anchors are on"
-    lines.append(f"{where} {levels}.")
+    where = f"The objects are {fit.spec.by_size.verb}" if fit.spec.by_size else "The objects' best anchors are on"
+    lines.append(f"{where} these pyramid levels: {levels}.")
     lines.append(
-        f"The fullest {'tile' if sizes.tile else 'image'} has {summary['most_objects']:,}; "
-        f"the cap on detections is {summary['max_detections']:,}."
+        f"The most crowded {'tile' if sizes.tile else 'image'} has {summary['most_objects']:,} objects, and the limit "
+        f"on detections is {summary['max_detections']:,}."
     )
     return "\n".join(lines)
 
@@ -143,14 +154,14 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
 
 
 def _reading(settings: Settings, train: Split, start: Checkpoint | None) -> InputSettings:
-    """With the bands and the range that training would take."""
+    """The input settings with the bands and the pixel range that training would use."""
     earlier = start.input_settings if start else None
     own = replace(settings.input, bands=settings.input.bands or (earlier.bands if earlier else None))
     return with_range(own, train, earlier if settings.resume else None, earlier)
 
 
 def _read_start(settings: Settings) -> Checkpoint | None:
-    """The run which training would follow. Other libraries' weights know no data, and are not fetched."""
+    """The checkpoint that training would start from. Other libraries' weights record no data, so none is fetched."""
     path = settings.resume or settings.init
     if not path:
         return None
@@ -174,7 +185,7 @@ def _tiny_objects(split: Split, objects: Resized, settings: Settings) -> list[Pr
         x1, y1, x2, y2 = objects.boxes[rows[first]]
         what = f"an object is only {x2 - x1:.1f}×{y2 - y1:.1f} px after resizing"
         if count > 1:
-            what += f", one of {count:,} under {objects.tiny_side} px a side"
+            what += f", and {count:,} objects in this image are under {objects.tiny_side} px across"
         place = str(record.path), f"image {record.id}"
         problems.append(Problem("tiny_object", "warning", split.name, *place, what, cure))
     return problems

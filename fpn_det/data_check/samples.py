@@ -22,10 +22,10 @@ class Picture:
 
 
 def draw_samples(fit: Fit, settings: Settings) -> list[Picture]:
-    """The hardest images, and others by chance, from the training pipeline itself."""
+    """Draw the hardest images and some random ones, as the training pipeline itself produces them."""
     train = fit.tiles
     reasons = {int(fit.per_image.argmax()): "most objects"}
-    if not settings.input.tile:  # a tile is shifted by chance, and might lose it
+    if not settings.input.tile:  # a tile is shifted at random, and might not contain that object
         reasons[int(fit.objects.images[fit.objects.sides.argmin()])] = "smallest object"
     chosen = [*reasons, *np.random.default_rng(settings.seed).permutation(len(train))[:COUNT].tolist()]
     sizes = settings.input

@@ -1,4 +1,4 @@
-"""What each of several joined data sets brings."""
+"""Summaries of the individual data sets, when several are joined."""
 
 from dataclasses import dataclass, field
 
@@ -17,14 +17,14 @@ class SetSummary:
 
     def describe(self, name: str) -> str:
         if not self.splits:
-            return printable(f"  {name} ({self.format.upper()}) has no image that an earlier root lacks")
+            return printable(f"  {name} ({self.format.upper()}) adds no images: all of them are in an earlier data set")
         counts = [f"{split}: {own['images']:,} images, {own['boxes']:,} boxes" for split, own in self.splits.items()]
         head = f"  {name} ({self.format.upper()}), boxes of {len(self.boxes):,} classes"
         return printable("; ".join([head, *counts]))
 
 
 def summarise_sets(dataset: Dataset) -> dict[str, SetSummary]:
-    """A picture that several sets have counts for the first."""
+    """Count the images and boxes of each data set. An image that is in several is counted in the first."""
     summaries = {name: SetSummary(root, format) for name, (root, format) in dataset.sets.items()}
     for split in dataset.splits.values():
         for name, images in split.sets.items():

@@ -69,7 +69,7 @@ def match_images(images: Sequence[Image], split: Split, file: Path) -> dict[str,
         for row, index in free:
             if rows[row] > 1 or indices[index] > 1:
                 raise UserError(
-                    f"{file}: {images[row].file_name} cannot be told from another image of that name. "
+                    f"{file}: {images[row].file_name} is ambiguous, because another image has the same name. "
                     f"Give each file_name with its folders, as the {split.name} split has them."
                 )
             _require_same_size(images[row], split, index, file)
@@ -79,7 +79,7 @@ def match_images(images: Sequence[Image], split: Split, file: Path) -> dict[str,
         if not matched:
             raise UserError(
                 f"{file}: none of its images, such as {others[0]}, is in the {split.name} split. "
-                "Name their data with data.root and data.split."
+                "Set data.root and data.split to the data that was predicted on."
             )
         log.warning(f"{file}: {len(others):,} images, such as {others[0]}, are not in {split.name}, and are left out.")
     return {own: matched.get(row, LEFT_OUT) for row, own in enumerate(ids)}
@@ -114,12 +114,12 @@ def _ids(items: Sequence[Image] | Sequence[Category], kind: str, file: Path) -> 
     ids = [str(own_id(item.id)) for item in items]
     for own, times in Counter(ids).most_common(1):
         if times > 1:
-            raise UserError(f"{file}: {times} {kind} share the id {own}. Give each its own.")
+            raise UserError(f"{file}: {times} {kind} share the id {own}. Give each its own id.")
     return ids
 
 
 def _full_name(image: Image) -> str:
-    """With all the folders that the file knows of, unless its `path` is stale."""
+    """An image's name with all the folders that the file gives, unless its `path` is stale."""
     if isinstance(image.path, str) and _parts(image.path)[0] == _parts(image.file_name)[0]:
         return image.path
     return image.file_name
@@ -141,6 +141,7 @@ def _require_same_size(image: Image, split: Split, index: int, file: Path) -> No
     stated = all(isinstance(side, int | float) and side > 0 for side in (image.height, image.width, height, width))
     if stated and (image.height, image.width) != (height, width):
         raise UserError(
-            f"{file}: {image.file_name} is {image.width}x{image.height} there, and {width}x{height} in {split.name}. "
+            f"{file}: {image.file_name} is {image.width}x{image.height} in this file, but {width}x{height} in "
+            f"{split.name}. "
             "Predict on the images that were annotated."
         )

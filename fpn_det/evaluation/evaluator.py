@@ -59,7 +59,7 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     metrics = on_first(lambda: score(split, predictions, settings))
     if with_recall:
         metrics["proposals"] = sum(recalls, ProposalRecall()).figures() | {"max_proposals": model.max_proposals}
-    all_followed = len(followed) == len(split)  # a vast image is cut into tiles unasked
+    all_followed = len(followed) == len(split)  # a huge image is cut into tiles automatically
     return Evaluation(metrics, predictions, np.concatenate(followed) if all_followed else None)
 
 
@@ -70,7 +70,7 @@ def _gather_in_order(by_image: dict[int, T]) -> list[T]:
 
 
 def _match_classes(predictions: SplitInstances, own: Classes, split: Split) -> SplitInstances:
-    """Relabel by name. A class that the data lacks, or `data.classes` leaves out, has nothing to be judged by."""
+    """Relabel by name. A class that the data lacks, or that `data.classes` leaves out, cannot be evaluated."""
     judged = {*split.category_labels.values(), *np.unique(split.objects.labels).tolist()}
     places = {name: label for label, name in enumerate(split.classes.names) if label in judged}
     labels = np.array([places.get(name, -1) for name in own.names])[predictions.labels]
@@ -79,7 +79,7 @@ def _match_classes(predictions: SplitInstances, own: Classes, split: Split) -> S
 
 def draw_samples(split: Split, predictions: SplitInstances, settings: InputSettings) -> Picture:
     """A sheet of the confident detections on a few images, spread over the split and the same ones each time."""
-    # A model early in its training is sure of nothing, and its pictures would be bare.
+    # Early in training a model has no confident detections, and its pictures would be empty.
     threshold = min(SAMPLE_THRESHOLD, 0.8 * predictions.scores.max(initial=0))
     pictures = []
     for index in np.linspace(0, len(split) - 1, min(SAMPLES, len(split))).round().astype(int):

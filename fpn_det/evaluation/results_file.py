@@ -29,7 +29,7 @@ LARGEST_COORDINATE = 10**9
 SUREST, ENOUGH = 1000, 10  # detections to compare with the labels, and those that must lie on an object
 
 Key = int | float | str
-Number = float | str | None  # more than is right, so that the message can name the detection
+Number = float | str | None  # wider than what is valid, so that our own message can name the bad detection
 
 
 class CocoResult(msgspec.Struct, gc=False):
@@ -53,7 +53,7 @@ _Result = TypeVar("_Result", CocoResult, CocoMaskResult)
 
 
 class ScoredDataset(msgspec.Struct, Generic[_Result]):
-    """As `predict` writes it. Its ids are its own, and mean nothing to the labels."""
+    """A data set with scores, as `predict` writes it. Its ids are unrelated to those of the labels."""
 
     images: list[Image]
     categories: list[Category]
@@ -61,12 +61,12 @@ class ScoredDataset(msgspec.Struct, Generic[_Result]):
 
 
 def holds_masks(path: Path) -> bool:
-    """Told from the file's two ends, so that the data set's masks are read only if there are some to score."""
+    """Whether a file has masks, judged from its two ends, so that the data set's masks are read only if needed."""
     return re.search(rb'"segmentation"\s*:\s*[{[][\s[]*["\d-]', peek(str(path), GLIMPSE)) is not None
 
 
 def encode_results(predictions: SplitInstances, split: Split) -> bytes:
-    """Nothing is rounded, so scoring the file gives the same figures."""
+    """Encode as COCO results. Nothing is rounded, so evaluating the file gives the same metrics."""
     image_ids = _image_ids(split)
     images = [image_ids[index] for index in predictions.images.tolist()]
     categories = [split.classes.ids[label] for label in predictions.labels.tolist()]
@@ -108,7 +108,10 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
         known_images = {str(own): index for index, own in enumerate(_image_ids(split))}
         known_labels = split.category_labels
         owner = f"the {split.name} split"
-        cure = "Write the results with the data set's own ids, or name their data with data.root and data.split."
+        cure = (
+            "Write the results with the data set's own ids, or set data.root and data.split to the data that they "
+            "are for."
+        )
     images = _look_up([row.image_id for row in rows], known_images, f"{path}: {owner} has no image_id", cure)
     labels = _look_up([row.category_id for row in rows], known_labels, f"{path}: {owner} has no category_id", cure)
     if not (in_split := images >= 0).all():
@@ -124,7 +127,8 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
         raise UserError(
             f"{path}: {len(bad):,} of {len(rows):,} detections cannot be scored. The first is at index {bad[0]}: "
             f"{msgspec.json.encode(rows[bad[0]])[:300].decode(errors='replace')}. "
-            "Every value must be a finite number, a bbox's below a billion, and no width or height negative."
+            "Every value must be a finite number. A bbox's values must be below a billion, and its width and height "
+            "must not be negative."
         )
     boxes[:, 2:] += boxes[:, :2]
     _warn_of_other_coordinates(boxes, split.sizes[images, ::-1], path)
@@ -137,7 +141,7 @@ def read_results(path: Path, split: Split, data: DataSettings | None = None) -> 
 
 
 def _read_masks(rows: list[CocoMaskResult], sizes: NDArray[np.int64], path: Path) -> Rles:
-    """Also gives each row that has no bbox the one around its mask."""
+    """Read the masks, and give each row that has no bbox the bounding box of its mask."""
     rles = []
     absent = 0
     for index, (row, (height, width)) in enumerate(zip(rows, sizes.tolist(), strict=True)):
@@ -152,12 +156,12 @@ def _read_masks(rows: list[CocoMaskResult], sizes: NDArray[np.int64], path: Path
         rles.append(rle or encode(NO_MASK, height, width))
         absent += not rle
     if absent:
-        log.warning(f"{path}: {absent:,} of {len(rows):,} detections have no mask, and count as empty ones.")
+        log.warning(f"{path}: {absent:,} of {len(rows):,} detections have no mask, and count as empty masks.")
     return Rles.of(rles)
 
 
 def _image_ids(split: Split) -> list[Id]:
-    """An id may be a file's name, whose bytes need not be UTF-8 as JSON's must."""
+    """The split's image ids, made valid for JSON. An id may be a file name that is not UTF-8."""
     return [
         own.encode(errors="backslashreplace").decode() if isinstance(own, str) else own for own in split.ids.tolist()
     ]
@@ -205,7 +209,7 @@ def _number(value: Number) -> float:
 
 
 def _warn_of_other_coordinates(boxes: Boxes, extents: NDArray[np.int64], path: Path) -> None:
-    """Corners or fractions in place of x y w h would otherwise look like a poor detector."""
+    """Warn of corners or normalised values instead of x y w h, which would otherwise look like a poor detector."""
     overhanging = ((boxes[:, 2:] > 1.1 * extents) & (extents > 0)).any(1)
     if overhanging.sum() > len(boxes) / 5:
         clue = f"{overhanging.mean():.0%} of the boxes reach far outside their images"
@@ -217,17 +221,17 @@ def _warn_of_other_coordinates(boxes: Boxes, extents: NDArray[np.int64], path: P
 
 
 def _warn_of_partial_results(images: NDArray[np.int64], split: Split, path: Path) -> None:
-    """Results for only some of the images would also look like a poor detector."""
+    """Warn of results for only some of the images, which would otherwise look like a poor detector."""
     labelled = np.unique(split.owners)
     if len(images) and (missing := np.isin(labelled, images, invert=True).sum()) > len(labelled) / 4:
         log.warning(
             f"{path} has no detection on {missing:,} of the {len(labelled):,} labelled images, whose objects count "
-            "as missed. If the detector saw only some images, give their annotations alone as data.root."
+            "as missed. If the detector ran on only some images, set data.root to annotations of only those."
         )
 
 
 def _warn_of_other_numbering(predictions: SplitInstances, split: Split, path: Path) -> None:
-    """So would classes that are counted from 1 where the data counts from 0, or that are in another order."""
+    """Warn of class ids that are shifted by one or in another order, which would look like a poor detector."""
     placed = right = 0
     for row in np.argsort(-predictions.scores)[:SUREST].tolist():
         objects = split[predictions.images[row]].objects
@@ -237,6 +241,7 @@ def _warn_of_other_numbering(predictions: SplitInstances, split: Split, path: Pa
     if placed >= ENOUGH and right < placed / 4:
         ids = [f"{own} is {name!r}" for own, name in zip(split.classes.ids, split.classes.names, strict=True)]
         log.warning(
-            f"{path}: of the {placed:,} surest detections that lie on an object, only {right:,} have its class. "
+            f"{path}: of the {placed:,} most confident detections that overlap an object, only {right:,} have its "
+            "class. "
             f"Check that category_id follows the data set, where {_some(ids)}."
         )

@@ -1,4 +1,4 @@
-"""Storing thresholds with a model. They hold only for its exact weights and settings, and a run must not notice."""
+"""Store confidence thresholds in a model file. They are valid only for its exact weights and settings."""
 
 import logging
 import shutil
@@ -21,7 +21,7 @@ Stamp = tuple[int, int, int] | None
 
 
 def stamp(path: Path) -> Stamp:
-    """Changes when the file is written or replaced."""
+    """A value that changes when the file is written or replaced."""
     try:
         status = path.stat()
     except OSError:
@@ -53,7 +53,7 @@ class Store:
         return self.as_copy if self.changes else "eval.store_thresholds=true"
 
     def check(self) -> None:
-        """Refuse before the work what would be refused after it."""
+        """Check before the evaluation that the thresholds can be stored afterwards."""
         with self._claimed():
             pass
 
@@ -78,9 +78,11 @@ class Store:
         if self.settings.store_as:
             path = Path(self.settings.store_as)
             if path.suffix.lower() != source.suffix.lower():
-                raise UserError(f"eval.store_as={path} is to be a copy of {source}. End its name with {source.suffix}.")
+                raise UserError(f"eval.store_as={path} will be a copy of {source}. End its name with {source.suffix}.")
             if stamp(path):
-                raise UserError(f"eval.store_as={path} exists, and would be overwritten. Remove it, or choose another.")
+                raise UserError(
+                    f"eval.store_as={path} exists, and would be overwritten. Remove it, or choose another path."
+                )
             with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
             yield path
@@ -88,10 +90,13 @@ class Store:
         cure = f"Store them in a copy, with {self.as_copy} in place of eval.store_thresholds."
         if self.changes:
             raise UserError(
-                f"The thresholds would hold only with {' '.join(self.changes)}, which {source} lacks. {cure}"
+                f"The thresholds would be valid only with {' '.join(self.changes)}, which {source} does not have. "
+                f"{cure}"
             )
         path = source.resolve()
         with run_lock(path.parent, f"A run is writing to {path.parent}, and may replace {path.name}. {cure}"):
             if stamp(path) != self.read_at:
-                raise UserError(f"{source} was replaced while it was evaluated, and is left as it is. Evaluate again.")
+                raise UserError(
+                    f"{source} was replaced during the evaluation, so no thresholds were stored. Evaluate it again."
+                )
             yield path

@@ -1,4 +1,4 @@
-"""Scores as plain text."""
+"""Format metrics as plain text."""
 
 from collections.abc import Sequence
 
@@ -13,39 +13,39 @@ RECALLS = ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 
 def format_headline(metrics: Metrics) -> str:
-    """One line: the main figures and how they were scored."""
+    """One line with the main metrics and their protocol."""
     parts = ("", metrics), ("mask ", metrics.get("segm", {}))
     figures = (f"{kind}{key} {figure(part[key])}" for kind, part in parts for key in PRECISIONS[:2] if key in part)
     return "  ".join([*figures, f"({describe_protocol(metrics)})"])
 
 
 def format_scores(metrics: Metrics) -> str:
-    """The protocol, every overall figure, a row for each class, and the proposals' recall if it was measured."""
+    """The protocol, every overall metric, a row for each class, and the proposals' recall if it was measured."""
     title = f"{metrics['split']}, {metrics['images']:,} images: {describe_protocol(metrics)}"
     if segm := metrics.get("segm"):
         parts = [title, f"Boxes\n{_tables(metrics)}", f"Masks\n{_tables(segm)}"]
         if unmasked := segm["objects_without_masks"]:
-            parts.append(f"Objects that have no mask, and are left out of the masks' figures: {unmasked:,}")
+            parts.append(f"Objects that have no mask, and are left out of the mask metrics: {unmasked:,}")
     else:
         parts = [title, _tables(metrics)]
     if "per_set" in metrics:
         parts.append(table(set_rows(metrics)))
     if metrics.get("partly_labelled"):
-        parts.append("A class is scored only on the images whose set or file labels it.")
+        parts.append("Each class is evaluated only on the images whose data set or file labels it.")
     if unseen := metrics.get("unseen"):
         learned = metrics["images"] - unseen["images"]
         key = primary_metric(metrics)
         parts.append(
-            f"The model trained on {learned:,} of these images, or on their twins. "
+            f"The model was trained on {learned:,} of these images, or on duplicates of them. "
             f"On the other {unseen['images']:,}, {key} is {figure(unseen[key])}."
         )
     if reason := metrics.get("segm_skipped"):
         parts.append(f"Masks are not scored: {printable(reason)}.")
     if absent := [printable(name) for name, row in metrics["per_class"].items() if not row["objects"]]:
-        parts.append(f"n/a, with no objects to find here: {', '.join(absent)}")
+        parts.append(f"These classes have no objects in this split, so their metrics are n/a: {', '.join(absent)}")
     if recall := metrics.get("proposals"):
         rows = [[key, *(figure(recall[key + size]) for size in ("", "s", "m", "l"))] for key in ("AR100", "AR1000")]
-        corner = f"proposals (up to {recall['max_proposals']} an image)"
+        corner = f"proposals (up to {recall['max_proposals']} per image)"
         parts.append(table([[corner, "all", "small", "medium", "large"], *rows]))
     return "\n\n".join(parts)
 
@@ -79,7 +79,7 @@ def _tables(metrics: Metrics) -> str:
 def describe_protocol(metrics: Metrics) -> str:
     cap = metrics["max_detections"]
     rules = " with LVIS's rules" if metrics.get("federated") else ""
-    return PROTOCOLS[metrics["protocol"]] + rules + (f", up to {cap} detections an image" if cap else "")
+    return PROTOCOLS[metrics["protocol"]] + rules + (f", up to {cap} detections per image" if cap else "")
 
 
 def figure(value: float | None) -> str:
@@ -87,7 +87,7 @@ def figure(value: float | None) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], gap: int = 2) -> str:
-    """The first column to the left and the others to the right, by their width on a terminal."""
+    """Format a table, with the first column aligned left and the others right, by their width on a terminal."""
     first, *others = (max(map(cell_len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         name + " " * (first - cell_len(name)) + "".join(map(str.rjust, cells, (width + gap for width in others)))

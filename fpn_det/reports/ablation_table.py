@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.table import Column, Table
 
-Results = dict[str, list[dict[str, float | None]]]  # each row's figures, from 0 to 1, for each seed
+Results = dict[str, list[dict[str, float | None]]]  # each row's metrics, from 0 to 1, for each seed
 
 TABLES = {
     "Recall of proposals": ("AR100", "AR1000", "AR1000s", "AR1000m", "AR1000l"),
@@ -14,8 +14,9 @@ TABLES = {
 }
 COLUMNS = [key for keys in TABLES.values() for key in keys]
 NOTE = (
-    "In points, from each run's last step: the mean over seeds ± half their range, and in brackets the paper's figure "
-    "for ResNet-50 on COCO. Its AP in rows (d) to (f) is with the proposals of row (c); here each row uses its own."
+    "Values are in points (0 to 100), from each run's last step: the mean over seeds ± half their range. "
+    "In brackets is the paper's result for ResNet-50 on COCO. "
+    "The paper's AP in rows (d) to (f) uses the proposals of row (c), but here each row uses its own."
 )
 
 
@@ -40,12 +41,12 @@ def published(row: str, key: str) -> float:
 
 
 def measured(results: Results, row: str, key: str) -> list[float]:
-    """In points, for each seed. It is empty where the data has no object of that size."""
+    """A metric in points, for each seed. The list is empty if the data has no object of that size."""
     return [100 * value for run in results[row] if (value := run[key]) is not None]
 
 
 def markdown(results: Results, picture: str) -> str:
-    lines = ["# The paper's ablations", "", NOTE, "", f"![The figures below, as bars]({picture})"]
+    lines = ["# The paper's ablations", "", NOTE, "", f"![A bar chart of the metrics below]({picture})"]
     for title, keys in TABLES.items():
         rows = [["Row", "Seeds", *keys], ["---"] * (len(keys) + 2), *_cells(results, keys, " ")]
         lines += ["", f"## {title}", "", *(f"| {' | '.join(cells)} |" for cells in rows)]

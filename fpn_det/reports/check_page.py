@@ -1,4 +1,4 @@
-"""The report on a data set, as a page."""
+"""The HTML page of the data check."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -21,7 +21,7 @@ LEAK = "duplicate_across_splits"
 class Bar(NamedTuple):
     label: str
     total: int
-    marked: int = 0  # how many of those are in trouble
+    marked: int = 0  # how many of those have a problem
 
 
 def render_page(report: Report) -> str:

@@ -1,4 +1,4 @@
-"""The report on a detector, as a page."""
+"""The HTML page of the evaluation report."""
 
 import shlex
 from collections import Counter
@@ -19,7 +19,7 @@ from fpn_det.reports.pages import render
 
 MOST_ROWS, MOST_PLOTTED = 2000, 100  # classes in the table, and in the curves and the matrix
 CURVE_POINTS, CURVE_MARKS = 50, 10
-STRICT = 5  # the place of IoU 0.75
+STRICT = 5  # the index of IoU 0.75 among the IoU thresholds
 WEAK_AP50 = 0.4
 LAGGING_MASKS = 0.75  # of the boxes' AP50
 NOT_REPEATED = ("output=", "eval.compare=", "eval.store_", "eval.corrections=", "eval.apply_corrections=")
@@ -37,7 +37,11 @@ class Matrix(NamedTuple):
 
 
 def render_page(report: Report, arguments: Sequence[str], output: Path, storing: str | None) -> str:
-    """`arguments` are the command's overrides, which the page's commands repeat. `storing` stores the thresholds."""
+    """Render the page.
+
+    `arguments` are the command's overrides, which the page's commands repeat. `storing` is the override that stores the
+    thresholds.
+    """
     matches = report.mistakes.matches
     names = report.split.classes.names
     busy = np.array([(tally.objects, tally.detections) for tally in report.mistakes.by_class]).reshape(-1, 2)
@@ -51,7 +55,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
         return shlex.join(["fpn-det", "eval", str(report.source), *kept, *overrides])
 
     def trial(overrides: Sequence[str]) -> str:
-        """A setting of the model is tried against this run's detections, in a folder of its own."""
+        """The command that compares a changed setting with this run's detections, in a folder of its own."""
         if overrides[0].startswith("eval."):
             return command(*overrides)
         return command(*overrides, f"eval.compare={output / 'predictions.json'}", f"output={output / 'trial'}")
@@ -90,7 +94,7 @@ def render_page(report: Report, arguments: Sequence[str], output: Path, storing:
 
 
 def _curve(matches: Matches, label: int, level: int) -> Curve:
-    """Precision as it is at each hit, not its envelope, so that the chosen threshold lies on the line."""
+    """The raw precision at each true positive, not interpolated, so that the chosen threshold lies on the line."""
     scores, hits = matches.curve(label, level)
     at = np.flatnonzero(np.diff(hits, prepend=0))
     points = np.column_stack([hits[at] / matches.objects[label], hits[at] / (at + 1), scores[at]])

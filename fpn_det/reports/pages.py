@@ -1,4 +1,4 @@
-"""HTML files that need nothing else: no scripts, their pictures inside, and users' text escaped."""
+"""Render self-contained HTML pages: no scripts, embedded pictures, and users' text escaped."""
 
 import base64
 import shlex

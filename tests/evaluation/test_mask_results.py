@@ -37,7 +37,7 @@ def test_an_object_without_a_mask_is_neither_missed_nor_held_against_its_detecti
     labels = [truth(segmentation=UPPER), truth(id=2, bbox=ELSEWHERE, segmentation=[])]
     metrics = evaluate(labels, [found(segmentation=UPPER), found(bbox=ELSEWHERE, segmentation=FAR, score=1)])
     assert (metrics["segm"]["AP"], metrics["segm"]["objects_without_masks"]) == (1, 1)
-    assert "left out of the masks' figures: 1" in format_scores(metrics)
+    assert "left out of the mask metrics: 1" in format_scores(metrics)
 
 
 def test_a_detection_without_a_mask_is_a_false_alarm():

@@ -16,10 +16,10 @@ def perfect_metrics(names, protocol="coco", objects=1):
 def test_the_twelve_figures_the_protocol_and_the_cap_are_printed():
     metrics = perfect_metrics(["a"], objects=150)
     words = " ".join(format_scores(metrics).split())
-    assert "COCO protocol, up to 300 detections an image" in words
+    assert "COCO protocol, up to 300 detections per image" in words
     assert "AP 1.000 AP50 1.000 AP75 1.000 APs n/a APm n/a APl 1.000" in words
     assert "AR1 0.007 AR10 0.067 AR100 1.000 ARs n/a ARm n/a ARl 1.000" in words
-    assert format_headline(metrics) == "AP 1.000  AP50 1.000  (COCO protocol, up to 300 detections an image)"
+    assert format_headline(metrics) == "AP 1.000  AP50 1.000  (COCO protocol, up to 300 detections per image)"
 
 
 def test_a_voc_figure_names_its_protocol():

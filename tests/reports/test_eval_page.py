@@ -138,7 +138,7 @@ def test_without_images_the_page_says_what_it_lacks():
     assert evaluate(root="set/annotations/instances_val.json")[1]["per_class"] == with_images["per_class"]
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert "<image" not in page
-    assert "only the boxes are drawn" in page
+    assert "only their boxes are drawn" in page
     assert "evaluate a checkpoint" in page
 
 
@@ -156,11 +156,11 @@ def test_a_comparison_is_paired(scene, show, capsys):
     _, same = evaluate("eval.compare=results.json")
     assert same["comparison"]["gain"]["overall"] == {"value": 0, "low": 0, "high": 0}
     assert same["interval"]["overall"]["high"] - same["interval"]["overall"]["low"] > 0.05
-    assert "do not tell the two apart" in capsys.readouterr().out
+    assert "is not statistically significant" in capsys.readouterr().out
 
     Path("worse.json").write_text(json.dumps([row for row in scene if row["score"] != 0.55]))
     ours, report = evaluate("eval.compare=worse.json")
-    assert "This one is better" in show().inner_text("#comparison")
+    assert "This detector is better" in show().inner_text("#comparison")
     theirs, reverse = evaluate("eval.compare=results.json", source="worse.json", output="reverse")
     gain, loss = (r["comparison"]["gain"]["overall"] for r in (report, reverse))
     assert gain["value"] == pytest.approx(ours["AP"] - theirs["AP"])
@@ -205,7 +205,7 @@ def test_mask_figures_stand_beside_those_of_boxes(scene, show):
     assert 0 < segm["AP"] < metrics["AP"]
     wanted = [figure(row["AP"]) for row in (*map(segm["per_class"].get, names), segm)]
     assert page.locator("#classes .mask").all_inner_texts() == wanted
-    assert "All else here judges boxes" in page.inner_text("#masks")
+    assert "Everything else on this page is about bounding boxes" in page.inner_text("#masks")
     for role in "truth", "found":
         assert page.locator(f".gallery path.{role}").count() == page.locator(f".gallery rect.{role}").count() > 0
     assert page.eval_on_selector("#classes .scroll", "table => table.scrollWidth <= table.clientWidth")

@@ -324,7 +324,7 @@ def test_no_verdict_is_given_on_images_that_either_model_trained_on(train, tmp_p
     fpn_det.evaluate(many.last, [f"eval.compare={few.last}", f"output={tmp_path / 'eval'}"])
     comparison = json.loads((tmp_path / "eval/report.json").read_text())["comparison"]
     assert comparison["left_out"] == len(set(listed(many)) - set(listed(few))) > 10
-    assert "too few labelled images to tell the two apart" in capsys.readouterr().out
+    assert "too few labelled images to tell which detector is better" in capsys.readouterr().out
 
 
 @pytest.mark.long

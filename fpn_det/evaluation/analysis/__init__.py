@@ -1,1 +1,1 @@
-"""What lies behind the figures: thresholds, mistakes, the stages that lose objects, and the page that shows them."""
+"""The error analysis behind the report: thresholds, kinds of error, and the stages at which objects are lost."""

@@ -43,7 +43,10 @@ class Example:
 
 
 def pick_examples(report: Report) -> dict[str, list[Example]]:
-    """By the key of each kind of error, and under SUSPECTS. The worst are the surest, or of misses the largest."""
+    """Examples by kind of error, and under SUSPECTS.
+
+    The most confident detections and the largest missed objects come first.
+    """
     mistakes, split = report.mistakes, report.split
     found = mistakes.matches.found
     is_missed = mistakes.detections == NONE
@@ -79,7 +82,7 @@ def add_pictures(examples: Iterable[Example], reading: InputSettings) -> None:
 
 
 def describe(report: Report, row: int, image: int) -> Example:
-    """A row of the report's mistakes, as yet without its picture."""
+    """Describe one row of the report's mistakes. Its picture is added later."""
     mistakes = report.mistakes
     split = report.split
     names = report.split.classes.names
@@ -123,7 +126,7 @@ def _path(masks: Rles | None, row: int, record: Record) -> str:
 
 
 def _view(boxes: Boxes, record: Record) -> Boxes:
-    """A window around the boxes, as far as can be within the image."""
+    """A window around the boxes that stays inside the image as far as possible."""
     extent = np.array([record.width, record.height])
     low = boxes[:, :2].min(0)
     high = boxes[:, 2:].max(0)
@@ -134,7 +137,7 @@ def _view(boxes: Boxes, record: Record) -> Boxes:
 
 
 def _read(record: Record, settings: InputSettings) -> Picture | None:
-    """The images behind a results file are unchecked: they may be absent, turned, or others of the same name."""
+    """The images behind a results file are unchecked: they may be missing, rotated, or other images of that name."""
     if record.read:
         return record.read()
     for ignore_exif in record.ignore_exif, not record.ignore_exif:

@@ -1,6 +1,6 @@
 """One outcome for every object and every detection at the chosen thresholds. All counts in the report come from these.
 
-An object that is not found may pair off with one false alarm, as a wrong class or a loose box. So
+An object that is not found may be paired with one false positive, as a wrong class or a loose box. So
     objects    = correct + wrong class + loose box + missed
     detections = correct + wrong class + loose box + duplicate + background
 """
@@ -21,7 +21,7 @@ from fpn_det.geometry.pairs import Rows, run_starts
 
 LOOSE_IOU = 0.1  # below it, a box has nothing to do with an object
 NEAR_IOU = 0.25  # from here, a further box of the object's class is a duplicate; below, it may be on a neighbour
-CONFIDENT = 0.8  # a false alarm of this score, or of a typical correct one's, may be a missing label
+CONFIDENT = 0.8  # a false positive with this score, or a typical true positive's, may be a missing label
 DOUBTFUL = 0.5  # but never one below this, however low the correct ones score
 NONE = -1
 
@@ -69,13 +69,13 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Mistakes:
-    """One row for each pair, and for each object or detection that is left alone."""
+    """One row for each matched pair, and for each unmatched object or detection."""
 
     matches: Matches
     outcomes: Rows
     objects: Rows  # into the split's objects; NONE for a duplicate or background
     detections: Rows  # into the matches' detections; NONE for a miss
-    suspects: Rows  # the rows that may be missing labels, surest first
+    suspects: Rows  # the rows that may be missing labels, most confident first
     excused: int  # detections on crowds and difficult objects, which have no row
 
     @cached_property
@@ -105,7 +105,10 @@ class Mistakes:
 
     @cached_property
     def second_classes(self) -> int:
-        """The wrong detections that lie on a surer, correct one of another class. Class-agnostic NMS drops those."""
+        """The number of false positives that overlap a more confident, correct detection of another class.
+
+        Class-agnostic NMS removes those.
+        """
         found = self.matches.found
         correct = found[self.detections[self.outcomes == Outcome.CORRECT]]
         wrong = found[self.detections[(self.outcomes != Outcome.CORRECT) & (self.detections != NONE)]]
@@ -134,7 +137,8 @@ def find_mistakes(matches: Matches, thresholds: Sequence[float] | np.ndarray) ->
     alone = np.ones(len(alarms), bool)
     alone[pairs.found[pairs.iou >= NEAR_IOU]] = False
 
-    # Each false alarm is about one object at most: one that it fits but misnames, or else the one it overlaps most.
+    # Each false positive belongs to at most one object: one that it matches with the wrong class, or else the one that
+    # it overlaps most.
     same = found.labels[alarms[pairs.found]] == truth.labels[pairs.truth]
     fits = pairs.iou >= MATCH_IOU
     misnames = unfound[pairs.truth] & fits & ~same

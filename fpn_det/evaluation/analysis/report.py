@@ -1,4 +1,4 @@
-"""All that the report says, apart from its pictures, and its forms as JSON and as text."""
+"""The content of the evaluation report, apart from its pictures, and its output as JSON and as text."""
 
 import os
 from collections.abc import Sequence
@@ -33,16 +33,16 @@ from fpn_det.schema.input import InputSettings
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A detector's answers on a split, and their scores."""
+    """A detector's predictions on a split, and their metrics."""
 
     metrics: Metrics
     predictions: SplitInstances
     progress: np.ndarray | None = None  # a PROGRESS row for each of the split's objects, where the network was traced
-    trained_on: Flags | None = None  # which of the split's images the model has learned, themselves or as copies
+    trained_on: Flags | None = None  # which of the split's images the model was trained on, themselves or as copies
 
 
 def with_unseen_score(evaluation: Evaluation, split: Split, trained_on: Flags) -> Evaluation:
-    """Where a model has learned some of the images, the score on the others is the one to believe."""
+    """If the model was trained on some of the images, add the metric on the others, which is the reliable one."""
     metrics = evaluation.metrics
     if trained_on.any() and not trained_on.all():
         matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
@@ -53,7 +53,7 @@ def with_unseen_score(evaluation: Evaluation, split: Split, trained_on: Flags) -
 
 
 def _scores_on(matches: Matches, images: Flags) -> Floats:
-    """The protocol's figure on some of the images: overall, and by class."""
+    """The protocol's main metric on some of the images: overall, and by class."""
     ap = weighted_ap(matches, images.astype(np.uint8)[:, None])
     return np.r_[mean_over_classes(ap), ap[:, 0]]
 
@@ -66,14 +66,17 @@ class Intervals(NamedTuple):
 class Comparison(NamedTuple):
     other: str
     metrics: Metrics
-    gains: Intervals  # ours less the other's
+    gains: Intervals  # ours minus the other's
     left_out: int = 0  # images that either model trained on
 
     @property
     def verdict(self) -> str:
         if not self.left_out:
             return self._verdict()
-        return f"The difference leaves out {self.left_out:,} images that one of the two trained on. {self._verdict()}"
+        return (
+            f"The difference leaves out {self.left_out:,} images that one of the two models was trained on. "
+            f"{self._verdict()}"
+        )
 
     def as_json(self, names: Sequence[str]) -> dict[str, Any]:
         return {"other": self.other, "left_out": self.left_out, "gain": _intervals_json(self.gains, names)}
@@ -81,10 +84,13 @@ class Comparison(NamedTuple):
     def _verdict(self) -> str:
         gain = self.gains.overall
         if gain is None:
-            return "There are too few labelled images to tell the two apart."
+            return "There are too few labelled images to tell which detector is better."
         if gain.low <= 0 <= gain.high:
-            return "These images do not tell the two apart."
-        return f"{'This' if gain.low > 0 else 'The other'} one is better, by more than the choice of images explains."
+            return "The difference is not statistically significant on these images."
+        return (
+            f"{'This' if gain.low > 0 else 'The other'} detector is better, and the difference is statistically "
+            "significant."
+        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class Report:
     mistakes: Mistakes
     lost: LostObjects
     cross_validated: bool  # each image's mistakes are at thresholds that were chosen on other images
-    expected: Tally | None  # the same in sum, where the mistakes are at thresholds that were chosen on these images
+    expected: Tally | None  # the cross-validated totals, if the thresholds were chosen on these same images
     reading: InputSettings  # the bands and the range, for the pictures
 
     @property
@@ -149,17 +155,17 @@ class Report:
         lines = []
         total = self.mistakes.total
         if "segm" in self.metrics:
-            lines.append("What follows judges the boxes.")
+            lines.append("The results below are about bounding boxes, not masks.")
         if spread := self.intervals.overall:
             lines.append(f"{self.key} {spread.value:.3f}, 95% interval {spread.low:.3f} to {spread.high:.3f}")
         if other := self.comparison:
             gain = other.gains.overall
             span = f": {gain.value:+.3f}, 95% interval {gain.low:+.3f} to {gain.high:+.3f}" if gain else ""
             theirs = f"{printable(other.other)} ({self.key} {figure(other.metrics[self.key])})"
-            lines.append(f"Against {theirs}{span}. {other.verdict}")
-        lines.append(f"At the thresholds {self.goal}: {_precision_and_recall(total)}")
+            lines.append(f"Compared with {theirs}{span}. {other.verdict}")
+        lines.append(f"At the confidence thresholds {self.goal}: {_precision_and_recall(total)}")
         if self.expected:
-            lines.append(f"To expect on new images, by cross-validation: {_precision_and_recall(self.expected)}")
+            lines.append(f"Expected on new images (cross-validated): {_precision_and_recall(self.expected)}")
         lines.append("Errors: " + ", ".join(f"{getattr(total, e.key):,} {e.key.replace('_', ' ')}" for e in ERRORS))
         if by_class:
             names = map(printable, self.split.classes.names)
@@ -187,7 +193,7 @@ def analyse(
     weights = draw_weights(split, settings.seed)
 
     def resample(evaluation: Evaluation, among: Flags | None = None) -> tuple[Matches, Floats, Floats]:
-        """The scorer's figure overall and by class, and the same in each resample."""
+        """The main metric overall and by class, and the same in each bootstrap resample."""
         metrics = evaluation.metrics
         matches = match(split, evaluation.predictions, metrics["protocol"], metrics["max_detections"])
         ap = weighted_ap(matches, weights if among is None else weights * among[:, None])

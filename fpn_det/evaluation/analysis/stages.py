@@ -1,4 +1,4 @@
-"""The stage that lost each object that was not found, and the setting that would help there."""
+"""Find the stage at which each missed object was lost, and suggest a setting that would help."""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from fpn_det.schema.input import LARGEST_SIDE
 if TYPE_CHECKING:
     from fpn_det.models.spec import DetectorSpec
 
-# Of each object: its stage, its side and pyramid level in the network, the score of the best box that fits it, and
-# the cap that would have kept it.
+# For each object: its stage, its side and pyramid level in the network, the score of the best box that matches it, and
+# the limit that would have kept it.
 PROGRESS = np.dtype([("stage", np.int8), ("side", np.float32), ("level", np.int8), ("score", float), ("cap", np.int32)])
 SIZES = "small", "medium", "large"
 ENLARGEMENT = 1.5
@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
 
 def no_box_stage(spec: "DetectorSpec") -> Stage:
-    """Where an object is lost that none of the detector's boxes fits."""
+    """The stage at which an object is lost if none of the detector's boxes matches it."""
     if spec.proposals:
         return Stage.NO_PROPOSAL
     return Stage.NO_ANCHOR if spec.anchors and spec.candidates else Stage.NO_BOX
@@ -58,28 +58,28 @@ def _route(spec: "DetectorSpec") -> Route:
         stages += [Stage.PROPOSAL_CAP, Stage.CLASSIFIER]
     if spec.candidates:
         stages += [Stage.CLASSIFIER, Stage.CANDIDATE_CAP]
-    level_is = "the one with the anchor that is most like the object"
+    level_is = "the one whose anchor is most similar to it"
     if spec.by_size:
-        level_is = f"the one that the object would be {spec.by_size.verb}"
+        level_is = f"the one that it would be {spec.by_size.verb}"
     return Route([*stages, Stage.NMS, Stage.DETECTION_CAP], spec.levels, level_is)
 
 
 TITLES = {
     Stage.NO_PROPOSAL: "No proposal",
-    Stage.PROPOSAL_CAP: "Cap on proposals",
-    Stage.NO_ANCHOR: "No fitting anchor",
-    Stage.NO_BOX: "No fitting box",
+    Stage.PROPOSAL_CAP: "Limit on proposals",
+    Stage.NO_ANCHOR: "No matching anchor",
+    Stage.NO_BOX: "No matching box",
     Stage.CLASSIFIER: "Classifier",
-    Stage.CANDIDATE_CAP: "Cap on candidates",
+    Stage.CANDIDATE_CAP: "Limit on candidates",
     Stage.NMS: "NMS",
-    Stage.DETECTION_CAP: "Cap on detections",
+    Stage.DETECTION_CAP: "Limit on detections",
     Stage.UNSEEN: "Not detected at any score",
-    Stage.THRESHOLD: "Score threshold",
+    Stage.THRESHOLD: "Confidence threshold",
 }
 NO_BOX_FAULTS = {
-    Stage.NO_PROPOSAL: "No box of the RPN fitted these.",
-    Stage.NO_ANCHOR: "No anchor's box fitted these, at any score.",
-    Stage.NO_BOX: "None of the head's boxes fitted these.",
+    Stage.NO_PROPOSAL: "No box from the region proposal network (RPN) matched these objects.",
+    Stage.NO_ANCHOR: "No anchor's predicted box matched these objects, at any score.",
+    Stage.NO_BOX: "None of the head's boxes matched these objects.",
 }
 
 
@@ -140,49 +140,55 @@ def find_lost_objects(
 
 def _advise_on_output(stage: Stage, count: int, mistakes: Mistakes) -> Advice:
     if stage == Stage.UNSEEN:
-        return Advice("No detection of the right class is left to fit these, so no threshold brings them back.")
+        return Advice(
+            "No detection of the right class is left to match these objects, so a lower threshold would not find them."
+        )
     correct, objects = mistakes.total.correct, mistakes.total.objects
     return Advice(
-        "These were detected, but scored below their class's threshold. Lower thresholds would raise recall from "
-        f"{correct / objects:.2f} to as much as {(correct + count) / objects:.2f}, and let in more false alarms.",
+        "These objects were detected, but with a confidence below their class's threshold. "
+        f"Lower thresholds would raise recall from {correct / objects:.2f} to as much as "
+        f"{(correct + count) / objects:.2f}, but give more false positives.",
         [f"eval.target_recall={math.ceil((correct + count / 2) / objects * 100) / 100:g}"],
     )
 
 
 def _advise(stage: Stage, lost: np.ndarray, sure: int, settings: Settings, spec: "DetectorSpec") -> Advice:
     model = settings.model
-    passing = f"{sure:,} of them scored enough to pass their class's threshold"
+    passing = f"For {sure:,} of them, the score was above their class's threshold"
     if stage in NO_BOX_FAULTS:
         return _advise_on_sizes(NO_BOX_FAULTS[stage], lost, settings, spec)
     if stage == Stage.CANDIDATE_CAP and spec.candidates:
         return Advice(
-            f"A box fitted these and scored above {model.detect.score_threshold:g}, but was not among its level's best "
-            f"{spec.candidates.value:,}. More candidates take more time, and must still survive NMS.",
+            f"A box matched these objects and scored above {model.detect.score_threshold:g}, but it was not among the "
+            f"best {spec.candidates.value:,} of its pyramid level. "
+            "Keeping more candidates takes more time, and NMS may still remove them.",
             [f"{spec.candidates.key}={_enough(lost)}"],
         )
     if stage == Stage.PROPOSAL_CAP and spec.proposals:
         return Advice(
-            f"The RPN had a box for these, but not among the {spec.proposals.value:,} that it passes on. More "
-            "proposals take more time, and the classifier must still accept them.",
+            "The region proposal network (RPN) had a box for these objects, but it was not among the "
+            f"{spec.proposals.value:,} proposals that are kept. "
+            "Keeping more takes more time, and the classifier may still reject them.",
             [f"{spec.proposals.key}={_enough(lost)}"],
         )
     if stage == Stage.CLASSIFIER:
         floor = model.detect.score_threshold
-        fault = "scored their class too low or moved it away" if spec.proposals else "scored their class too low"
+        fault = "gave their class too low a score" + (" or moved the box away" if spec.proposals else "")
         return Advice(
-            f"A box fitted these, but the head {fault}. The "
-            f"cure is in training: more steps, or more examples of these classes. A floor below {floor:g} adds only a "
-            "little AP.",
+            f"A box matched these objects, but the head {fault}. Train for more steps, or add more examples of these "
+            f"classes. Lowering the minimum score below {floor:g} adds only a little AP.",
             [f"model.detect.score_threshold={floor / 5:g}"] if floor else [],
         )
     if stage == Stage.NMS:
         return Advice(
-            "A box fitted these, but gave way to a surer one that overlaps it: a neighbour's, or a looser one. "
-            f"{passing}. Milder NMS keeps more of them, and more duplicates.",
+            "A box matched these objects, but NMS removed it because it overlaps a box with a higher score. "
+            f"That box is on a neighbouring object, or is less accurate. {passing}. "
+            "A higher IoU threshold for NMS keeps more of these objects, but also more duplicates.",
             [f"model.detect.nms_iou={min(model.detect.nms_iou + 0.1, 1):g}"] if model.detect.nms_iou < 1 else [],
         )
     return Advice(
-        f"These were detected, but not among their image's best {model.detect.max_detections:,}. {passing}.",
+        f"These objects were detected, but were not among the best {model.detect.max_detections:,} detections of "
+        f"their image. {passing}.",
         [f"model.detect.max_detections={_enough(lost)}"],
     )
 
@@ -197,17 +203,17 @@ def _advise_on_sizes(fault: str, lost: np.ndarray, settings: Settings, spec: "De
         limit = "two cells of the finest level"
         cure = "train longer"
     tiny = int((lost["side"] < smallest).sum())
-    facts = f"{fault} Below {limit} ({smallest:g} px) once resized: {tiny:,} of them."
+    facts = f"{fault} After resizing, {tiny:,} of them are smaller than {limit} ({smallest:g} px)."
     if 2 * tiny < len(lost):
         return Advice(f"{facts} For the others, {cure}.")
     sides = {"test_side": settings.input.inference_side, "max_side": settings.input.max_side}
     return Advice(
-        f"{facts} A larger input helps, most of all when input.short_sides is raised in training too. For large "
-        "images, train with input.tile.",
+        f"{facts} A larger input size helps, especially if you also raise input.short_sides in training. "
+        "For large images, train on tiles with input.tile.",
         [f"input.{key}={min(round(side * ENLARGEMENT), LARGEST_SIDE)}" for key, side in sides.items()],
     )
 
 
 def _enough(lost: np.ndarray) -> int:
-    """A round cap that keeps them all."""
+    """A round limit that is high enough to keep them all."""
     return math.ceil(int(lost["cap"].max()) / 50) * 50

@@ -1,4 +1,4 @@
-"""Choosing each class's score threshold. A detection is kept when its score is at least the threshold."""
+"""Choose each class's confidence threshold. A detection is kept when its score is at least the threshold."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from fpn_det.schema.evaluation import EvalSettings
 
 FALLBACK = 0.5
 FOLDS = 10
-NEAR_TIE = 1e-6  # scores this close may swap places in another batch, so no threshold parts them
+NEAR_TIE = 1e-6  # scores this close may swap places in another batch, so no threshold separates them
 
 
 class Threshold(NamedTuple):
@@ -22,7 +22,7 @@ class Threshold(NamedTuple):
 
 
 def choose_thresholds(matches: Matches, settings: EvalSettings, stored: Sequence[float] | None) -> list[Threshold]:
-    """Those that the model has, unless new ones are asked for."""
+    """Return the model's stored thresholds, unless the settings ask for new ones."""
     if stored and not settings.chooses:
         return [Threshold(score) for score in stored]
     return _choose_on(np.ones(len(matches.split), bool), matches, settings, stored)
@@ -62,9 +62,9 @@ def _choose_on(
 def _choose(
     scores: NDArray[np.float64], hits: NDArray[np.int64], objects: int, settings: EvalSettings, fallback: float
 ) -> Threshold:
-    """From one class's falling scores, and the number of hits down to each."""
+    """Choose from one class's scores in descending order, and the number of true positives down to each."""
     if not hits.any():
-        lack = "no detection of it is right" if objects else "it has no objects here"
+        lack = "none of its detections is correct" if objects else "it has no objects here"
         if settings.target_precision and len(scores) and (objects or scores[0] >= fallback):
             return _keep_quiet(scores, lack)
         return Threshold(fallback, f"{lack}, so its threshold is left at {fallback:g}")
@@ -80,7 +80,10 @@ def _choose(
         name = "recall" if settings.target_recall else "precision"
         given, other = (recall, precision) if settings.target_recall else (precision, recall)
         if given.max() < target:
-            note = f"no threshold gives a {name} of {target:g}; the most is {np.floor(given.max() * 1000) / 1000:g}"
+            note = (
+                f"no threshold gives a {name} of {target:g}; the highest possible is "
+                f"{np.floor(given.max() * 1000) / 1000:g}"
+            )
             if settings.target_precision:
                 return _keep_quiet(scores, note)
         objective = np.where(given >= min(target, given.max()), other, -1)
@@ -94,7 +97,7 @@ def _choose(
 
 
 def _keep_quiet(scores: NDArray[np.float64], reason: str) -> Threshold:
-    """Any detection of the class would be less precise than was asked for."""
+    """A threshold that keeps nothing, because any detection of the class would miss the target precision."""
     above_all = max(1.0, math.nextafter(float(scores[0]), math.inf))
     return Threshold(above_all, f"{reason}, so none of its detections is kept")
 

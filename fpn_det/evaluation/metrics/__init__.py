@@ -1,1 +1,1 @@
-"""Scores: COCO, VOC and proposal recall."""
+"""Metrics: COCO mAP, VOC mAP and proposal recall."""

@@ -1,4 +1,4 @@
-"""How far AP would move on other images of the same kind.
+"""Bootstrap confidence intervals: how much AP would vary on other images of the same kind.
 
 A resample draws the split's images with replacement, which gives each image a weight. Matches stay as they are, so AP
 follows from running sums of those weights.
@@ -40,7 +40,7 @@ def draw_weights(split: Split, seed: int) -> Weights:
 
 
 def weighted_ap(matches: Matches, weights: Weights) -> Floats:
-    """The protocol's figure, [classes, resamples], with NaN where a resample has no object of a class."""
+    """The protocol's AP, [classes, resamples], with NaN where a resample has no object of a class."""
     split = matches.split
     wanted = is_required(split.objects)
     totals = np.zeros((len(split.classes), weights.shape[1]))
@@ -100,7 +100,7 @@ def labelled_images(split: Split, among: Flags | None = None) -> tuple[int, Rows
 
 
 def interval(value: float, resampled: Floats, images: int, lowest: float) -> Interval | None:
-    """95%, from the resamples' spread. Their percentiles would be too high, as repeated images flatter AP."""
+    """A 95% interval from the resamples' spread. Their percentiles would be too high, as repeated images raise AP."""
     if images < FEWEST_IMAGES:
         return None
     margin = Z_95 * float(np.nanstd(resampled, ddof=1))

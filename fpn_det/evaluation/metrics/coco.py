@@ -1,4 +1,4 @@
-"""The COCO protocol. A library does the matching; this file keeps it clear of its traps."""
+"""The COCO metrics. A library does the matching, and this file prepares its input to avoid its pitfalls."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ Columns = dict[str, NDArray[Any]]
 def coco_metrics(
     split: Split, predictions: SplitInstances, cap: int, scorer: Scorer, masks: bool = False
 ) -> PerClassMetrics:
-    """The 12 figures of the boxes or of the `masks`, each [classes], with NaN where there is no ground truth."""
+    """The 12 metrics of the boxes or of the `masks`, each [classes], with NaN where there is no ground truth."""
     if split.federated:
         split, predictions = as_coco(split, predictions, cap, masks)
     # Ids start at 1, because 0 means "unmatched" to the scorers. Their order, which breaks ties in score, is kept.

@@ -1,4 +1,4 @@
-"""For LVIS and joined sets: a detection that finds nothing is a false alarm only where its class is fully labelled."""
+"""For LVIS and joined sets: an unmatched detection is a false positive only where its class is fully labelled."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def is_unverified(split: Split, found: SplitInstances) -> NDArray[np.bool_]:
 
 
 def is_among_best(found: SplitInstances, cap: int) -> NDArray[np.bool_]:
-    """LVIS caps an image's detections over all classes, where COCO caps each class's."""
+    """Flag the detections within LVIS's limit, which is per image over all classes. COCO's is per class."""
     order = (-found.scores).argsort(kind="stable")
     best = np.empty(len(order), np.bool_)
     best[order] = places(found.images[order]) < cap
@@ -32,9 +32,9 @@ def is_among_best(found: SplitInstances, cap: int) -> NDArray[np.bool_]:
 
 
 def as_coco(split: Split, found: SplitInstances, cap: int, masks: bool) -> tuple[Split, SplitInstances]:
-    """Labels and detections on which COCO's rules give LVIS's figures, for the boxes or for the `masks`.
+    """Labels and detections on which COCO's rules give LVIS's metrics, for the boxes or for the `masks`.
 
-    A class that is labelled in part gets a crowd over the whole image, which excuses what finds no object.
+    A class that is labelled in part gets a crowd over the whole image, so that unmatched detections are ignored.
     """
     if split.is_lvis:
         found = found[is_among_best(found, cap)]

@@ -1,4 +1,4 @@
-"""Which detection found which object. The scorers give only figures, and the report needs what lies behind them.
+"""Match detections to objects. The scoring libraries give only metrics, but the report needs the matches.
 
 A detection's match depends only on better ones, so the matches hold at every score threshold.
 """
@@ -46,7 +46,7 @@ class Matches:
         return _runs(self.found.labels, len(self.split.classes))
 
     def curve(self, label: int, iou: int = 0) -> tuple[NDArray[np.float64], Rows]:
-        """The falling scores of a class's detections that count, and the number of hits down to each."""
+        """The descending scores of a class's detections that count, and the number of true positives down to each."""
         rows = self.classes[label]
         counts = ~self.excused[iou, rows]
         return self.found.scores[rows][counts], self.hit[iou, rows][counts].cumsum()

@@ -1,6 +1,6 @@
 """Average recall of region proposals, whatever the class (FPN paper, table 1).
 
-As in Detectron, proposals and objects pair off by falling IoU, and recall is averaged over IoU 0.5 to 0.95.
+As in Detectron, proposals and objects are matched by descending IoU, and recall is averaged over IoU 0.5 to 0.95.
 """
 
 from collections import Counter
@@ -20,7 +20,10 @@ THRESHOLDS = np.arange(50, 100, 5) / 100
 
 @dataclass
 class ProposalRecall:
-    """A tally that takes one image at a time, so that no proposals are kept. Tallies of shards add up."""
+    """Counts recall one image at a time, so that no proposals are kept.
+
+    The counts of several processes can be added.
+    """
 
     reached: Counter[str] = field(default_factory=Counter)  # pairs of an object and a threshold
     possible: Counter[str] = field(default_factory=Counter)

@@ -23,7 +23,7 @@ Metrics = dict[str, Any]
 
 
 def score(split: Split, predictions: SplitInstances, settings: EvalSettings) -> Metrics:
-    """Metrics run from 0 to 1. They are None where there is no ground truth, and such classes are in no mean."""
+    """Compute the metrics, from 0 to 1. A class without ground truth gets None, and is left out of the means."""
     metrics = _score(split, predictions, settings)
     if not split.sets:
         return metrics
@@ -59,7 +59,7 @@ def _score(split: Split, predictions: SplitInstances, settings: EvalSettings) ->
     if predictions.rles is None:
         return metrics
     if cap is None:
-        return metrics | {"segm_skipped": "the VOC protocols score only boxes; eval.protocol=coco scores masks too"}
+        return metrics | {"segm_skipped": "the VOC protocols evaluate only boxes, so use eval.protocol=coco for masks"}
     if split.objects.masks is None:
         return metrics | {"segm_skipped": f"no object in {split.name} has a mask to compare with"}
     unmasked = int((is_required(split.objects) & ~split.objects.masks.given).sum())
@@ -70,24 +70,24 @@ def _score(split: Split, predictions: SplitInstances, settings: EvalSettings) ->
 
 
 def primary_metric(metrics: Metrics) -> str:
-    """The key of the one figure by which the protocol ranks detectors."""
+    """The key of the main metric by which the protocol ranks detectors."""
     return "AP" if metrics["protocol"] == "coco" else "AP50"
 
 
 def primary_score(metrics: Metrics) -> float | None:
-    """What chooses the best checkpoint: the headline figure, averaged with that of the masks where they are scored."""
+    """The value that chooses the best checkpoint: the main metric, averaged with that of the masks if there is one."""
     parts = [metrics[primary_metric(metrics)], metrics.get("segm", {}).get("AP")]
     return None if parts[0] is None else fmean(part for part in parts if part is not None)
 
 
 def flatten_metrics(metrics: Metrics) -> dict[str, float | None]:
-    """The overall figures, with `segm_` before those of the masks."""
+    """The overall metrics, with `segm_` before those of the masks."""
     parts = ("", metrics), ("segm_", metrics.get("segm", {}))
     return {start + key: part[key] for start, part in parts for key in metric_names(part)}
 
 
 def metric_names(metrics: Metrics) -> list[str]:
-    """Whatever is given for each class is a metric, but for the number of objects."""
+    """The names of the metrics: every per-class value except the number of objects."""
     row: Metrics = next(iter(metrics.get("per_class", {}).values()), {})
     return [key for key in row if key != "objects"]
 

@@ -11,7 +11,7 @@ from fpn_det.records import Objects, Rles, Split
 
 
 def is_required(objects: Objects) -> NDArray[np.bool_]:
-    """Every protocol leaves out crowds and difficult objects."""
+    """Flag the objects that must be found. Every protocol leaves out crowds and difficult objects."""
     return ~(objects.crowd | objects.difficult)
 
 

@@ -46,12 +46,12 @@ def _match(
     close = overlap.max(1) >= iou
     ignored = close & objects.difficult[nearest]
 
-    # An object goes to its first claim. A later one has no second choice, unlike in COCO.
+    # An object is matched to its first detection. A later one gets no second choice, unlike in COCO.
     claims = np.flatnonzero(close & ~ignored)
     hit = np.zeros(len(boxes), bool)
     hit[claims[np.unique(nearest[claims], return_index=True)[1]]] = True
 
-    # VOC knows no crowds. As in COCO, they excuse the false alarms that lie inside them.
+    # VOC has no crowds. As in COCO, false positives inside a crowd are ignored.
     in_crowd = (overlaps(boxes, objects.boxes[objects.crowd], crowd=True) >= iou) & same_class[:, objects.crowd]
     return np.where(hit, nearest, -1), ignored | (in_crowd.any(1) & ~hit)
 

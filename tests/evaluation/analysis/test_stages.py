@@ -117,7 +117,7 @@ def test_retinanets_levels_follow_its_anchors(lose, tiny_retinanet, shapes_root)
 @pytest.mark.parametrize("key", ["input.test_flip=true", "input.tile=200"])
 def test_several_passes_are_not_traced_and_the_page_says_so(lose, key):
     assert lose(key, "model.detect.score_threshold=1").keys() == {"unseen"}
-    assert "without tiles, flips or extra sizes" in Path("out/report.html").read_text(encoding="utf-8")
+    assert "without tiles or test-time augmentation" in Path("out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_model_to_compare_with_keeps_its_own_settings(lose, tiny_checkpoint, root):

@@ -40,11 +40,11 @@ def test_a_threshold_lies_between_two_scores(keys, threshold, precision, recall)
 
 def test_a_target_out_of_reach_and_a_class_without_objects_are_named():
     (ours, empty), (tally, _) = chosen(ranking(*MIXED), target_recall=0.9)
-    assert "recall of 0.9; the most is 0.75" in ours.note
+    assert "recall of 0.9; the highest possible is 0.75" in ours.note
     assert (tally.precision, tally.recall) == (0.75, 0.75)
     assert empty == (0.5, "it has no objects here, so its threshold is left at 0.5")
-    assert "the most is 0.5" in chosen(ranking((0.9, False), (0.8, True)), target_precision=0.9)[0][0].note
-    assert "no detection of it is right" in chosen(ranking((0.9, False)))[0][0].note
+    assert "the highest possible is 0.5" in chosen(ranking((0.9, False), (0.8, True)), target_precision=0.9)[0][0].note
+    assert "none of its detections is correct" in chosen(ranking((0.9, False)))[0][0].note
 
 
 def test_no_threshold_parts_scores_that_rounding_could_swap():

@@ -42,4 +42,4 @@ def test_a_model_that_only_knows_its_own_images_does_not_win(split):
     parrot = with_unseen_score(parrot, split, LEARNED)
     comparison = analyse(Path("parrot.pt"), split, parrot, Settings(), other=honest).comparison
     assert comparison.gains.overall.value == pytest.approx(-1)
-    assert "leaves out 12 images" in comparison.verdict and "The other one is better" in comparison.verdict
+    assert "leaves out 12 images" in comparison.verdict and "The other detector is better" in comparison.verdict
