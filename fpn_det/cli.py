@@ -35,13 +35,13 @@ class Words:
     def config(self) -> str | None:
         """The one file or preset, if any."""
         if len(self.files) > 1:
-            cure = "Put no spaces around `=`, and quote values that hold any"
+            cure = "Put no spaces around `=`, and put quotes around values that contain spaces"
             raise UserError(f"`{self.files[1]}` is not key=value. {cure}")
         return next(iter(self.files), None)
 
     def file(self, purpose: str) -> str:
         if (file := self.config()) is None:
-            raise UserError(f"say what to {purpose}")
+            raise UserError(f"name the file to {purpose}")
         return file
 
 
@@ -55,7 +55,7 @@ def _train(words: Words) -> int:
 
 
 def _evaluate(words: Words) -> None:
-    api.evaluate(words.file("score, as in: eval runs/laptop-cells/best.pt"), words.overrides)
+    api.evaluate(words.file("evaluate, as in: eval runs/laptop-cells/best.pt"), words.overrides)
 
 
 def _check(words: Words) -> int:
@@ -99,27 +99,27 @@ COMMANDS = {
     "train": Command(
         _train,
         "[--multirun] [CONFIG]",
-        "Train a detector, evaluating as it goes. Run the same command again to continue.",
+        "Train a detector, with validation along the way. Run the same command again to resume.",
         ["demo", "laptop data.root=cells train.max_minutes=3", "--multirun laptop data.root=cells seed=0,1,2"],
         shared=True,
     ),
     "eval": Command(
         _evaluate,
         "MODEL_OR_RESULTS",
-        "Score a checkpoint, an exported file, or any detector's COCO results file.",
+        "Compute mAP and other metrics for a checkpoint, an ONNX file or a COCO results file, and write a report.",
         ["runs/laptop-cells/best.pt data.split=test", "results.json data.root=instances_val2017.json"],
         shared=True,
     ),
     "check": Command(
         _check,
         "[CONFIG] data.root=DIR",
-        "Name every problem of a data set, and suggest settings for it. Exits with 0 if it can be trained on.",
+        "Find the problems in a data set, and suggest settings. The exit status is 0 if it can be trained on.",
         ["data.root=cells", "laptop data.root=cells"],
     ),
     "predict": Command(
         _predict,
         "MODEL SOURCE...",
-        "Detect in images, folders and videos. Writes pictures, and COCO JSON, VOC XML, YOLO or CSV.",
+        "Detect objects in images, folders and videos. Save pictures, and COCO JSON, VOC XML, YOLO or CSV.",
         [
             "runs/laptop-cells/best.pt photos clip.mp4",
             "cells.onnx photos predict.format=yolo predict.threshold=0.7 output=drafts",
@@ -129,7 +129,7 @@ COMMANDS = {
     "select": Command(
         _select,
         "MODEL SOURCE...",
-        "Choose the images and frames to label next. Writes them with draft labels, and a page that says why.",
+        "Choose which images to label next (active learning), and save them with draft labels.",
         [
             "runs/laptop-cells/best.pt photos select.count=50 output=round2",
             "cells.onnx clip.mp4 data.root=cells predict.frame_step=10 predict.format=yolo",
@@ -138,7 +138,7 @@ COMMANDS = {
     "export": Command(
         _export,
         "CHECKPOINT",
-        "Write one ONNX file, checked against the checkpoint, or a .pt without the training state.",
+        "Export a checkpoint to ONNX (optionally int8), or to a smaller .pt file without the training state.",
         [
             "runs/laptop-cells/best.pt output=cells.onnx",
             "runs/laptop-cells/best.pt output=cells.pt",
@@ -148,20 +148,20 @@ COMMANDS = {
     "convert": Command(
         _convert,
         "WEIGHTS",
-        "Make a checkpoint of weights from torchvision, detectron2 or mmdetection.",
+        "Convert weights from torchvision, detectron2 or mmdetection into a checkpoint.",
         ["model_final.pth convert.classes=[cat,dog] output=pets.pt"],
     ),
     "ablate": Command(
         _ablate,
         "[CONFIG] data.root=DIR",
-        "Train the paper's six ablations, and write their table with a plot.",
+        "Train the six ablations of the FPN paper, and write a table and a plot of the results.",
         ["laptop data.root=fish seed=0,1,2"],
         shared=True,
     ),
 }
 # The benchmark takes options, not overrides, and has a parser of its own.
 SUMMARIES = {name: command.summary for name, command in COMMANDS.items()}
-SUMMARIES["benchmark"] = "Time this project and torchvision in one run."
+SUMMARIES["benchmark"] = "Compare the speed of fpn_det and torchvision on this machine."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -172,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(command, argv[1:])
     except UserError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            # The first process usually has the same to say, and torchrun ends this one as soon as it has.
+            # The first process usually prints the same error, and torchrun then ends this one.
             time.sleep(SECONDS_FOR_FIRST_PROCESS)
         print(f"error: {error}", file=sys.stderr)
         return MISTAKE
@@ -181,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _skip_last_collection() -> None:
-    """Spare the exit a second of walking through torch's objects. Triton would report its own as leaked."""
+    """Skip the garbage collection at exit, which takes a second with torch. Triton would report leaks without it."""
     if "triton" not in sys.modules:
         gc.freeze()
 
@@ -223,8 +223,12 @@ def _main_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "fpn-det",
         usage="fpn-det COMMAND ...",
-        description="Faster R-CNN with a Feature Pyramid Network.\n\ncommands:\n" + _columns(SUMMARIES),
-        epilog="`fpn-det COMMAND --help` says more. To see it work: fpn-det train demo",
+        description="Train, evaluate and deploy object detectors with a Feature Pyramid Network (FPN):\n"
+        "Faster R-CNN, RetinaNet, and Mask R-CNN for instance segmentation.\n\ncommands:\n" + _columns(SUMMARIES),
+        epilog=(
+            "For a command's details, run: fpn-det COMMAND --help\nFor a first try that needs no data, run: "
+            "fpn-det train demo"
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fpn-det {__version__}")
@@ -237,18 +241,24 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     sections = ["examples:\n" + "\n".join(f"  fpn-det {name} {example}" for example in command.examples)]
     if "CONFIG" in command.usage:
         described = {preset: describe(file) for preset, file in presets().items()}
-        sections.append("CONFIG is the path of a YAML file, or a preset:\n" + _columns(described))
-        sections.append("groups:\n" + _columns({f"{group}=": ", ".join(options(group)) for group in GROUPS}))
+        sections.append("CONFIG is the path of a YAML file, or one of these presets:\n" + _columns(described))
+        groups = _columns({f"{group}=": ", ".join(options(group)) for group in GROUPS})
+        sections.append("These groups change several settings at once, as in group=option:\n" + groups)
     parser = argparse.ArgumentParser(
         f"fpn-det {name}",
         usage=f"fpn-det {name} {command.usage} [key=value ...]",
         description=command.summary,
-        epilog="\n\n".join([*sections, "Every key is listed in docs/keys.md."]),
+        epilog="\n\n".join([*sections, "Each key=value overrides one setting. All keys are listed in docs/keys.md."]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     if "--multirun" in command.usage:
-        parser.add_argument("-m", "--multirun", action="store_true", help="train once for each of key=a,b,c")
+        parser.add_argument(
+            "-m",
+            "--multirun",
+            action="store_true",
+            help="train once for each combination of values, given as key=a,b,c",
+        )
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Where files are, and writing one so that it is whole or absent, whatever happens."""
+"""Paths, and atomic writes: a file is either complete or absent, even after a crash."""
 
 import os
 from collections.abc import Iterator
@@ -18,15 +18,15 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-            "Free some space or make the folder writable, and run the command again; or choose another `output`."
+            f"Cannot write {path}: {error.strerror or error}. Files that were saved earlier are intact. "
+            "Free some disk space or make the folder writable, and run the command again. Or choose another `output`."
         ) from error
 
 
 @contextmanager
 def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is complete and on the disk."""
-    # One fixed name, so that what a killed process left is replaced and does not pile up.
+    # The name is fixed, so that the leftovers of killed processes are replaced and do not pile up.
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,5 +49,5 @@ def cache_folder() -> Path:
 
 
 def user_path(typed: str | Path) -> Path:
-    """With `~` expanded. pathlib's own method raises for a name such as `~data`."""
+    """Expand `~` in a path. pathlib's own method raises for a name such as `~data`."""
     return Path(os.path.expanduser(typed))  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""A command's output folder. The command replaces only what it wrote for the same job, and nobody has changed since."""
+"""A command's output folder. A command overwrites only files that it wrote for the same job and that are unchanged."""
 
 import json
 import os
@@ -26,7 +26,7 @@ JOURNALS: dict[Command, str] = {
 
 
 class Occupied(UserError):
-    """The folder holds something that is not this job's to replace."""
+    """The folder holds something that this job must not overwrite."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Job:
     command: Command
     subject: str  # what it works on, such as a model and a split. With other settings, it is still the same job
     names: Sequence[str]  # of the files and folders that it will write: relative, with forward slashes
-    inputs: Sequence[Path] = ()  # files that it reads, which must outlast it
+    inputs: Sequence[Path] = ()  # files that it reads, which must not be overwritten
 
 
 class Entry(NamedTuple):
@@ -49,14 +49,14 @@ def read_journal(folder: Path, command: Command) -> dict[str, Entry]:
         for line in lines:
             with suppress(ValueError, TypeError):  # a killed process may have left half a line
                 name, *fields = json.loads(line)
-                # A folder may come from anywhere, and its journal must not lead out of it.
+                # A folder may come from anywhere, so paths in its journal must stay inside it.
                 if not Path(name).anchor and ".." not in Path(name).parts:
                     entries[name] = Entry(*fields)
     return entries
 
 
 def claim_output(job: Job, chosen: str | Path | None, default: Path) -> "OutputFolder":
-    """The `chosen` folder, or else the first of `default`, `default-2`, ... in which nothing is in the job's way."""
+    """Claim the `chosen` folder, or else the first of `default`, `default-2`, ... that has no conflicting files."""
     if chosen:
         return OutputFolder(Path(chosen), job)
     for path in numbered(default):
@@ -77,7 +77,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 class OutputFolder:
-    """Held by one process, from its making to the end of its `with` block."""
+    """An output folder, locked by one process from its creation to the end of its `with` block."""
 
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
@@ -101,18 +101,21 @@ class OutputFolder:
         self._held.close()
 
     def _check(self) -> None:
-        """All that the command wrote here before will be replaced or removed, so all of it must be free."""
+        """Check that all files which the command wrote here before may be replaced or removed."""
         journal = read_journal(self.path, self.job.command)
         self._earlier = {name: entry for name, entry in journal.items() if os.path.lexists(self.path / name)}
         inputs = set(map(os.path.realpath, self.job.inputs))
         for name, entry in self._earlier.items():
             if entry.subject not in (None, self.job.subject):
                 raise Occupied(
-                    f"{self.path / name} is from `{self.job.command}` of {entry.subject}, which is another job. "
+                    f"{self.path / name} is the result of another job: `{self.job.command}` of {entry.subject}. "
                     "Choose another `output`, or remove those results."
                 )
             if inputs and os.path.realpath(self.path / name) in inputs:
-                raise Occupied(f"{self.path / name} is being read, and would be replaced. Choose another `output`.")
+                raise Occupied(
+                    f"{self.path / name} is an input of this command, and would be overwritten. "
+                    "Choose another `output`."
+                )
         for name in (*self.job.names, *self._earlier):
             self._require_free(name)
 
@@ -121,11 +124,13 @@ class OutputFolder:
 
     def _require_free(self, name: str) -> None:
         if os.path.lexists(path := self.path / name) and not self._is_replaceable(name):
-            raise Occupied(f"{path} is in the way, and may be your own work. Choose another `output`, or move it.")
+            raise Occupied(
+                f"{path} would be overwritten, and may be your own work. Choose another `output`, or move it."
+            )
 
     @contextmanager
     def making(self, name: str) -> Iterator[Path]:
-        """Yield a path at which to make a file, which then takes the name. Its suffix is the same."""
+        """Yield a temporary path with the same suffix. The file written there is then renamed to `name`."""
         self._require_free(name)
         path = self.path / name
         partial = path.with_name(f".partial-{path.name}")

@@ -22,7 +22,7 @@ def test_what_a_job_no_longer_writes_is_removed_and_the_users_files_stay(tmp_pat
 def test_a_stale_file_that_the_user_changed_stops_the_job(tmp_path):
     run(tmp_path, ["one", "two"])
     (tmp_path / "two").write_text("corrected")
-    with pytest.raises(Occupied, match="two is in the way"):
+    with pytest.raises(Occupied, match="two would be overwritten, and may be"):
         run(tmp_path, ["one"])
 
 

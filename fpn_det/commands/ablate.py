@@ -13,8 +13,8 @@ from fpn_det.files import atomic_write
 from fpn_det.progress import is_first_process, show, show_messages
 from fpn_det.reports.ablation_table import COLUMNS, PAPER, Results, markdown, terminal_tables
 
-REPEATED = ("fpn", "c4")  # the rows that further seeds train again, to show how much of a difference is chance
-# AR1000 needs that many proposals, whatever the model's own cap.
+REPEATED = ("fpn", "c4")  # the rows that are trained with every seed, to show the variation between seeds
+# AR1000 needs that many proposals, whatever the model's own limit is.
 MEASURING = ["eval.proposals=true", "model.rpn.test_candidates=1000", "model.rpn.test_proposals=1000"]
 
 log = logging.getLogger(__name__)
@@ -27,17 +27,22 @@ def run_ablations(config: str | Path | None, overrides: Sequence[str], train: Ca
     common = [*MEASURING, *(text for text in overrides if key_of(text) != "seed")]
     given = Overrides.read(common)
     if given.value("model.neck.kind") or given.value("resume"):
-        raise UserError("ablate sets model.neck.kind for each row, and continues by itself. Leave out that key")
+        raise UserError(
+            "ablate sets model.neck.kind for each row and resumes automatically. Remove model.neck.kind and resume"
+        )
     settings = compose(config or "paper/fpn", given)
     if settings.eval.protocol != "coco":
-        raise UserError("the paper's table has COCO's metrics. Add eval.protocol=coco")
+        raise UserError("the paper's table uses the COCO metrics. Add eval.protocol=coco")
     if settings.train.max_minutes:
-        log.warning("With train.max_minutes, a slower row takes fewer steps. For equal steps, use train.max_steps.")
+        log.warning(
+            "With train.max_minutes, a slower model is trained for fewer steps. "
+            "For a fair comparison, use train.max_steps."
+        )
     output = Path(settings.output or Path("runs", f"ablations-{data_name(settings.data)}"))
 
     planned = [(row, seed) for seed in seeds for row in (PAPER if seed is seeds[0] else REPEATED)]
     runs = []
-    for row, seed in planned:  # every mistake shows now, not after hours
+    for row, seed in planned:  # report any mistake now, not after hours of training
         preset = config or f"paper/{row}"
         words = [*common, *seed, f"model.neck.kind={row}"]
         runs.append((row, preset, words, output / f"{row}-seed{compose(preset, Overrides.read(words)).seed}"))

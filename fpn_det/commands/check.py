@@ -23,5 +23,5 @@ def run_check(settings: Settings, arguments: list[str], default: Path) -> Report
                 folder.write(name, text.encode(errors="backslashreplace"))  # a file's name need not be valid Unicode
     finally:  # a folder that cannot be written must not hide the findings, nor a closed pipe cost the files
         show(report.as_text())
-    show(f"\nThe page: {folder.path / 'report.html'}\nEvery problem: {folder.path / 'check.json'}")
+    show(f"\nReport: {folder.path / 'report.html'}\nAll problems: {folder.path / 'check.json'}")
     return report

@@ -31,14 +31,14 @@ def run_conversion(source: Path, settings: Settings, chosen: Collection[str] = (
 
 
 def _default_output(source: Path) -> Path:
-    """With the folder's name, because detectron2 calls every result model_final."""
+    """The name includes the source folder's, because detectron2 calls every result model_final."""
     if str(source).startswith(PREFIX):
         return Path("runs", "convert", f"{source.name.removeprefix(PREFIX)}.pt")
     return Path("runs", "convert", f"{source.absolute().parent.name}-{source.stem}.pt")
 
 
 def _is_conversion(path: Path) -> bool:
-    """Such a file holds nothing that converting again could not make."""
+    """Whether the file came from `convert` and is unchanged, so that overwriting it loses nothing."""
     with suppress(UserError):
         earlier = read_checkpoint(path)
         return not (earlier.step or earlier.run_settings or earlier.thresholds)

@@ -34,12 +34,12 @@ LIST = "suggestions.json"
 
 
 def write_corrections(report: Report, settings: Settings, parent: OutputFolder) -> None:
-    """Into a new folder each time, which no later evaluation replaces or clears."""
+    """Write into a new folder each time, which no later evaluation replaces or clears."""
     mistakes = report.mistakes
     split = report.split
     rows = rank_suspects(mistakes)[: settings.eval.corrections]
     if not len(rows):
-        show("No label looks wrong to this model, so there are no corrections to write.")
+        show("The model found no likely label errors, so there are no corrections to write.")
         return
     owners = mistakes.matches.found.images[mistakes.detections[rows]]
     images = list(dict.fromkeys(owners.tolist()))
@@ -71,7 +71,10 @@ def write_corrections(report: Report, settings: Settings, parent: OutputFolder) 
         page = render("reports/corrections_page.html", report=report, examples=examples, **values)
         folder.write(PAGE, page.encode(errors="backslashreplace"))
     if applies:
-        log.warning("The labels hold the model's suggestions. Review each, or its own mistakes become your labels.")
+        log.warning(
+            "The exported labels include the model's suggestions. "
+            "Review each one, or the model's mistakes will become your labels."
+        )
     show(as_text(f"Likely label errors: {len(rows):,} in {len(images):,} images. Open {folder.path / PAGE}"))
 
 

@@ -64,7 +64,9 @@ def run_evaluation(
 ) -> Metrics:
     """`arguments` are the overrides as typed, for the commands that the page suggests."""
     if settings.eval.proposals and source.suffix.lower() in (".json", ".onnx"):
-        raise UserError(f"eval.proposals needs a checkpoint: {source} gives detections only. Leave the key out.")
+        raise UserError(
+            f"eval.proposals needs a checkpoint, because {source} gives only final detections. Remove that setting."
+        )
     with _Output(source, settings, arguments) as output:
         if model:
             return _evaluate_model(model, settings, output, sets)
@@ -103,7 +105,10 @@ def _evaluate_model(model: Model, settings: Settings, output: "_Output", sets: "
 
 def _evaluate_results(source: Path, settings: Settings, output: "_Output", sets: "ItemSets | None") -> Metrics:
     if settings.eval.stores:
-        raise UserError(f"Storing thresholds needs a model: {source} holds detections only. They are in report.json.")
+        raise UserError(
+            f"Storing thresholds needs a model, but {source} holds only detections. "
+            "Evaluate without storing, and read the thresholds in report.json."
+        )
     baseline_model = _read_baseline_model(settings)
     dataset = open_dataset(
         settings.data,
@@ -151,7 +156,7 @@ class _Output:
         if "predictions.json" in self.folder.job.names:
             self.folder.write("predictions.json", encode_results(evaluation.predictions, split))
         else:
-            log.info("%s is being scored, and so is left as it is.", self.folder.path / "predictions.json")
+            log.info("%s is the file being evaluated, so it is not overwritten.", self.folder.path / "predictions.json")
         self.folder.remove_stale()
 
     def write_report(
@@ -192,7 +197,7 @@ def _refuse_to_store_on_test(saved: "Checkpoint | Exported", settings: Settings)
     name = settings.data.split
     if settings.eval.stores and canonical(name) == "test" and not _is_validation(name, saved):
         raise UserError(
-            f"Thresholds that are chosen on {name} would flatter every later metric on it. "
+            f"Thresholds chosen on {name} would make every later metric on it look better than it is. "
             f"Store them with data.split=val, and then evaluate with data.split={name}."
         )
 
@@ -234,7 +239,7 @@ def _score_baseline_file(split: Split, settings: Settings) -> Evaluation | None:
 
 
 def _evaluate_baseline(baseline: "Checkpoint | Exported", dataset: Dataset, settings: Settings) -> Evaluation:
-    """With its own model and sizes: overrides of those are for the first model, to be weighed against this one."""
+    """Evaluate the other model with its own settings. Overrides of `model` and `input` apply only to the first."""
     from fpn_det.evaluation.evaluator import evaluate_split
 
     split = dataset.splits[settings.data.split]
@@ -259,7 +264,7 @@ def _usable_split(dataset: Dataset, settings: Settings) -> Split:
 
 
 def _claim_folder(source: Path, dataset: Dataset, settings: Settings) -> OutputFolder:
-    """By default a folder of its own: a run's folder, or the one with the user's results, is not ours to fill."""
+    """Claim the output folder. By default it is a new one, so that a run's folder or the user's is left alone."""
     data = settings.data
     split = canonical(data.split)
     labels = getattr(getattr(data, split, None), "annotations", None) or data.root or data.train.annotations

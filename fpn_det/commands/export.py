@@ -40,20 +40,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, minus room for the graph
 SOURCE_KEY = "source"  # in the metadata
 
 
 def run_export(saved: Checkpoint | Exported, settings: Settings) -> Path:
     if isinstance(saved, Exported):
-        raise UserError(f"{saved.path} is exported already. Give the checkpoint that it came from.")
+        raise UserError(f"{saved.path} is already an exported file. Give the checkpoint that it was exported from.")
     if Path(settings.output or "").suffix.lower() in (".pt", ".pth"):
         return _export_weights(saved, settings, Path(str(settings.output)))
     return _export_onnx(saved, settings)
 
 
 def _export_weights(saved: Checkpoint, settings: Settings, output: Path) -> Path:
-    """The checkpoint without the optimiser's state and all else that only continuing its run takes."""
+    """Write the checkpoint without the optimiser's state and everything else that only resuming needs."""
     if settings.export.int8 or settings.export.thresholds or settings.predict.threshold is not None:
         raise UserError(
             "export.int8, export.thresholds and predict.threshold apply only to an output that ends in .onnx."
@@ -70,7 +70,7 @@ def _export_weights(saved: Checkpoint, settings: Settings, output: Path) -> Path
 def _read_earlier_weights(path: Path) -> Checkpoint:
     earlier = read_checkpoint(path)
     if earlier.training or not earlier.step:
-        raise UserError("it holds a run, or weights that no run gave")
+        raise UserError("it holds a training run, or weights that did not come from one")
     return earlier
 
 
@@ -81,14 +81,18 @@ def _require_replaceable(output: Path, source: Checkpoint, read: Callable[[Path]
         raise UserError(f"{output} exists, and is not an earlier export. Choose another `output`.") from None
     is_built_in = isinstance(earlier, Exported) and earlier.filtered
     if earlier.thresholds not in (None, source.thresholds) and not is_built_in:
-        raise UserError(f"{output} holds thresholds that {source.path} lacks. Remove it, or choose another `output`.")
+        raise UserError(
+            f"{output} holds thresholds that {source.path} does not have. Delete it, or choose another `output`."
+        )
 
 
 def _with_settings(saved: Checkpoint, settings: Settings) -> Checkpoint:
     checkpoint = apply_settings(saved, settings)
     is_changed = (saved.model_settings, saved.input_settings) != (checkpoint.model_settings, checkpoint.input_settings)
     if saved.thresholds and is_changed:
-        log.warning("The stored thresholds were chosen under other settings. Run `eval` on the file to check them.")
+        log.warning(
+            "The stored thresholds were chosen with other settings. Run `eval` on the exported file to check them."
+        )
     return checkpoint
 
 
@@ -109,7 +113,7 @@ def _export_onnx(saved: Checkpoint, settings: Settings) -> Path:
     log.info("Tracing %s", saved.path)
     model = trace(checkpoint)
     exported = describe(checkpoint, settings, output, model.SerializeToString())
-    log.info("Checking the graph against the checkpoint")
+    log.info("Checking the exported model against the checkpoint")
     exported.runtimes = _check(exported, model, checkpoint)
     if splits:
         from fpn_det.deploy.quantisation import calibration_images, quantise
@@ -133,7 +137,7 @@ def _export_onnx(saved: Checkpoint, settings: Settings) -> Path:
 
 
 def describe(checkpoint: Checkpoint, settings: Settings, path: Path, content: bytes) -> Exported:
-    """An exported file travels, so it keeps what `eval` needs to read data as the run did, and no path."""
+    """Build the file's metadata. The file may be shared, so it keeps the settings that `eval` needs, but no paths."""
     model = replace(settings.model, backbone=replace(settings.model.backbone, weights=None))
     # What is left out is listed, so that a new key is kept without a change here.
     no_paths: dict[str, Any] = {split: SplitSettings() for split in SPLITS}
@@ -147,16 +151,24 @@ def describe(checkpoint: Checkpoint, settings: Settings, path: Path, content: by
 
 def _refuse_unsuitable(checkpoint: Checkpoint) -> None:
     if checkpoint.input_settings.extra_test_sides:
-        raise UserError("input.extra_test_sides: an ONNX file resizes to one size. Add 'input.extra_test_sides=[]'.")
+        raise UserError(
+            "input.extra_test_sides cannot be exported, because an ONNX file resizes to one size. "
+            "Add 'input.extra_test_sides=[]'."
+        )
     if sum(weight.nbytes for weight in checkpoint.model.values()) > LARGEST_FILE:
-        raise UserError(f"{checkpoint.path} has more weights than the 2 GB of one ONNX file. Train a smaller model.")
+        raise UserError(
+            f"The weights of {checkpoint.path} exceed the 2 GB limit of an ONNX file. Train a smaller model."
+        )
     if broken := [name for name, weight in checkpoint.model.items() if not weight.isfinite().all()]:
-        raise UserError(f"{checkpoint.path} has weights that are not finite, in {broken[0]}. Use another checkpoint.")
+        raise UserError(
+            f"{checkpoint.path} has weights that are not finite (NaN or infinite), in {broken[0]}. "
+            "Use another checkpoint."
+        )
 
 
 def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[float, ...] | None:
     if settings.predict.classes or settings.predict.agnostic_nms:
-        raise UserError("predict.classes and predict.agnostic_nms are not built into a file. Give them to `predict`.")
+        raise UserError("predict.classes and predict.agnostic_nms cannot be exported. Set them when you run `predict`.")
     asked = settings.predict.threshold
     if asked is not None and not settings.export.thresholds:
         raise UserError("predict.threshold has no effect on an export by itself. Add export.thresholds=true.")
@@ -164,8 +176,8 @@ def _built_in_thresholds(checkpoint: Checkpoint, settings: Settings) -> tuple[fl
         return None
     if asked is None and not checkpoint.thresholds:
         raise UserError(
-            f"export.thresholds: {checkpoint.path} holds none. "
-            "Store some with `eval` and eval.store_thresholds=true, or add predict.threshold=0.5."
+            f"export.thresholds needs confidence thresholds, but {checkpoint.path} holds none. "
+            "Store them by running `eval` with eval.store_thresholds=true, or add predict.threshold=0.5."
         )
     return checkpoint.thresholds if asked is None else (asked,) * len(checkpoint.classes)
 
@@ -186,7 +198,7 @@ def _choose_output(checkpoint: Checkpoint, settings: Settings) -> Path:
 
 
 def _source_mark(source: Path) -> str:
-    """Tells checkpoints apart without giving their paths away."""
+    """An identifier that distinguishes checkpoints without revealing their paths."""
     return json.dumps(hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16])
 
 
@@ -204,7 +216,7 @@ def _is_from(export: Path, source: Path) -> bool:
 
 
 def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> tuple[Runtime, ...]:
-    """The runtimes that give the checkpoint's results. onnxruntime must."""
+    """Return the runtimes that give the checkpoint's results. It is an error if onnxruntime does not."""
     from fpn_det.deploy.graph import with_constant
 
     eager = replace(exported, content=with_constant(model, "score_floor", NO_FLOOR))
@@ -219,11 +231,14 @@ def _check(exported: Exported, model: "ModelProto", checkpoint: Checkpoint) -> t
     agreement = compare(expected, found)
     if not agreement.holds or not is_part_above(floor, answers(exported, "onnxruntime"), found):
         raise UserError(
-            f"On onnxruntime, the graph of {checkpoint.path} does not give the checkpoint's results: {agreement}. "
+            f"On onnxruntime, the export of {checkpoint.path} does not give the checkpoint's results: {agreement}. "
             "Nothing was written. Use the checkpoint itself, or a model with another model.backbone.name."
         )
     masks = f", masks within {MASK}" if checkpoint.model_settings.has_masks else ""
-    show(f"Boxes within {PIXELS} px{masks} and scores within {SCORE}, on {', '.join(expected)} images:")
+    show(
+        f"The export is compared with the checkpoint on {', '.join(expected)} images. "
+        f"Boxes must match within {PIXELS} px{masks} and scores within {SCORE}:"
+    )
     show(f"  onnxruntime  {agreement}")
     if exported.input_settings.antialias:
         log.warning("OpenVINO ignores input.antialias, so run the file on onnxruntime, or set that key to false.")
@@ -249,8 +264,12 @@ def _say_what_is_left_to_the_caller(exported: Exported, settings: Settings) -> N
     }
     if names := [name for name, is_set in left.items() if is_set]:
         log.info(
-            "In the metadata, not in the graph: %s. fpn_det applies them, and other programs must do so themselves.",
+            "These are in the file's metadata, not in its graph: %s. "
+            "fpn_det applies them, but other programs must do so themselves.",
             ", ".join(names),
         )
     if exported.thresholds and settings.export.int8:
-        log.warning("The thresholds were chosen for the float model. `eval` on the int8 file shows what they give now.")
+        log.warning(
+            "The thresholds were chosen for the float model. "
+            "Run `eval` on the int8 file to check its precision and recall."
+        )

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Chosen:
+    """One image that `fpn_det.select` chose."""
+
     name: str  # of its copy in the output folder
     source: Path
     frame: int | None  # its number, if the source is a video
@@ -47,11 +49,22 @@ class Chosen:
 
 @dataclass
 class Selection:
+    """The result of `fpn_det.select`.
+
+    Attributes:
+        output: The folder with the chosen images, their draft labels and `report.html`.
+        images: The number of images and video frames that were examined.
+        labelled: How many of those are already labelled, or are copies of labelled images.
+        chosen: The chosen images, most useful first. Each has `source` (its file), `frame` (its number in a video),
+            `name` (of its copy in `output`) and `drafts` (its number of draft labels).
+        skipped: The error message for each file that could not be read, or not to its end.
+    """
+
     output: Path
-    images: int = 0  # and frames, that were looked at
-    labelled: int = 0  # of those, the ones that are labelled already, themselves or as copies
-    chosen: list[Chosen] = field(default_factory=list)  # best first
-    skipped: dict[Path, str] = field(default_factory=dict)  # each file that could not be read, or not to its end
+    images: int = 0
+    labelled: int = 0
+    chosen: list[Chosen] = field(default_factory=list)
+    skipped: dict[Path, str] = field(default_factory=dict)
 
     def skip(self, path: Path, message: str) -> None:
         if path not in self.skipped:  # the chosen files are read twice
@@ -69,7 +82,7 @@ class Selection:
 def run_selection(saved: "Checkpoint | Exported", sources: Sequence[Path], settings: Settings) -> Selection:
     if isinstance(saved, Exported) and saved.filtered:
         raise UserError(
-            f"{saved.path} leaves out the detections below its thresholds, and those show what it is unsure of. "
+            f"{saved.path} drops detections below its thresholds, but `select` needs them to measure uncertainty. "
             "Use the checkpoint, or a file that was exported without export.thresholds=true."
         )
     selection = Selection(Path(settings.output) if settings.output else new_folder("select", sources))
@@ -86,7 +99,9 @@ def run_selection(saved: "Checkpoint | Exported", sources: Sequence[Path], setti
         selection.labelled = int(excluded.sum())
         choices = choose(pool, settings.select.count, labelled, excluded)
         if not choices:
-            fault = "are all labelled already, themselves or as copies" if selection.images else "cannot be read"
+            fault = (
+                "are all labelled already, or are copies of labelled images" if selection.images else "cannot be read"
+            )
             raise UserError(f"There is nothing to choose: the images {fault}. Give other images.")
         if len(choices) < settings.select.count:
             log.warning(f"Only {len(choices):,} images are neither labelled already nor copies of one another.")
@@ -98,13 +113,15 @@ def run_selection(saved: "Checkpoint | Exported", sources: Sequence[Path], setti
 
 
 def _labelled_pictures(saved: "Checkpoint | Exported", settings: Settings) -> Pictures:
-    """What the model remembers, and all the splits of its data: it forgets a val or test that came with it."""
+    """The images that the model records, and all splits of its data, since it does not record a given val or test."""
     seen = saved.history.seen
     parts = (
         [seen.trained, seen.held_out] if seen else [Pictures.known_by(saved.held_out, ("",) * len(saved.held_out), {})]
     )
     data = settings.data
-    risk = "so copies of labelled images may be chosen, even of those in val and test. Give it as data.root=FOLDER."
+    risk = (
+        "so copies of labelled images may be chosen, even of those in val and test. Set data.root to the labelled data."
+    )
     if not (data.root or data.train.annotations or data.generated):
         log.warning(f"{saved.path} does not say where its data is, {risk}")
         return reduce(add, parts)
@@ -127,7 +144,7 @@ def _with_progress(
     results: Iterable[tuple[MediaFrame, Instances]], files: int
 ) -> Iterator[tuple[MediaFrame, Instances]]:
     with progress_bar() as bar:
-        task = bar.add_task("Looking", total=files)
+        task = bar.add_task("Detecting", total=files)
         for frame, found in results:
             yield frame, found
             bar.advance(task, frame.share)

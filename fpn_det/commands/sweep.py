@@ -44,7 +44,7 @@ def run_sweep(config: str | Path | None, overrides: Sequence[str], train: Callab
             try:
                 run = train(config, [*variant.overrides, f"output={output}"])
                 trials.append(Trial(variant.swept, output, run.metrics))
-            except UserError as error:  # one learning rate that diverges must not cost the other runs their night
+            except UserError as error:  # one diverging learning rate must not stop the other runs
                 if world_size() > 1:  # but the other processes may not know, and would wait
                     raise
                 log.error("%s", error)

@@ -1,1 +1,1 @@
-"""Presets, YAML files and overrides become checked settings. Nothing here imports torch, so mistakes show at once."""
+"""Turn presets, YAML files and overrides into validated settings. Nothing here imports torch, so it is quick."""

@@ -1,4 +1,4 @@
-"""The keys that the user chose, as against those that merely have their default."""
+"""Find the keys that the user set, as opposed to those that have their default value."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from fpn_det.config.settings import Overrides
 
 
 def chosen_keys(config: str | Path | None, overrides: Overrides) -> frozenset[str]:
-    """Those on the command line or in a file that it names, and those in which `config` departs from the default."""
+    """The keys set on the command line or in a file that it names, and those where `config` changes the default."""
     given = list(overrides.assignments)
     files = list(overrides.choices.values())
     if config and (file := find(str(config))) != (default := find(DEFAULT_PRESET)):

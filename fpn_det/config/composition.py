@@ -1,4 +1,4 @@
-"""Hydra composes a config file with all that it builds on."""
+"""Use Hydra to compose a config file with the files in its `defaults` list."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ OWN_DATA = [("data", "root"), *(("data", split, "annotations") for split in SPLI
 
 
 def displaced(layer: list[Assignment]) -> list[Assignment]:
-    """What a file or command line unsets in the layers below it, which would otherwise overrule it."""
+    """The keys that a file or command line must unset in earlier layers, because they would otherwise override it."""
     given = {path for path, value in layer if value is not None}
     unset = [Assignment(path, None) for path in LENGTHS if given.intersection(LENGTHS)]
     if given.intersection(OWN_DATA):
@@ -49,7 +49,7 @@ def compose_files(file: Path | None, choices: dict[str, Path]) -> Tree:
 
 
 class _Store:
-    """Files enter Hydra's store under numbers: we read them ourselves, and two of one name cannot hide each other."""
+    """Files that we read ourselves and put in Hydra's store under numbers, so that equal names cannot clash."""
 
     ROOT = "fpn_det"
 
@@ -60,10 +60,10 @@ class _Store:
     def add(self, file: Path, group: str = "", trail: tuple[Path, ...] = ()) -> str:
         """Store a file and those that it lists. Returns its name for a `defaults` list."""
         if file.resolve() in trail:
-            raise UserError(f"{file} builds on itself through `defaults` in {trail[-1]}. Remove one of the two entries")
+            raise UserError(f"{file} includes itself through `defaults` in {trail[-1]}. Remove one of the two entries")
         self.files.append(file.resolve())
         if len(self.files) > MAX_FILES:
-            raise UserError(f"{trail[0]} builds on more than {MAX_FILES} files. List each of them once")
+            raise UserError(f"{trail[0]} includes more than {MAX_FILES} files. List each of them once")
         name = f"file{len(self.files)}"
         trail = (*trail, file.resolve())
 
@@ -102,7 +102,7 @@ def _split_defaults(listed: Any, file: Path) -> tuple[list[Path | None], dict[st
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra has one global instance, which the calling program may be using."""
+    """Use a separate Hydra instance, because the calling program may be using the global one."""
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:

@@ -62,7 +62,7 @@ def follow(key: str, hint: Hint = Settings, parents: tuple[str, ...] = ()) -> tu
 
 
 def nearest_key(typed: str) -> str:
-    """The last part weighs most, since a key is as often misplaced as misspelt."""
+    """The valid key most like a mistyped one. The last part counts most, since keys are often in the wrong section."""
 
     def likeness(key: str) -> float:
         whole = difflib.SequenceMatcher(None, typed[:200].lower(), key).ratio()

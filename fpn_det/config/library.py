@@ -1,4 +1,4 @@
-"""Where presets and groups are found."""
+"""Find the files of presets and of config groups."""
 
 # ruff: noqa: PTH112, PTH113
 # os.path never raises, whatever is typed; pathlib does for a very long name.
@@ -27,7 +27,7 @@ def options(group: str) -> dict[str, Path]:
 
 
 def describe(file: Path) -> str:
-    """A packaged file's first comment says what it is for."""
+    """The description of a packaged file, which is its first comment."""
     comment = re.search(r"^# ([^@].*)", file.read_text(encoding="utf-8"), re.MULTILINE)
     return comment[1] if comment else ""
 

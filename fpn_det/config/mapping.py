@@ -1,4 +1,4 @@
-"""Settings that are given from Python as a mapping become the `key=value` texts of the command line."""
+"""Convert settings given as a Python mapping into the `key=value` strings of the command line."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,12 +17,12 @@ def as_texts(overrides: OverridesLike) -> list[str]:
     if isinstance(overrides, Mapping):
         return [f"{key}={_text(_plain(value, key))}" for key, value in _dotted(overrides)]
     if isinstance(overrides, str):
-        raise UserError(f"overrides must be a list of texts, or a mapping: write [{overrides!r}]")
+        raise UserError(f"overrides must be a list of strings, or a mapping: write [{overrides!r}]")
     return [str(text) for text in overrides or ()]
 
 
 def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Only sections are taken apart. A setting that is itself a map, as `data.rename` is, stays whole."""
+    """Flatten sections into dotted keys. A setting whose value is a mapping, such as `data.rename`, stays whole."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and any(known.startswith(f"{key}.") for known in all_keys()):
@@ -42,7 +42,9 @@ def _plain(value: Any, key: str) -> Any:
         return [_plain(item, key) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    raise UserError(f"{key} is a {type(value).__name__}. Give text, a path, a number, None, or a list or map of those")
+    raise UserError(
+        f"{key} is a {type(value).__name__}. Give a string, a path, a number, None, or a list or dict of those"
+    )
 
 
 def _text(value: Any) -> str:

@@ -47,7 +47,7 @@ def read_file(path: Path) -> tuple[Any, list[Assignment]]:
         if not isinstance(root, MappingNode):
             raise UserError("expected lines like `seed: 1`, with a space after the colon")
         if any(key == "names" for key, _ in _entries(root)):
-            raise UserError(f"this describes a YOLO data set, not settings. Write data.root={path}")
+            raise UserError(f"this file describes a YOLO data set, not settings. Write data.root={path}")
         listed = [node for key, node in _entries(root) if key == "defaults"]
         root.value = [(key, node) for key, node in root.value if key.value != "defaults"]
         defaults = _value(listed[0], DEFAULTS_LIST, ("defaults",)) if listed else None
@@ -77,11 +77,13 @@ def read_override(key: str, text: str) -> list[Assignment]:
 
 
 def _lists_roots(text: str) -> bool:
-    """A folder's name may start with a bracket too."""
+    """Whether the text is a list of roots, and not a folder whose name starts with a bracket."""
     if text.lstrip().startswith("{") or os.path.exists(text):  # noqa: PTH110
         return False
     if "]" not in text:
-        raise UserError(f"data.root={text} has no closing bracket. Put no spaces in a list, or quote the whole of it")
+        raise UserError(
+            f"data.root={text} has no closing bracket. Write the list without spaces, or put all of it in quotes"
+        )
     return text.rstrip().endswith("]")
 
 
@@ -138,9 +140,9 @@ def _parse(source: bytes | str) -> Node | None:
         cure = "Indent with spaces, and put text that holds any of : , { } [ ] \\ in single quotes"
         raise UserError(f"not valid YAML{line}: {error.problem}. {cure}") from None
     except yaml.YAMLError:
-        raise UserError("not text in UTF-8 or UTF-16. Save it as UTF-8") from None
+        raise UserError("the file is not text in UTF-8 or UTF-16. Save it as UTF-8") from None
     except RecursionError:
-        raise UserError("nested too deeply, or an alias contains itself") from None
+        raise UserError("the YAML is nested too deeply, or an alias contains itself") from None
     return root
 
 
@@ -155,7 +157,7 @@ def _entries(node: MappingNode) -> list[tuple[str, Node]]:
         if key.tag.endswith(":merge"):
             for source in value.value if isinstance(value, SequenceNode) else [value]:
                 if not isinstance(source, MappingNode):
-                    raise UserError(f"{where}: `<<` takes the alias of a map")
+                    raise UserError(f"{where}: `<<` must be followed by the alias of a mapping")
                 inherited = dict(_entries(source)) | inherited
             continue
         name = key.value
@@ -163,13 +165,13 @@ def _entries(node: MappingNode) -> list[tuple[str, Node]]:
             name, _, text = name.partition(":")
             value = _parse(text) or value
         if name in own:
-            raise UserError(f"{where}: `{name}` is given twice. Keep one, or join them")
+            raise UserError(f"{where}: `{name}` is given twice. Keep one, or merge them")
         own[name] = value
     return list((inherited | own).items())
 
 
 def _value(node: Node, hint: Hint, path: tuple[str, ...]) -> Any:
-    """A value of the wrong shape passes, to be named when the settings are checked."""
+    """Convert a node to the hinted type. A value of the wrong shape is passed on, for validation to report."""
     if isinstance(node, SequenceNode):
         item = item_type(hint, list, tuple) or Any
         return [_value(child, item, (*path, str(index))) for index, child in enumerate(node.value)]
@@ -207,7 +209,7 @@ def _scalar(text: str, quoted: bool, hint: Hint, path: tuple[str, ...]) -> Any:
 
 
 def _interpolates(text: str, path: tuple[str, ...]) -> bool:
-    """Only a setting's own text does, or a root's, never a name in a list or map: `${a.key}` or `${oc.env:NAME}`."""
+    """Whether text uses `${a.key}` or `${oc.env:NAME}`. Names inside a list or mapping never do, but data roots may."""
     keys = all_keys()
     return (".".join(path) in keys or path[:-1] == ROOT) and all(
         name in keys or name.startswith("oc.") for name in re.findall(r"\$\{([^}]*)", text)

@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 
 
 def key_of(override: str) -> str:
-    """Without Hydra's mark for a new key: every key of the schema is known here."""
+    """The key of an override, without Hydra's `+` for a new key, which is never needed here."""
     return override.partition("=")[0].strip().lstrip("+")
 
 
 def refuse_repeated_data(overrides: Sequence[str]) -> None:
-    """For other keys the last value wins, as in Hydra. But who names two data sets means both."""
+    """Refuse a data key that is given twice. For other keys the last value wins, but here the user means both."""
     for key in DATA_KEYS:
         values = list(dict.fromkeys(text.partition("=")[2] for text in overrides if key_of(text) == key))
         if len(values) > 1 and values[-1] != "null":
@@ -62,7 +62,10 @@ class Overrides:
             key = key_of(text)
             _, equals, value = text.partition("=")
             if not (key and equals):
-                raise UserError(f"`{text}` is not key=value. Put no spaces around `=`, and quote values that hold any")
+                raise UserError(
+                    f"`{text}` is not key=value. Put no spaces around `=`, and put quotes around values that contain "
+                    "spaces"
+                )
             if key in GROUPS and not value.startswith(("{", "[")):
                 overrides.choices[key] = find(value, key)
             else:
@@ -108,13 +111,13 @@ def data_name(data: DataSettings) -> str:
 
 
 def real_paths(typed: Any) -> list[str]:
-    """Where a path, or each of a list, leads."""
+    """The resolved form of a path, or of each path in a list."""
     paths = typed if isinstance(typed, list) else [typed]
     return [os.path.realpath(user_path(str(path))) for path in paths if path]
 
 
 def _stale_paths(before: dict[tuple[str, ...], Any], overrides: Overrides) -> Iterator[Assignment]:
-    """Explicit paths win over the root, so those to the old data must go when the overrides name other data."""
+    """Unset the explicit paths of the old data if the overrides name other data, since they would override the root."""
 
     def locate(*parts: str) -> str:
         return os.path.realpath(Path(*(user_path(str(part)) for part in parts)))
@@ -160,7 +163,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "list_type":
         cure = f". Write it in brackets: [{given}]"
     elif isinstance(given, str) and "," in given:
-        cure = ". Decimals take a point; to try several values, add --multirun"
+        cure = ". Write decimals with a point. To try several values, add --multirun"
     return f"{key} is {given!r}: {wanted[0].lower()}{wanted[1:]}{cure}"
 
 
@@ -177,11 +180,11 @@ def _settle_paths(settings: Settings) -> None:
 def _settle_path(key: str, typed: str) -> str:
     if min(typed) < " ":
         cure = "In YAML, put a path with backslashes in single quotes"
-        raise UserError(f"{key} is {typed!r}, which holds a control character. {cure}")
+        raise UserError(f"{key} is {typed!r}, which contains a control character. {cure}")
     path = os.path.expanduser(typed)
     return _absolute(path) if key != "output" and os.path.exists(path) else path
 
 
 def _absolute(path: str) -> str:
-    """Links keep their own names, except where `..` has to step out of one."""
+    """Make a path absolute. Symbolic links are not resolved, except where `..` has to step out of one."""
     return str(Path(path).resolve() if ".." in Path(path).parts else Path(path).absolute())

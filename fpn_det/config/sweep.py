@@ -24,7 +24,7 @@ class Variant:
 
     @property
     def folder(self) -> str:
-        """Named by its values, not its position, so that a sweep can be widened and run again."""
+        """The run's folder, named by its values and not its position, so that a sweep can be extended and run again."""
         name = ",".join(f"{key}={value}" for key, value in sorted(self.swept.items())) or "run"
         safe = re.sub(r"[^\w=,.+\[\]-]", "_", name)[:60]
         return safe if safe == name else f"{safe}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"

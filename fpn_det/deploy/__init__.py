@@ -1,1 +1,1 @@
-"""A checkpoint as one ONNX file, checked against it."""
+"""Export a checkpoint to one ONNX file, and check the file against the checkpoint."""

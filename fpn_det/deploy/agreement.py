@@ -1,4 +1,4 @@
-"""Whether a graph gives a checkpoint's detections, on images made to differ in every way that a trace can go wrong."""
+"""Check that a graph gives the checkpoint's detections, on test images that cover the ways tracing can go wrong."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ Answers = dict[str, Instances]
 
 
 def paint_probes(sizes: InputSettings) -> Probes:
-    """Some must be enlarged and some shrunk. Only the blank one has flat areas, where all scores tie."""
+    """Generate the test images. Some need enlarging and some shrinking. Only the blank one makes all scores tie."""
     rng = np.random.default_rng(0)
     side = sizes.inference_side
 
@@ -51,7 +51,7 @@ def ask(network: Network, probes: Probes) -> Answers:
 
 
 def ask_checkpoint(checkpoint: Checkpoint, probes: Probes) -> Answers:
-    """The plain model's best guesses however low they score, so that there is always something to compare."""
+    """The plain model's best detections however low they score, so that there is always something to compare."""
     model = checkpoint.model_settings
     eager = replace(checkpoint, model_settings=replace(model, detect=replace(model.detect, score_threshold=NO_FLOOR)))
     network = TorchNetwork.from_checkpoint(eager, "cpu", fast=False)
@@ -94,7 +94,7 @@ def compare(expected: Answers, found: Answers) -> Agreement:
 
 
 def count_unmatched(first: Instances, second: Instances, anywhere: bool = False) -> int:
-    """The detections of either side that have no twin on the other."""
+    """Count the detections on either side that have no match on the other."""
 
     def lonely(ours: Instances, theirs: Instances) -> Iterator[bool]:
         for row, (box, score, label) in enumerate(zip(ours.boxes, ours.scores, ours.labels, strict=True)):

@@ -1,4 +1,4 @@
-"""What int8 costs in AP and gains in time, on the user's data."""
+"""Measure the AP that int8 loses and the speed that it gains, on the user's data."""
 
 import logging
 import statistics
@@ -44,7 +44,7 @@ def open_data(checkpoint: Checkpoint, settings: Settings) -> tuple[Split, Split]
 def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Settings) -> None:
     """Print the two side by side, and refuse an int8 model that has lost too much.
 
-    Each runtime turns the roundings into kernels in its own way, so int8 is scored on all that the file is for.
+    Each runtime implements quantised operators in its own way, so int8 is evaluated on every runtime of the file.
     """
     runs = [("float32", exact, settings.export.runtime or exact.runtimes[0])]
     runs += [("int8", quantised, runtime) for runtime in quantised.runtimes]
@@ -62,7 +62,7 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     figures = [
         {COLUMNS[k]: v for k, v in flatten_metrics(m).items() if k in COLUMNS and v is not None} for m in metrics
     ]
-    table = Table("", "", *(Column(name, justify="right") for name in [*figures[0], "ms an image", "MB"]), box=None)
+    table = Table("", "", *(Column(name, justify="right") for name in [*figures[0], "ms per image", "MB"]), box=None)
     for (name, file, runtime), row, turns in zip(runs, figures, seconds, strict=True):
         latency = f"{1000 * statistics.median(turns[1:]):.1f}"
         size = f"{len(file.content) / 1e6:.1f}"
@@ -70,9 +70,11 @@ def report_cost(exact: Exported, quantised: Exported, split: Split, settings: Se
     show(f"\n{split.name}, {len(split):,} images, {metrics[0]['protocol']} protocol:")
     show(table)
     if reason := metrics[0].get("segm_skipped"):
-        log.warning("What int8 costs the masks is unknown: %s.", reason)
+        log.warning("The effect of int8 on mask AP is unknown: %s.", reason)
     if not figures[0]:
-        raise UserError(f"{split.name} has no objects, so the cost of int8 is unknown. Choose another data.split.")
+        raise UserError(
+            f"{split.name} has no objects, so the accuracy of int8 cannot be measured. Choose another data.split."
+        )
     judged = figures[0].keys() & {primary_metric(metrics[0]), "mask AP"}
     loss, key = max((figures[0][key] - row[key], key) for key in judged for row in figures[1:])
     if loss > settings.export.max_ap_loss:

@@ -1,4 +1,4 @@
-"""Int8 after training, by NNCF: weights by channel, and activations by their range on the user's images."""
+"""Post-training int8 quantisation with NNCF: weights per channel, and activations calibrated on the user's images."""
 
 import logging
 from collections.abc import Iterator, Sequence

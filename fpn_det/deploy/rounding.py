@@ -1,4 +1,4 @@
-"""Rearrange the roundings that NNCF has put into a graph, so that both runtimes keep its maps in 8 bits."""
+"""Rearrange NNCF's quantisation nodes ("roundings"), so that both runtimes keep the feature maps in 8 bits."""
 
 import numpy as np
 from onnxscript import ir
@@ -20,7 +20,7 @@ def tune(graph: ir.Graph) -> None:
 
 
 def _make_unsigned(rounding: ir.Node) -> None:
-    """The same numbers, around a zero of 128.
+    """Store the same numbers as unsigned, with a zero point of 128.
 
     With signed ones, OpenVINO miscomputes a convolution of joined RoIs, and onnxruntime runs the pyramid in float32.
     """
@@ -31,7 +31,7 @@ def _make_unsigned(rounding: ir.Node) -> None:
 
 
 def _pool_rounded_map(pool: ir.Node) -> None:
-    """Let the pyramid's layers write 8 bits alone. Spelt out, the way back takes OpenVINO one pass and not two."""
+    """Let the pyramid's layers write only 8 bits. With explicit dequantisation, OpenVINO needs one pass, not two."""
     if restoring := _way_back(pool.inputs[0]):
         rounded, scale, zero = restoring.inputs
         nodes = ir.tape.Tape()
@@ -45,13 +45,13 @@ def _pool_rounded_map(pool: ir.Node) -> None:
 
 
 def _round_no_more(enlarging: ir.Node) -> None:
-    """Copies of rounded numbers are rounded already."""
+    """Skip quantisation after upsampling, since copies of quantised values are already quantised."""
     if _restorer(enlarging) and (again := _way_back(enlarging.outputs[0])):
         again.outputs[0].replace_all_uses_with(enlarging.outputs[0])
 
 
 def _round_again(gather: ir.Node) -> None:
-    """It changes nothing, but tells onnxruntime that the layer after it may work in 8 bits."""
+    """Quantise again. This changes no value, but tells onnxruntime that the next layer may work in 8 bits."""
     if restoring := _restorer(gather):
         _, *grid = restoring.inputs
         nodes = ir.tape.Tape()

@@ -1,1 +1,1 @@
-"""What to label next, and which labels to look at again."""
+"""Active learning and label errors: which images to label next, and which labels to check again."""

@@ -1,6 +1,6 @@
-"""Choosing images one at a time: each has the most new doubt, weighted by how unlike it is to all that came before.
+"""Choose images one at a time, by their uncertainty (`doubt`) weighted by their distance from earlier ones.
 
-A class's doubt counts by the square root of its sum over the chosen images, so a common class cannot take them all.
+A class counts by the square root of its total uncertainty over the chosen images, so a common class cannot dominate.
 """
 
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def find_labelled(pool: Pool, labelled: Pictures) -> Mask:
 
 
 def choose(pool: Pool, count: int, labelled: Pictures, excluded: Mask) -> list[Choice]:
-    """Fewer than `count` where all the rest are `excluded`, or are copies of chosen images."""
+    """Choose `count` images, or fewer if all the rest are `excluded` or are copies of chosen images."""
     pictures = pool.pictures
     doubts = pool.doubts
     size = len(pictures)
@@ -71,7 +71,7 @@ def choose(pool: Pool, count: int, labelled: Pictures, excluded: Mask) -> list[C
 
 
 def _best_original(worth: NDArray[np.floating], free: Mask, thumbnails: Thumbnails, chosen: list[int]) -> int | None:
-    """The free image of most worth that is no copy of a chosen one. The copies that turn up are no longer `free`."""
+    """The best free image that is not a copy of a chosen one. Copies found on the way are removed from `free`."""
     while len(rows := np.flatnonzero(free)):
         if len(rows) > SHORTLIST:
             cut = np.partition(worth[rows], -SHORTLIST)[-SHORTLIST]
@@ -93,7 +93,7 @@ def _layouts(thumbnails: Thumbnails) -> NDArray[np.float32]:
 def _distances(layouts: NDArray[np.float32], labelled: Pictures) -> NDArray[np.float64]:
     from scipy.spatial import KDTree
 
-    # A blank thumbnail stands for one that is not at hand.
+    # A blank thumbnail stands for one that is not available.
     known = labelled.thumbnails[labelled.thumbnails.any((1, 2))]
     # With `eps` the search stays quick among very many, and the distance is at most that share too long.
     return np.minimum(KDTree(_layouts(known)).query(layouts, eps=0.5)[0], FARTHEST)

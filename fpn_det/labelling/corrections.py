@@ -1,4 +1,4 @@
-"""A split's labels on their way out to a labelling tool. They will replace the old ones, so none may be lost."""
+"""Export a split's labels to a labelling tool. They will replace the old ones, so none may be lost."""
 
 from dataclasses import replace
 
@@ -20,11 +20,14 @@ def refuse_to_lose_labels(split: Split, settings: Settings) -> None:
     if -1 in split.category_labels.values():
         raise UserError(f"{start}, but data.classes leaves some out. Add data.classes=null.")
     if data.one_class:
-        raise UserError(f"{start}, but data.one_class has merged their classes. Use a model that tells them apart.")
+        raise UserError(
+            f"{start}, but data.one_class has merged their classes. Use a model that keeps the classes separate."
+        )
     if split.federated:
         raise UserError(
-            f"{start}, but some images are labelled for only some of the classes, which a labelling tool would forget. "
-            "Give as data.root one set in which every class is labelled."
+            f"{start}, but some images are labelled for only some of the classes, which a labelling tool cannot "
+            "record. "
+            "Set data.root to one data set in which every class is labelled."
         )
     objects = split.objects
     needs = [
@@ -36,7 +39,7 @@ def refuse_to_lose_labels(split: Split, settings: Settings) -> None:
     if objects.difficult.any() and (split.mask_count or objects.crowd.any()):
         raise UserError(
             f"{start}, but no format holds both its difficult objects and its masks or crowds. "
-            "Correct the labels in your own files, from the mistakes in report.html."
+            "Correct the labels in your own files, using the errors shown in report.html."
         )
     chosen = settings.predict.format
     for what, is_present, formats in needs:
@@ -45,7 +48,10 @@ def refuse_to_lose_labels(split: Split, settings: Settings) -> None:
 
 
 def labelled_classes(split: Split) -> tuple[Classes, Rows]:
-    """The data's own classes, and each label's place among them. To list the model's others would call them absent."""
+    """The data's own classes, and each label's index there.
+
+    Listing the model's other classes would mark them absent.
+    """
     own = np.unique([*split.category_labels.values(), *np.unique(split.objects.labels)]).astype(np.int64)
     classes = Classes(tuple(split.classes.names[k] for k in own), tuple(split.classes.ids[k] for k in own))
     return classes, own.searchsorted(np.arange(len(split.classes)))

@@ -1,4 +1,4 @@
-"""The unlabelled images, each reduced to the little that choosing among them takes."""
+"""The pool of unlabelled images, each reduced to the few values that choosing among them needs."""
 
 from array import array
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Pool:
 
 
 def doubt(scores: NDArray[np.floating]) -> NDArray[np.floating]:
-    """1 for a detection that is as likely wrong as right, and 0 for a certain one."""
+    """A detection's uncertainty: 1 if it is as likely wrong as right, and 0 if the model is certain."""
     return 4 * scores * (1 - scores)
 
 

@@ -1,4 +1,4 @@
-"""Those of the report's mistakes that may be the labels' and not the model's, the likeliest first."""
+"""Rank the report's errors by how likely it is that the label is wrong, and not the model."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ LOOSE_WEIGHT = 0.5  # people place boxes better than most models do
 
 
 def rank_suspects(mistakes: Mistakes) -> Rows:
-    """Rows of `mistakes`, by the detection's score less the best score, however low, that agrees with the label."""
+    """Sort rows of `mistakes` by the detection's score minus the best score, however low, that supports the label."""
     split = mistakes.matches.split
     found = mistakes.matches.found
     truth = split.objects

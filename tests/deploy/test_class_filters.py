@@ -55,5 +55,5 @@ def test_no_score_passes_a_built_in_threshold_of_one(checkpoint, traced):
 
 
 def test_the_filters_are_not_silently_left_out_of_an_export(checkpoint):
-    with pytest.raises(UserError, match="not built into"):
+    with pytest.raises(UserError, match="agnostic_nms cannot be exported"):
         api.export(checkpoint.path, ["predict.agnostic_nms=true"])

@@ -127,7 +127,7 @@ def test_an_export_reads_and_scores_data_as_its_checkpoint_does(checkpoint, unch
 
 def test_thresholds_from_other_settings_are_named(checkpoint, unchecked, caplog, capsys):
     assert export(checkpoint, "input.test_side=96") == 0
-    assert "chosen under other settings" in caplog.text + capsys.readouterr().err
+    assert "chosen with other settings" in caplog.text + capsys.readouterr().err
 
 
 def test_int8_is_printed_beside_float_and_can_be_scored(mask_checkpoint, boxes_root, unchecked, capsys):

@@ -217,7 +217,7 @@ def test_a_file_of_the_users_is_never_overwritten(name, was_ours):
         evaluate([truth()], [found()])
     Path("out", name).write_text("[]")
     before = contents("out")
-    with pytest.raises(UserError, match=f"{name} is in the way"):
+    with pytest.raises(UserError, match=f"{name} would be overwritten, and may be"):
         evaluate([truth()], [found()])
     assert contents("out") == before
 
@@ -238,7 +238,7 @@ def test_two_files_of_one_name_never_share_a_folder():
 def test_the_earlier_results_that_are_compared_with_stay_with_their_figures():
     evaluate([truth()], [found()])
     before = contents("out")
-    with pytest.raises(UserError, match="is being read"):
+    with pytest.raises(UserError, match="is an input of this command"):
         evaluate([truth()], [], "eval.compare=out/predictions.json")
     assert contents("out") == before
 
@@ -272,11 +272,11 @@ def test_images_of_one_name_are_told_apart_by_their_splits():
 @pytest.mark.parametrize(
     ("results", "message"),
     [
-        (scored_dataset(["a/0.jpg", "b/0.jpg"], []), "cannot be told from another"),
+        (scored_dataset(["a/0.jpg", "b/0.jpg"], []), "is ambiguous, because another"),
         (scored_dataset(["x.jpg"], []), "none of its images, such as x.jpg"),
         (scored_dataset(["train/0.jpg"], []), "none of its images"),
         (scored_dataset(["0.jpg"], [], {1: "z"}), "none of its classes"),
-        (scored_dataset(["0.jpg"], [], height=48, width=64), "64x48 there, and 640x480"),
+        (scored_dataset(["0.jpg"], [], height=48, width=64), "64x48 in this file, but 640x480"),
         (scored_dataset(["0.jpg"], [found(image_id=7)]), "no image_id 7"),
         (scored_dataset(["0.jpg"], [truth(image_id=0)]), "`score`"),
     ],

@@ -35,7 +35,7 @@ Session = Callable[[NDArray[np.uint8]], Sequence[NDArray[Any]]]
 
 @dataclass
 class Exported:
-    """The fields that it shares with a checkpoint have the same names."""
+    """An ONNX file with its metadata. The fields that it shares with a checkpoint have the same names."""
 
     path: Path
     content: bytes = field(repr=False)
@@ -56,12 +56,12 @@ class Exported:
     def raise_if_filtered(self) -> None:
         if self.filtered:
             raise UserError(
-                f"{self.path} leaves out the detections below its thresholds, so its AP would be too low. "
-                "Score a file that was exported without export.thresholds=true."
+                f"{self.path} drops the detections below its thresholds, so its AP would be too low. "
+                "Evaluate a file that was exported without export.thresholds=true."
             )
 
     def with_classes(self, wanted: NDArray[np.bool_]) -> "Exported":
-        """A graph in which no other class takes room under the cap, where the file allows that."""
+        """A graph in which other classes do not count towards the limit on detections, if the file allows that."""
         if not self.filters_before_cap:
             return self
         onnx = import_extra("onnx")
@@ -105,7 +105,7 @@ def import_extra(name: str) -> Any:
 
 def read_exported(path: Path) -> Exported:
     onnx = import_extra("onnx")
-    cure = "Give a file as `fpn-det export` wrote it."
+    cure = "Give a file that `fpn-det export` wrote, without changes."
     try:
         content = path.read_bytes()
         texts = _metadata(onnx.load_from_string(content))
@@ -150,15 +150,17 @@ class ExportedNetwork:
         self, exported: Exported, device: str | None = None, fast: bool = True, runtime: str | None = None
     ) -> None:
         if device not in (None, "cpu"):
-            raise UserError(f"device={device}: {exported.path} is run on the CPU. Leave it out, or use the checkpoint.")
+            raise UserError(
+                f"device={device}: {exported.path} can only run on the CPU. Remove that setting, or use the checkpoint."
+            )
         self.exported = exported
         self.fast = fast
         self.runtime = runtime or exported.runtimes[0]
         self.cap = exported.model_settings.detect.max_detections
         if self.runtime not in exported.runtimes:
             raise UserError(
-                f"{exported.path} was found to give the checkpoint's results on {' and '.join(exported.runtimes)}, "
-                f"not on {runtime}. Choose that with export.runtime, or leave it unset."
+                f"{exported.path} gave the checkpoint's results on {' and '.join(exported.runtimes)}, but not on "
+                f"{runtime}. Set export.runtime to one that works, or leave it unset."
             )
         self._refuse_fork()
         try:
@@ -188,7 +190,10 @@ class ExportedNetwork:
 
 
 def _restored(exported: Exported, fast: bool, runtime: str) -> ExportedNetwork:
-    """In a fork it is left unopened, to refuse its first call: a pool whose worker cannot unpickle waits for ever."""
+    """Unpickle a network.
+
+    In a forked process it stays closed and its first call raises, since raising here would hang a pool.
+    """
     if not is_forked():
         return ExportedNetwork(exported, None, fast, runtime)
     network = object.__new__(ExportedNetwork)
@@ -205,7 +210,10 @@ def _open_onnxruntime(exported: Exported, fast: bool) -> Session:
 
 @cache
 def _openvino_core() -> Any:
-    """One for the process. Each swaps in a signal stack, and with two freed out of order the next signal crashes."""
+    """The process's only OpenVINO core.
+
+    Each core installs a signal stack, and freeing two out of order causes a crash.
+    """
     return import_extra("openvino").Core()
 
 
@@ -223,7 +231,7 @@ def _open_openvino(exported: Exported, fast: bool) -> Session:
     idle: deque[Any] = deque()
 
     def session(pixels: NDArray[np.uint8]) -> Sequence[NDArray[Any]]:
-        """A request holds one call's input and output, so calls that overlap each need their own."""
+        """Run the graph. A request holds one call's input and output, so concurrent calls each need their own."""
         try:
             request = idle.pop()
         except IndexError:
