@@ -1,10 +1,14 @@
-"""Faster R-CNN with a Feature Pyramid Network."""
+"""Object detection and instance segmentation with a Feature Pyramid Network: Faster R-CNN, Mask R-CNN, RetinaNet.
+
+Use `train`, `evaluate`, `predict`, `select`, `check`, `export` and `convert` to run the commands from Python. Use
+`load` to get detections in memory. Use `build_model`, `collate` and `save` to write your own training loop.
+"""
 
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# These libraries call home unless told otherwise, and they read the switch when imported.
+# These libraries send telemetry unless it is turned off, and they read these variables when imported.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -1,7 +1,8 @@
-"""The commands as functions. Each checks its settings first, and only then pays for importing torch.
+"""The commands as Python functions.
 
-`overrides` are a mapping, as {"train.epochs": 3} or {"train": {"epochs": 3}}, or texts, as ["train.epochs=3"].
-A mistake in the input raises `UserError`.
+Each takes `overrides`, which change settings as `key=value` does on the command line. Give a mapping, such as
+`{"train.epochs": 3}` or `{"train": {"epochs": 3}}`, or a list of strings, such as `["train.epochs=3"]`. A mistake in
+the input raises `UserError`.
 """
 
 from collections.abc import Sequence
@@ -41,18 +42,28 @@ def train(
     classes: "ClassNames | None" = None,
     callbacks: "Sequence[Callback]" = (),
 ) -> "Run":
-    """Train a detector, or continue the run that `output` holds.
+    """Train a detector. If the `output` folder already holds this run, resume it.
 
     Args:
-        config: A preset's name, or the path of a YAML file.
-        overrides: Settings, as {"data.root": "cells"} or ["data.root=cells"].
-        data: In place of `data.root`, torch-style data sets of (image, target), as (train_set, val_set). Of a training
-            set alone, `data.val_fraction` is held out.
-        classes: The names of the labels in `data`: a list, which counts from 0, or a mapping from label to name.
-        callbacks: Each is called with each new row of `metrics.jsonl`. One that raises stops the run, after a save.
+        config: The name of a preset, such as `"laptop"` or `"finetune"`, or the path of a YAML file. The default is
+            Faster R-CNN with a ResNet-50 FPN from ImageNet weights.
+        overrides: Settings to change, as `{"data.root": "cells"}` or `["data.root=cells"]`.
+        data: Your own PyTorch data sets, instead of `data.root`: a pair `(train_set, val_set)`, or a training set
+            alone, of which the share `data.val_fraction` is held out for validation. Each item is `(image, target)`, as
+            described for `collate`.
+        classes: The class names for the labels in `data`: a list, where label 0 is the first name, or a mapping from
+            label to name.
+        callbacks: Functions that are called with each new row of `metrics.jsonl`, as a dict. Every row has `step`. A
+            training row has `epoch`, `loss` and `lr`, and a validation row has `val_loss` and metrics such as `AP50`.
+            If a callback raises an exception, the run is saved and stops, and `train` raises that exception.
 
     Returns:
-        The paths `output`, `best` and `last`, and the `metrics` of `best`.
+        An object with the paths `output` (the run's folder), `best` (the checkpoint with the best validation metric)
+        and `last` (the latest checkpoint). Its dicts `metrics` and `last_metrics` hold the validation metrics of those
+        two checkpoints, with the keys that `evaluate` returns.
+
+    Raises:
+        UserError: A setting or the data is invalid. The message says how to fix it.
     """
     texts = as_texts(overrides)
     settings = training_settings(config, texts, data=data)
@@ -67,16 +78,20 @@ def train(
 def evaluate(
     source: str | Path, overrides: OverridesLike = (), *, data: Any = None, classes: "ClassNames | None" = None
 ) -> dict[str, Any]:
-    """Score a model or a results file, and write the report.
+    """Compute mAP and the other metrics of a model or a results file, and write `report.html`.
 
     Args:
-        source: A checkpoint, an exported .onnx, or a COCO results file.
-        overrides: Settings, as {"data.split": "test"} or ["data.split=test"].
-        data: In place of `data.root`, one torch-style data set of (image, target). All of it is scored.
-        classes: The names of the labels in `data`, as for `train`. By default, the model's, counted from 0.
+        source: The path of a checkpoint, an exported `.onnx` file, or a COCO results file (`.json`).
+        overrides: Settings to change, as `{"data.split": "test"}` or `["data.split=test"]`. By default, a checkpoint is
+            evaluated on the validation split of the data that it was trained on.
+        data: Your own PyTorch data set of `(image, target)` items, instead of `data.root`. All of it is evaluated.
+        classes: The class names for the labels in `data`, as for `train`. The default is the model's classes, with
+            labels from 0.
 
     Returns:
-        What `metrics.json` holds.
+        The content of `metrics.json`. It has `AP` (mAP50-95), `AP50` (mAP50), `AP75`, `APs`, `APm`, `APl`, `AR1`,
+        `AR10`, `AR100`, `ARs`, `ARm` and `ARl`. Each is from 0 to 1, or None if there are no such objects. `per_class`
+        has the metrics by class name, and `segm` has those of the masks. With a VOC protocol, the metric is `AP50`.
     """
     from fpn_det.commands.eval import read_source, run_evaluation
 
@@ -91,15 +106,16 @@ def evaluate(
 
 
 def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: OverridesLike = ()) -> "Outcome":
-    """Detect in files, and write the results. To get detections in memory, use `load`.
+    """Detect objects in images and videos, and write the results to files. To get them in memory, use `load`.
 
     Args:
-        model: A checkpoint or an exported .onnx.
-        sources: Images, folders and videos.
-        overrides: Settings, as {"predict.threshold": 0.7} or ["predict.threshold=0.7"].
+        model: The path of a checkpoint or an exported `.onnx` file.
+        sources: One path or a list of paths, of images, folders and videos.
+        overrides: Settings to change, as `{"predict.threshold": 0.7}` or `["predict.threshold=0.7"]`.
 
     Returns:
-        What was done. Files that could not be read are in `skipped`.
+        An object with `output` (the folder of results), `images` (the number of images and video frames), `detections`
+        (the number of detections by class name) and `skipped` (the error message for each file that could not be read).
     """
     saved, settings = model_and_settings(model, as_texts(overrides))
     with importing():
@@ -110,15 +126,16 @@ def predict(model: str | Path, sources: Sequence[str | Path] | str | Path, overr
 
 
 def select(model: str | Path, sources: Sequence[str | Path] | str | Path, overrides: OverridesLike = ()) -> "Selection":
-    """Choose the images to label next, and write them with draft labels.
+    """Choose which images to label next (active learning), and write them with draft labels.
 
     Args:
-        model: A checkpoint or an exported .onnx.
-        sources: Unlabelled images, folders and videos.
-        overrides: Settings, as {"select.count": 50} or ["select.count=50"].
+        model: The path of a checkpoint or an exported `.onnx` file.
+        sources: One path or a list of paths, of unlabelled images, folders and videos.
+        overrides: Settings to change, as `{"select.count": 50}` or `["select.count=50"]`.
 
     Returns:
-        The `output` folder and what was `chosen`, best first. Files that could not be read are in `skipped`.
+        An object with `output` (the folder of results), `chosen` (the chosen images, most useful first) and `skipped`
+        (the error message for each file that could not be read).
     """
     saved, settings = model_and_settings(model, as_texts(overrides))
     with importing():
@@ -133,14 +150,15 @@ def _paths(sources: Sequence[str | Path] | str | Path) -> list[Path]:
 
 
 def check(config: str | Path | None = None, overrides: OverridesLike = ()) -> "Report":
-    """Report on a data set, as `config` would train on it.
+    """Find the problems in a data set, suggest settings for it, and write `check.json` and `report.html`.
 
     Args:
-        config: A preset's name, or the path of a YAML file.
-        overrides: Settings, as {"data.root": "cells"} or ["data.root=cells"].
+        config: The preset or YAML file that you plan to train with. Object sizes and anchors are checked against it.
+        overrides: Settings to change, as `{"data.root": "cells"}` or `["data.root=cells"]`.
 
     Returns:
-        The findings. `trainable` says whether training can start, and `as_json()` is what `check.json` holds.
+        A report. `trainable` says whether training can start, `problems` and `suggestions` list the findings, and
+        `as_json()` returns the content of `check.json`.
     """
     texts = as_texts(overrides)
     settings = preset_settings(config, Overrides.read(texts))
@@ -152,11 +170,15 @@ def check(config: str | Path | None = None, overrides: OverridesLike = ()) -> "R
 
 
 def export(checkpoint: str | Path, overrides: OverridesLike = ()) -> Path:
-    """Write a checkpoint as one ONNX file that is checked against it, or as a .pt without the training state.
+    """Export a checkpoint to ONNX, or to a smaller `.pt` file without the training state.
+
+    An ONNX file is checked against the checkpoint. It includes the preprocessing and non-maximum suppression (NMS): it
+    takes a uint8 RGB image `[H, W, 3]` of any size, and returns `boxes`, `scores` and `labels`.
 
     Args:
-        checkpoint: The file to export.
-        overrides: Settings, as {"output": "cells.onnx"} or ["output=cells.pt"]. The suffix decides the form.
+        checkpoint: The path of the checkpoint to export.
+        overrides: Settings to change, as `{"output": "cells.onnx"}` or `["output=cells.pt"]`. The suffix of `output`
+            chooses the format. For int8 quantisation, set `export.int8` and `data.root`.
 
     Returns:
         The path of the new file.
@@ -170,14 +192,15 @@ def export(checkpoint: str | Path, overrides: OverridesLike = ()) -> Path:
 
 
 def convert(weights: str | Path, overrides: OverridesLike = ()) -> Path:
-    """Write another library's weights as a checkpoint.
+    """Convert a detector's weights from another library into a checkpoint.
 
     Args:
-        weights: A file from torchvision, detectron2 or mmdetection.
-        overrides: Settings, as {"output": "pets.pt", "convert.classes": ["cat", "dog"]}, or texts.
+        weights: The path of a weights file from torchvision, detectron2 or mmdetection.
+        overrides: Settings to change, as `{"output": "pets.pt", "convert.classes": ["cat", "dog"]}` or
+            `["output=pets.pt"]`.
 
     Returns:
-        The path of the checkpoint.
+        The path of the new checkpoint.
     """
     show_messages()
     given = Overrides.read(as_texts(overrides))
@@ -190,7 +213,7 @@ def convert(weights: str | Path, overrides: OverridesLike = ()) -> Path:
 
 
 def ablate(config: str | Path | None = None, overrides: OverridesLike = ()) -> Path:
-    """Train the paper's six ablations, and write their table with a plot."""
+    """Train the six ablations of the FPN paper, and write a table and a plot of the results."""
     from fpn_det.commands.ablate import run_ablations
 
     return run_ablations(config, as_texts(overrides), train)
@@ -199,15 +222,17 @@ def ablate(config: str | Path | None = None, overrides: OverridesLike = ()) -> P
 def build_model(
     config: str | Path | None = None, overrides: OverridesLike = (), *, classes: "ClassNames"
 ) -> "TrainableModel":
-    """Build a model with its first weights and the fast kernels, for a training loop of one's own.
+    """Build a model with its initial weights and the fast kernels, for your own training loop or for Lightning.
 
     Args:
-        config: A preset's name, or the path of a YAML file.
-        overrides: Settings, as {"input.short_sides": [320]}. Those under `train` have no effect: the loop is yours.
-        classes: The names of the labels: a list, which counts from 0, or a mapping from label to name.
+        config: The name of a preset, such as `"laptop"`, or the path of a YAML file.
+        overrides: Settings to change, as `{"input.short_sides": [320]}`. Those under `train` have no effect, because
+            your loop provides the optimiser, the learning rate and the augmentation.
+        classes: The class names: a list, where label 0 is the first name, or a mapping from label to name.
 
     Returns:
-        An `nn.Module` on the CPU, in training mode. It takes what `collate` gives, and returns a dict of losses.
+        A `torch.nn.Module` on the CPU, in training mode. Call it on a batch from `collate` to get a dict of losses, and
+        minimise their sum. To detect objects with it, write it with `save` and open the file with `load`.
     """
     given = Overrides.read(as_texts(overrides))
     settings = preset_settings(config, given)

@@ -2,9 +2,10 @@
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the file or key, and the cure.
+    """A mistake in the input that you can fix, such as a missing file or an invalid setting.
 
-    The command line prints it without a traceback and exits with status 2.
+    The message names the file or key, and says how to fix it. The command line prints the message without a traceback
+    and exits with status 2.
     """
 
 

@@ -48,7 +48,22 @@ def _move_maps(maps: Maps, move: Move) -> Maps:
 
 @dataclass(frozen=True, eq=False)
 class Instances:
-    """The detections in one image, best first. An integer, a slice, a list of indices or a mask selects some."""
+    """The detections in one image, sorted by confidence, highest first.
+
+    `len(found)` is the number of detections. Index with an integer, a slice, a list of indices or a boolean mask to
+    select some, as in `found[found.scores > 0.5]`. Iterating gives one detection at a time, each as an `Instances`.
+
+    Attributes:
+        boxes: The bounding boxes, an `[N, 4]` NumPy array of x1, y1, x2, y2 in pixels of the original image.
+        scores: The confidence of each detection, an `[N]` array of values from 0 to 1.
+        labels: The class of each detection, an `[N]` array of indices into `class_names`, from 0.
+        class_names: The names of all the model's classes.
+        size: The height and width of the image.
+        source: The path of the image or video, or the camera's number. It is None for an image given in memory.
+        frame: The frame's number in the video or camera stream, from 0. It is None for a still image.
+        seconds: The time since the first frame. It is None for a still image.
+        image: The image as an RGB array, if the detector was called with `keep_images=True`.
+    """
 
     boxes: NDArray[Any] = field(metadata={"column": True, "move": _move_boxes})  # [N, 4] x1 y1 x2 y2 in pixels
     scores: NDArray[Any] = field(metadata={"column": True})
@@ -84,20 +99,22 @@ class Instances:
 
     @staticmethod
     def concatenate(parts: Sequence[Self]) -> Self:
-        """All their detections in turn. What describes the image is the first one's."""
+        """Join the detections of several results in order. The image's size and source come from the first."""
         joined: dict[str, Any] = {name: _join([getattr(part, name) for part in parts]) for name in parts[0]._columns()}
         return replace(parts[0], **joined)
 
     def resized(self: Self, height: int, width: int) -> Self:
-        """In the pixels of the image at another size. By multiplying first, a box on the edge stays exactly on it."""
+        """Return the detections scaled to an image of this height and width."""
+        # Multiplying first keeps a box on the image's edge exactly on it.
         old, new = np.array(self.size[::-1]), np.array([width, height])
         return self._moved(Move(lambda points: (points * new / old).astype(points.dtype)), size=(height, width))
 
     def shifted(self: Self, x: int, y: int) -> Self:
-        """In float64, which keeps a box's size however far it goes."""
+        """Return the detections moved right by `x` and down by `y` pixels, in float64 so that boxes keep their size."""
         return self._moved(Move(lambda points: points + np.array([x, y], np.float64)))
 
     def mirrored(self: Self) -> Self:
+        """Return the detections as they would be in the horizontally flipped image."""
         signs = np.array([-1, 1], np.float32)
         origin = np.array([self.size[1], 0], np.float32)
         return self._moved(Move(lambda points: origin + signs * points, mirrors=True))
@@ -113,16 +130,20 @@ class Instances:
 
     @property
     def has_masks(self) -> bool:
+        """Whether the detections have instance segmentation masks."""
         return self.maps is not None
 
     @cached_property
     def names(self) -> list[str]:
-        """Each detection's class name."""
+        """The class name of each detection."""
         return [self.class_names[label] for label in self.labels.tolist()]
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
-        """[N, H, W] in the image's own pixels, or None from a model without masks. For large images see `patches`."""
+        """The instance segmentation masks, as an `[N, H, W]` boolean array at the image's size.
+
+        It is None if the model has no masks. For large images, `patches` needs much less memory.
+        """
         if self.maps is None:
             return None
         masks = np.zeros((len(self), *self.size), np.bool_)
@@ -132,13 +153,22 @@ class Instances:
         return masks
 
     def patches(self) -> Iterator[Patch]:
-        """Each mask in turn, no larger than its box: `pixels` of 0 and 1, whose corner is at `left` and `top`."""
+        """Iterate over the masks, each cropped to its bounding box.
+
+        Yields:
+            A patch with `pixels`, an array of 0 and 1, and `left` and `top`, the position of its corner in the image.
+        """
         if self.maps is not None:
             for cells, box in zip(self.maps, self.boxes, strict=True):
                 yield paste(cells, box, *self.size, self.paste_rule)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for `json.dumps`. A model with masks adds `masks`, in COCO's compressed RLE."""
+        """Convert the detections to plain Python values, ready for `json.dumps`.
+
+        Returns:
+            A dict with `boxes`, `scores`, `labels`, `names`, `height`, `width`, `source`, `frame` and `seconds`. If the
+            model has masks, it also has `masks`, in COCO's compressed run-length encoding (RLE).
+        """
         height, width = self.size
         source = str(self.source) if isinstance(self.source, Path) else self.source
         plain: dict[str, Any] = {"source": source, "frame": self.frame, "seconds": self.seconds}
@@ -149,11 +179,17 @@ class Instances:
         return plain
 
     def to_supervision(self) -> "supervision.Detections":
-        """For the annotators, counters and trackers of the `supervision` library."""
+        """Convert the detections for the annotators, counters and trackers of the `supervision` library.
+
+        Returns:
+            A copy of the detections as `supervision.Detections`. That library must be installed.
+        """
         try:
             import supervision
         except ImportError as error:
-            raise UserError(f"to_supervision needs that library ({error}). Run: pip install supervision") from error
+            raise UserError(
+                f"to_supervision needs the supervision library ({error}). Run: pip install supervision"
+            ) from error
         copy = self[:]  # its tools write into the arrays
         return supervision.Detections(
             xyxy=copy.boxes,
@@ -164,7 +200,16 @@ class Instances:
         )
 
     def draw(self, image: ImageLike | None = None, side: int | None = None) -> Pixels:
-        """The image that these were found in, with the boxes and masks on it. `side` scales its long side."""
+        """Draw the bounding boxes, class names, scores and masks on a copy of the image.
+
+        Args:
+            image: The image in which these objects were detected, in any form that the detector takes. You can leave it
+                out if the detector was called with `keep_images=True`.
+            side: The length in pixels to scale the picture's long side to. By default it is not scaled.
+
+        Returns:
+            The picture, as an `[H, W, 3]` uint8 RGB array.
+        """
         image = self.image if image is None else image
         if image is None:
             raise UserError("This result does not hold its image. Pass the image, or detect with keep_images=True.")
@@ -187,7 +232,7 @@ class SplitInstances(Instances):
 
     @staticmethod
     def from_image(found: Instances, index: int) -> "SplitInstances":
-        """The rows of the split's image at `index`. All else that the result held is let go."""
+        """Convert the result for the split's image at `index`. Only the detections are kept."""
         columns = found._columns()
         has_masks = columns.pop("maps", None) is not None
         columns |= {name: column.astype(np.float64) for name, column in columns.items() if column.dtype.kind == "f"}
@@ -212,7 +257,7 @@ class Labels(Instances):
 
 
 class Results(list[Instances]):
-    """One for each image. A notebook shows their pictures."""
+    """A list with one `Instances` for each image. A notebook displays it as pictures with the detections drawn."""
 
     def __getitem__(self, index: Any) -> Any:
         chosen = super().__getitem__(index)

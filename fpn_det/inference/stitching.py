@@ -1,4 +1,4 @@
-"""From the detections of overlapping tiles to those of their image.
+"""Merge the detections of overlapping tiles into those of the whole image.
 
 Two tiles have found the same object when their boxes agree *within the strip that both tiles see*. That holds for
 two copies of a small object, for a piece and its whole, and for two pieces of a large one, but not for neighbours.
@@ -33,7 +33,7 @@ def stitch(outputs: Sequence[Instances], grid: Grid, nms_iou: float) -> Instance
     seen = Instances.concatenate(placed)
     matcher = _PieceMatcher(seen, tiles, grid)
 
-    # An object is its surest piece, with a box and a mask that cover all its pieces.
+    # An object is its most confident piece, with a box and a mask that cover all its pieces.
     objects = sorted(map(matcher.pieces, matcher.groups()))
     surest = np.array([pieces[0] for pieces in objects], np.int64)
     boxes = np.array([_enclosing(seen.boxes[pieces]) for pieces in objects], np.float32).reshape(-1, 4)
@@ -72,7 +72,7 @@ def _resampled(cells: Map, box: Boxes, window: Boxes, counts: Iterable[int]) -> 
 
 
 def _suppressed(found: Instances, tiles: Rows, grid: Grid, nms_iou: float) -> NDArray[np.bool_]:
-    """NMS between neighbouring tiles: one's second guess at an object may lie on the other's first."""
+    """Apply NMS between neighbouring tiles, since one tile's duplicate box may overlap the other's best box."""
     rivals = []
     for _, _, ours, theirs in _neighbours(grid, tiles):
         iou = overlaps(found.boxes[ours].astype(float), found.boxes[theirs].astype(float))
@@ -102,7 +102,10 @@ class _PieceMatcher:
         self.cut = self.room.min(1) < self.edge
 
     def groups(self) -> list[list[int]]:
-        """The rows of each object. A tile has told its own detections apart, so it gives at most one to a group."""
+        """Group the rows by object.
+
+        A tile has already separated its own detections, so it gives at most one to a group.
+        """
         pairs = []
         outseen = np.zeros(len(self.tiles), np.bool_)
         for first, second, ours, theirs in _neighbours(self.grid, self.tiles):
@@ -118,13 +121,13 @@ class _PieceMatcher:
                 larger |= smaller
                 for row in smaller.values():
                     groups[row] = larger
-        # A piece by a seam, in which the tile that sees around it finds nothing of the kind, was misread.
+        # A piece at a seam is a false positive if the tile that sees its surroundings finds nothing similar.
         stray = self.cut & outseen
         distinct = (list(group.values()) for group in {id(group): group for group in groups}.values())
         return [rows for rows in distinct if not stray[rows].all()]
 
     def pieces(self, rows: list[int]) -> list[int]:
-        """The rows that make up an object, surest first. If the tile that saw most around it saw all, that alone."""
+        """The rows that make up an object, most confident first, or one row if the best-placed tile saw all of it."""
         clearest = rows[self.room[rows].min(1).argmax()] if len(rows) > 1 else rows[0]
         return sorted(rows, key=lambda row: -self.scores[row]) if self.cut[clearest] else [clearest]
 
@@ -133,7 +136,7 @@ class _PieceMatcher:
         return (boxes - self.seams[tiles]) * [1, 1, -1, -1]
 
     def _agreements(self, ours: Rows, theirs: Rows, first: int, second: int) -> list[tuple[float, int, int]]:
-        """The pairs of rows that may be one object, each after a weight that puts the surest first."""
+        """The pairs of rows that may be one object, each after a weight that puts the most certain first."""
         both = self.windows[[first, second]]
         low = np.tile(both[:, :2].max(0), 2)
         high = np.tile(both[:, 2:].min(0), 2)
@@ -163,7 +166,7 @@ def _neighbours(grid: Grid, tiles: Rows) -> Iterator[tuple[int, int, Rows, Rows]
 
 
 def _proposals(tiles: Sequence[Instances]) -> NDArray[np.float32]:
-    """Every tile's best, then every tile's second best, and so on."""
+    """Interleave the tiles' proposals: every tile's best, then every tile's second best, and so on."""
     boxes = np.concatenate([tile.proposals for tile in tiles], dtype=np.float32)
     ranks = np.concatenate([np.arange(len(tile.proposals)) for tile in tiles])
     return boxes[np.argsort(ranks, kind="stable")]

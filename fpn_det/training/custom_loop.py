@@ -1,4 +1,4 @@
-"""`build_model`, `collate` and `save`: the model in a training loop that is not ours, such as Lightning's."""
+"""`build_model`, `collate` and `save`, for training the model in your own loop or in Lightning."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class ItemBatch:
-    """Items at their own sizes. Only the model knows the sizes that it takes, so it resizes them itself."""
+    """A batch of items at their original sizes. The model resizes them itself, since only it knows its input size."""
 
     items: list[Item]
     sizes: Tensor  # [B, 2] height and width; Lightning reads the batch size from it
@@ -42,15 +42,21 @@ class ItemBatch:
         return len(self.items)
 
     def to(self, *_: Any, **__: Any) -> "ItemBatch":
-        """It stays on the CPU, and the model moves it to its own device."""
+        """Do nothing: the batch stays on the CPU, and the model moves it to its own device."""
         return self
 
 
 def collate(items: Sequence[Any]) -> ItemBatch:
-    """Check items and join them into a batch for a model from `build_model`. It serves as a DataLoader's `collate_fn`.
+    """Check items and join them into a batch for a model from `build_model`. Use it as a DataLoader's `collate_fn`.
 
     Args:
-        items: Pairs (image, target). A target has `boxes` (x1 y1 x2 y2), `labels` and, optionally, `masks`.
+        items: Pairs `(image, target)`. An image is a path, a file's bytes, a PIL image, an RGB `[H, W, C]` array or a
+            `[C, H, W]` tensor, of any size and not normalised. A target is a dict with `boxes` (`[N, 4]` bounding boxes
+            as x1, y1, x2, y2 in pixels), `labels` (`[N]` integers) and, for instance segmentation, `masks` (`[N, H,
+            W]`).
+
+    Returns:
+        A batch to pass to the model. The model resizes and pads the images, and moves them to its device.
     """
     checked = [Item(pair, f"Item {index} of the batch") for index, pair in enumerate(items)]
     if not checked:
@@ -62,7 +68,7 @@ def collate(items: Sequence[Any]) -> ItemBatch:
 
 
 class TrainableModel(nn.Module):
-    """A detector with the settings and the classes that it is trained under, and that `save` stores."""
+    """The model that `build_model` returns: a detector with its settings and classes, which `save` stores."""
 
     def __init__(self, detector: nn.Module, settings: Settings, classes: Classes, label_names: LabelNames) -> None:
         super().__init__()
@@ -74,13 +80,22 @@ class TrainableModel(nn.Module):
         self.numbers_seen: set[int] = set()
 
     def forward(self, batch: ItemBatch) -> dict[str, Tensor]:
-        """The losses, at one of the training sizes or, in evaluation mode, at the test size."""
+        """Compute the losses of a batch.
+
+        In training mode the images are resized to one of `input.short_sides`, and in evaluation mode to the test size.
+
+        Args:
+            batch: A batch from `collate`.
+
+        Returns:
+            Each loss by name, as a scalar tensor. Their sum is the total loss.
+        """
         if not isinstance(batch, ItemBatch):
             raise UserError(f"The model got a {type(batch).__name__}. Give it fpn_det.collate([(image, target), ...]).")
         device = next(self.parameters()).device
         padded = to_device(self._prepare(batch.items), device)
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        # A GPU's kernels are tried out, in both directions, before their first use.
+        # A GPU's kernels need no such fallback: their forward and backward passes are tested before first use.
         if self.settings.fast and device.type == "cpu" and torch.is_grad_enabled() and weights:
             return with_backward_fallback(lambda: self.detector(padded), weights)
         return with_fallback(lambda: self.detector(padded))
@@ -128,17 +143,23 @@ def _refuse_what_collate_ignores(settings: Settings) -> None:
         for name in names:
             if getattr(getattr(settings, section), name):
                 raise UserError(
-                    f"{section}.{name} cannot apply in a loop of your own. "
-                    "Leave it out and do that in your data set, or use fpn_det.train(..., data=...)."
+                    f"{section}.{name} has no effect in your own training loop. "
+                    "Remove it and do that step in your data set, or use fpn_det.train(..., data=...)."
                 )
 
 
 def save(model: nn.Module, path: str | Path) -> Path:
-    """Write a checkpoint that `load`, `evaluate`, `predict`, `export` and `init=` take.
+    """Save a model from `build_model` as a checkpoint, for `load`, `evaluate`, `predict`, `export` and `init=`.
+
+    The checkpoint holds the weights, the settings and the class names. It does not hold your optimiser's state.
 
     Args:
-        model: What `build_model` returned, or a module that holds it, such as a LightningModule or DDP's wrapper.
-        path: The file to write, such as model.pt.
+        model: The model from `build_model`, or a module that contains it, such as a LightningModule or a
+            DistributedDataParallel wrapper.
+        path: The file to write, such as `model.pt`.
+
+    Returns:
+        The path of the checkpoint.
     """
     modules = model.modules() if isinstance(model, nn.Module) else ()
     found = [module for module in modules if isinstance(module, TrainableModel)]

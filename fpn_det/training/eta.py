@@ -1,4 +1,4 @@
-"""Saying early how long a run will take, while it is still cheap to choose another."""
+"""Estimate the training time early in a run, while it is still cheap to change the settings."""
 
 import logging
 from dataclasses import dataclass
@@ -26,10 +26,11 @@ class Forecast:
             return
         self.given = True
         left = (1 - progress) * spent / done
-        message = f"At this pace the run will take about {describe_duration(left)} more."
+        message = f"At this speed, training will take about {describe_duration(left)} more."
         if left >= LONG_SECONDS and self.on_cpu and self.weights > LARGE_MODEL:
             log.warning(
-                f"{message} This model is meant for a GPU. On a CPU, the preset `laptop` learns a few hundred images "
+                f"{message} This model is meant for a GPU. "
+                "On a CPU, the preset `laptop` trains on a few hundred images "
                 "in minutes: fpn-det train laptop data.root=..."
             )
         else:

@@ -1,4 +1,4 @@
-"""Watching the steps: the check for values that are not finite, the rows of the log, and the progress bar."""
+"""Monitor training: check for NaN and infinite values, write the rows of the log, and show the progress bar."""
 
 import logging
 import math
@@ -76,13 +76,14 @@ class Monitor:
         draws = next(self.data.sampler.steps(step - 1))
         images = ", ".join(str(self.data.batcher.split[draw.image].path) for draw in draws)
         return UserError(
-            f"Training diverged at step {step}: {what}. Nothing from that step on was saved. Its images: {images}. "
-            "Check their labels; or start again in another `output`, with a lower train.optim.lr or with "
-            "train.optim.clip_norm=10."
+            f"Training diverged at step {step}: {what}. Nothing from that step on was saved. "
+            f"The images of that step were: {images}. Check their labels. "
+            "If they are right, start again in another `output`, with a lower learning rate (train.optim.lr) or with "
+            "gradient clipping (train.optim.clip_norm=10)."
         )
 
     def show(self, progress: float) -> None:
-        if not self.bar.tasks:  # it starts where the run stands, or a resume would look like great speed
+        if not self.bar.tasks:  # start at the run's current progress, or a resumed run would seem very fast
             self.task = self.bar.add_task("Training", total=1, completed=progress)  # type: ignore[arg-type]
         self.bar.update(self.task, completed=progress)
 

@@ -133,7 +133,7 @@ def test_mistakes_are_named(unbroken):
         "has no `masks`": lambda: build(*OTHER_DETECTORS["mask_rcnn"])(fpn_det.collate([(image, boxes_only)])),
         "between 0 and 1": lambda: fpn_det.collate([(image, boxes_only | {"boxes": target["boxes"].data / 96})]),
         "Give it fpn_det.collate": lambda: build()([DATA[0]]),
-        "input.tile cannot apply": lambda: build("input.tile=64"),
+        "input.tile has no effect": lambda: build("input.tile=64"),
         "applies no augmentation": lambda: build("augment=strong"),
         "exactly one": lambda: fpn_det.save(torch.nn.Linear(1, 1), "mine.pt"),
         "would be lost": lambda: fpn_det.save(build(), unbroken / "best.pt"),

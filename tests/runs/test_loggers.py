@@ -104,7 +104,7 @@ def test_a_tracker_that_hangs_does_not_hold_up_the_run(messages):
     with mock.patch.object(tracker, "SECONDS_TO_CLOSE", 0):
         silent.close(True)
     answer.set()
-    assert "silent does not answer" in messages.text
+    assert "silent is not responding" in messages.text
 
 
 def test_wandb_gets_the_whole_run_under_one_id(train, tmp_path, monkeypatch, unbroken, messages):

@@ -1,4 +1,4 @@
-"""The functions that `train(callbacks=...)` was given."""
+"""The logger that calls the functions given as `train(callbacks=...)`."""
 
 from fpn_det.errors import UserError, in_brief
 from fpn_det.training.loggers.logger import Callback, Logger, MetricsRow

@@ -1,4 +1,4 @@
-"""metrics.jsonl."""
+"""The logger that writes metrics.jsonl."""
 
 import json
 from collections.abc import Sequence

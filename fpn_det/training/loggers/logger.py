@@ -14,16 +14,17 @@ NOT_LOSSES = ("epoch", "lr", "gradient_norm", "images_per_second")
 
 
 class Logger:
-    """Only the first process has loggers."""
+    """A destination for a run's metrics. In multi-GPU training, only the first process has loggers."""
 
     def start(self, rows: Sequence[MetricsRow]) -> None:
         """Called before the first step, with the rows of the checkpoint that the run continues from."""
 
     def log(self, row: MetricsRow) -> None:
+        """Called with each new row of metrics.jsonl."""
         raise NotImplementedError
 
     def close(self, finished: bool) -> None:
-        """Called however the run ends."""
+        """Called when the run ends for any reason. `finished` is False if it stopped early."""
 
 
 def is_evaluation(row: MetricsRow) -> bool:

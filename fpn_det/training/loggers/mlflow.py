@@ -1,4 +1,4 @@
-"""MLflow. MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME say where the run goes."""
+"""Log to MLflow. MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME say where the run goes."""
 
 import os
 import time

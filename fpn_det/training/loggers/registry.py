@@ -1,4 +1,4 @@
-"""Which loggers a run has."""
+"""Create the loggers of a run."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ TRACKERS = {tracker.name: tracker for tracker in (MLflowTracker, WandbTracker)}
 
 
 def require_loggers(settings: Settings, callbacks: Sequence[Callback]) -> None:
-    """Refuse what cannot work before the run starts."""
+    """Check the trackers and callbacks before the run starts."""
     for name in settings.train.trackers:
         spec = find_spec(name)
         if not (spec and spec.origin):  # a folder of that name, such as W&B leaves behind, has no origin

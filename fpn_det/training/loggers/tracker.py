@@ -1,4 +1,4 @@
-"""Loggers that write to an experiment tracker, which may be slow or gone."""
+"""The base of loggers that write to an experiment tracker, which may be slow or unreachable."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ SECONDS_TO_CLOSE = 60
 
 
 class Tracker(Logger):
-    """A subclass has `open`, `send` and `finish`. Rows go out on a thread, and a failure costs only the tracking."""
+    """A subclass has `open`, `send` and `finish`. Rows go out on a thread, and a failure does not stop training."""
 
     name: str  # in `train.trackers`, and of the library and the extra
 
@@ -61,7 +61,7 @@ class Tracker(Logger):
         self._jobs.put(None)
         self._thread.join(SECONDS_TO_CLOSE)
         if self._thread.is_alive():
-            log.warning(f"{self.name} does not answer, and may lack the last rows. metrics.jsonl has them all.")
+            log.warning(f"{self.name} is not responding, and may be missing the last rows. metrics.jsonl has them all.")
 
     def _work(self) -> None:
         while job := self._jobs.get():
@@ -82,6 +82,7 @@ class Tracker(Logger):
         except Exception as error:  # each library has errors of its own
             self._failed = True
             log.warning(
-                f"{self.name} failed ({in_brief(error)}). The run goes on without it, and metrics.jsonl has every row. "
-                "If the run is continued, the missing rows are sent then."
+                f"{self.name} failed ({in_brief(error)}). Training continues without it, and metrics.jsonl has every "
+                "row. "
+                "If you resume the run, the missing rows are sent then."
             )

@@ -1,4 +1,4 @@
-"""Weights & Biases. WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE say where the run goes."""
+"""Log to Weights & Biases. WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE say where the run goes."""
 
 import os
 from dataclasses import asdict
