@@ -11,12 +11,22 @@ from fpn_det.schema.section import NonNegative, Positive, Section
 @dataclass
 class ConvertSettings(Section):
     classes: list[str] | None = None
-    """Its classes in order, with `N/A` for an unused output. Unset: its own, COCO's if they are as many, or numbers."""
+    """The model's class names in order, with `N/A` for an unused output.
+
+    The default is the names in the file, else COCO's names if their number matches, else numbers.
+    """
     style: Literal["caffe", "pytorch"] | None = None
-    """`caffe` is BGR input with the stride on a block's 1x1; `pytorch` is RGB, and on its 3x3. Unset: the library's."""
+    """The ResNet variant.
+
+    `caffe` takes BGR and has the stride in a block's 1x1 convolution. `pytorch` takes RGB and has it in the 3x3. The
+    default is the source library's.
+    """
     mean: Annotated[list[float], Len(3, 3)] | None = None
-    """What its training subtracted from pixels of 0 to 255, in its own order of channels. Unset: the style's."""
+    """The pixel mean that the model was trained with, on a scale of 0 to 255 and in its own channel order.
+
+    The default depends on `style`.
+    """
     std: Annotated[list[Positive], Len(3, 3)] | None = None
-    """What it then divided them by. Unset: the style's."""
+    """The pixel standard deviation that the model was trained with, like `mean`. The default depends on `style`."""
     norm_eps: NonNegative | None = None
-    """The epsilon of the backbone's BatchNorm. Unset: 0 for torchvision's v1 COCO weights, else 1e-5."""
+    """The epsilon of the backbone's BatchNorm. The default is 0 for torchvision's v1 COCO weights, and else 1e-5."""

@@ -23,7 +23,7 @@ def joined_name(names: Sequence[str]) -> str:
 @dataclass
 class SplitSettings(Section):
     annotations: str | None = None
-    """For a layout that is not recognised: an annotation file, a folder of label files, or a list of image names."""
+    """The split's annotation file, folder of label files, or list of image names, if it is not found from `root`."""
     images: str | None = None
     """The folder of the split's images."""
 
@@ -31,35 +31,38 @@ class SplitSettings(Section):
 @dataclass
 class DataSettings(Section):
     root: str | list[str] | None = None
-    """The data set's folder or zip, in which its format, splits and classes are found. `[A,B]` joins several."""
+    """The data set's folder or zip file. Its format, splits and classes are detected. `[A,B]` joins several."""
     fully_labelled: bool = False
-    """Take a class that one of several roots or files does not declare to be absent from its images, not unlabelled."""
+    """When joining data sets or files, assume that a class which one does not declare is absent from its images.
+
+    Otherwise that class counts as unlabelled there.
+    """
     format: FormatName | None = None
-    """Which annotations to read, where the folder holds more than one kind."""
+    """The annotation format to read, if the folder holds more than one. By default it is detected."""
     yolo_rows: Literal["boxes", "angles", "radians", "poses", "polygons"] | None = None
-    """How YOLO rows of more than five numbers are read, where the data leaves that open."""
+    """How to read YOLO rows with more than five numbers, if that cannot be detected from the data."""
     split: str = "val"
     """The split to evaluate on."""
     classes: list[str] | None = None
-    """The classes to keep, in this order, by their names after `rename`. Unset: all."""
+    """The classes to keep, in this order, by their names after `rename`. By default all are kept."""
     rename: dict[str, str] = field(default_factory=dict)
-    """New names for classes, as `{puppy: dog, Dog: dog}`. Classes given one name are merged."""
+    """New names for classes, such as `{puppy: dog, Dog: dog}`. Classes that get the same name are merged."""
     one_class: bool = False
-    """Take all the classes that are kept as one, called `object`."""
+    """Merge all the classes that are kept into a single class, called `object`."""
     crowds_as_objects: bool = False
-    """Take what is marked `iscrowd` as single objects. CVAT marks so every mask that was painted with a brush."""
+    """Treat annotations marked `iscrowd` as single objects. CVAT sets that mark on every mask painted with a brush."""
     val_fraction: Annotated[float, Gt(0), Lt(1)] = 0.2
-    """The share of the training images held out when there is no validation split."""
+    """The fraction of the training images that is held out for validation, if the data has no validation split."""
     group_by: str | None = None
-    """A regular expression, such as `patient[0-9]+`. Images in whose paths it finds the same text stay on one side."""
+    """A regular expression, such as `patient[0-9]+`. Images with the same match in their paths stay in one split."""
     rescale_boxes: bool = False
-    """Where an image's size differs from the annotated one, scale its boxes to fit instead of stopping."""
+    """If an image's size differs from its annotated size, rescale its bounding boxes instead of stopping."""
     skip_bad_images: bool = False
-    """Leave out missing, damaged and wrongly sized images instead of stopping. Each is still named."""
+    """Skip missing, corrupt and wrongly sized images instead of stopping. Each one is still reported."""
     workers: Natural | None = None
-    """Loader processes for each training process. Unset: chosen from the device and the cores."""
+    """The number of data loader workers per training process. By default it depends on the device and the CPU cores."""
     generated: bool = False
-    """Use generated images, as `demo` does, in place of `root`."""
+    """Use generated images instead of `root`, as the `demo` preset does."""
     train: SplitSettings = field(default_factory=SplitSettings)
     val: SplitSettings = field(default_factory=SplitSettings)
     test: SplitSettings = field(default_factory=SplitSettings)

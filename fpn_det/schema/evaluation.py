@@ -1,4 +1,4 @@
-"""Settings of scoring, and of the report on it."""
+"""Settings of evaluation and of its report."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -14,37 +14,40 @@ Target = Annotated[float, Gt(0), Le(1)]
 @dataclass
 class EvalSettings(Section):
     protocol: Literal["coco", "voc07", "voc12"] = "coco"
-    """How detections are scored."""
+    """How mAP is computed: `coco` averages over IoU 0.5 to 0.95, and `voc07` and `voc12` are Pascal VOC's at IoU 0.5.
+    """
     proposals: bool = False
-    """Also report the RPN's recall."""
+    """Also report the recall of the region proposal network (RPN)."""
     scorer: Scorer = "hotcoco"
-    """The library behind the COCO protocol. `pycocotools` is the reference: the same figures, slower."""
+    """The library that computes the COCO metrics. `pycocotools` is the reference: it gives the same values, slower."""
     max_detections: Annotated[int, Gt(10)] | None = None
-    """Detections per image and class that the COCO protocol scores. Unset: 100, or more for crowded data."""
+    """How many detections per image and class the COCO metrics count. The default is 100, or more for crowded data."""
     report: bool = True
-    """`eval` also writes `report.html` and `report.json`."""
+    """Whether `eval` also writes `report.html` and `report.json`."""
     compare: str | None = None
     """Another checkpoint, `.onnx` or results file, to compare with on the same images."""
     target_recall: Target | None = None
-    """Choose each class's score threshold to find this share of its objects. With neither target: the best F1."""
+    """Choose each class's confidence threshold to reach this recall. Without a target, thresholds maximise F1."""
     target_precision: Target | None = None
-    """Choose each class's score threshold so that this share of its detections is right."""
+    """Choose each class's confidence threshold to reach this precision."""
     store_thresholds: bool = False
-    """Store the chosen thresholds in the evaluated file, for `predict` and `export` to use."""
+    """Store the chosen confidence thresholds in the evaluated model file, for `predict` and `export` to use."""
     store_as: str | None = None
-    """Store them in a new copy of the model at this path, with the settings that they were chosen under."""
+    """Store the thresholds in a new copy of the model at this path, with the settings that they were chosen with."""
     corrections: Count | None = None
-    """Write the images of this many likely label errors, the likeliest first, with all their labels, to correct."""
+    """Find this many likely label errors, and export their images with all labels, for you to correct."""
     apply_corrections: bool = False
-    """Make the suggested changes in those labels. Otherwise they stay as they are, and only the page shows them."""
+    """Apply the suggested corrections to the exported labels. Otherwise they are only shown on the HTML page."""
 
     def __post_init__(self) -> None:
         if self.target_recall and self.target_precision:
-            raise ValueError("give target_recall or target_precision, not both: one threshold can serve only one")
+            raise ValueError(
+                "set target_recall or target_precision, not both, because one threshold cannot meet two targets"
+            )
         if self.store_thresholds and self.store_as:
             raise ValueError("give store_thresholds or store_as, not both")
         if self.apply_corrections and not self.corrections:
-            raise ValueError("apply_corrections needs a number of them, as in eval.corrections=50")
+            raise ValueError("apply_corrections also needs the number of corrections, as in eval.corrections=50")
 
     @property
     def stores(self) -> bool:

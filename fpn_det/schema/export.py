@@ -11,12 +11,12 @@ Runtime = Literal["openvino", "onnxruntime"]
 @dataclass
 class ExportSettings(Section):
     int8: bool = False
-    """Quantise, calibrating on the training images of `data.root`, and print the cost in AP on `data.split`."""
+    """Quantise to int8, calibrated on the training images of `data.root`, and print the loss of AP on `data.split`."""
     calibration_images: Count = 64
-    """The most training images, or tiles, that int8 is calibrated on."""
+    """The maximum number of training images, or tiles, used for int8 calibration."""
     max_ap_loss: Fraction = 0.05
-    """Write no int8 file that loses more AP, of boxes or of masks, than this, on the scale of 0 to 1."""
+    """Do not write an int8 file if it loses more box AP or mask AP than this, on a scale of 0 to 1."""
     thresholds: bool = False
-    """Build `predict.threshold`, or else the stored thresholds, into the graph. Such a file cannot be scored."""
+    """Build `predict.threshold`, or else the stored thresholds, into the ONNX file. It then cannot be evaluated."""
     runtime: Runtime | None = None
-    """What runs an `.onnx` file. Unset: OpenVINO, unless it failed the check when the file was exported."""
+    """The library that runs an `.onnx` file. The default is OpenVINO, unless it failed the check during export."""
