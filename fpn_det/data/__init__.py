@@ -1,1 +1,1 @@
-"""Annotation files become records, and records become batches."""
+"""Read annotation files into records, and load records as batches."""

@@ -1,4 +1,4 @@
-"""Opening a data set: files → drafts → checks → splits, with every problem collected on the way."""
+"""Open a data set: parse its files into drafts, check those, and build the splits. All problems are collected."""
 
 import hashlib
 import os
@@ -55,19 +55,19 @@ class Dataset:
     image_digest: str  # of all the images
     # For each split, if the images were opened:
     pictures: dict[str, Pictures] = field(default_factory=dict)
-    twins: dict[str, Mask] = field(default_factory=dict)  # which have a twin in train, if that was read too
+    twins: dict[str, Mask] = field(default_factory=dict)  # which have a duplicate in train, if that was read too
     pool: Pictures | None = None  # where the validation split was made: the images of both sides
     sets: dict[str, tuple[str, str]] = field(default_factory=dict)  # of joined data, by name: the root and its format
 
     @property
     def seen(self) -> Seen:
-        """What a run on this data has seen."""
+        """The images that a run on this data is trained on or holds out."""
         train = self.pictures["train"]
         made = self.pictures.get("val") if self.held_out else None
         return Seen(train, made or train[np.zeros(len(train), np.bool_)])
 
     def trained_on(self, history: History, split: str) -> Mask:
-        """Which images of a split a model learned, themselves or as copies, as far as its checkpoint tells."""
+        """Which images of a split a model was trained on, themselves or as copies, according to its checkpoint."""
         pictures = self.pictures[split]
         if history.seen:
             return history.seen.recognise(pictures)[0]
@@ -75,7 +75,7 @@ class Dataset:
         return pictures.among(pool[history.recognise(pool)[0]].digests)
 
     def read_as(self, settings: InputSettings) -> "Dataset":
-        """With the problems that these bands and this range bring."""
+        """The data set with the problems added that these bands and this pixel range cause."""
         found = [problem for split in self.splits.values() for problem in check_bands(split, settings)]
         return replace(self, problems=[*self.problems, *found])
 
@@ -94,7 +94,7 @@ class Dataset:
         return f"{self.headline()}\n{describe_problems(self.problems, examples)}".rstrip()
 
     def fingerprint(self) -> str:
-        """Changes with the images' content, the labels and the classes, but not when the folder is moved."""
+        """A digest that changes with the images' content, the labels and the classes, but not when the folder moves."""
         if any(split.source and not split.source.repeats for split in self.splits.values()):
             # Such data looks different each time, and its run must still be able to continue.
             return short_digest(ascii((self.classes.names, list(map(len, self.splits.values())))).encode())
@@ -137,7 +137,7 @@ def open_dataset(
     need_images = need_images or settings.rescale_boxes or settings.skip_bad_images
     layout: Layout | ItemSets
     if len(settings.roots) > 1 and not sets:
-        need_images = True  # only they show which pictures the sets share
+        need_images = True  # only the images show which of them the sets share
         layout = find_layouts(settings, set(map(canonical, names)), findings, masks)
     else:
         layout = sets or find_layout(settings, set(map(canonical, names)), need_images, findings, masks)
@@ -145,7 +145,8 @@ def open_dataset(
     sources = {name: layout.aliases.get(canonical(name), canonical(name)) for name in names}
     wanted = set(sources.values())
     naming = Naming(classes, history, keep_apart=classes is not None or held_out is not None)
-    spare = wanted - {layout.aliases.get(name, name) for name in required}  # faults there stop nothing
+    # Errors in these splits do not stop the command.
+    spare = wanted - {layout.aliases.get(name, name) for name in required}
 
     if isinstance(layout, JoinedLayout):
         joined, settings = read_joined(layout, wanted, settings, naming, held_out, masks, training, findings)

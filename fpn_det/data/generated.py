@@ -36,7 +36,7 @@ Box = tuple[int, int, int, int]  # x y w h
 
 
 def generate() -> Path:
-    """The data set's folder in the user's cache. It is made on the first call, and appears whole or not at all."""
+    """The data set's folder in the user's cache. It is created atomically on the first call."""
     root = cache_folder() / FOLDER
     if root.exists():
         return root
@@ -104,7 +104,7 @@ def _background(rng: np.random.Generator, height: int, width: int) -> NDArray[np
 
 
 def _place_boxes(rng: np.random.Generator, height: int, width: int) -> list[Box]:
-    """Boxes with sides spread evenly over the octaves, as the pyramid's levels are. The largest choose first."""
+    """Place boxes, largest first. Their sizes are spread evenly on a log scale, like the pyramid's levels."""
     low, high = np.log(OBJECT_SIDES)
     sides = np.exp(rng.uniform(low, high, rng.integers(4, 9)))
     taken = np.zeros((height, width), bool)

@@ -1,4 +1,4 @@
-"""Laying the small map of probabilities that spans a box over the image's pixels, without torch."""
+"""Paste a box's small map of mask probabilities into the image, without torch."""
 
 import math
 from collections.abc import Sequence

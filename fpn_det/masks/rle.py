@@ -1,4 +1,4 @@
-"""Masks as COCO's run-length encoding, to and from bitmaps, at a cost that follows the object and not its image.
+"""Masks as COCO's run-length encoding, to and from bitmaps, at a cost that depends on the object's size only.
 
 Runs go down each column in turn, and the first is of zeros. An RLE here is the compressed `counts` alone.
 """
@@ -22,7 +22,7 @@ class Patch(NamedTuple):
         return self.left, self.top, self.left + self.pixels.shape[1], self.top + self.pixels.shape[0]
 
     def cut(self, x1: int, y1: int, x2: int, y2: int) -> "Patch":
-        """What a window of the image shows of it, in that window's coordinates."""
+        """Crop the mask to a window of the image, in that window's coordinates."""
         rows = slice(max(y1 - self.top, 0), max(y2 - self.top, 0))
         columns = slice(max(x1 - self.left, 0), max(x2 - self.left, 0))
         return Patch(self.pixels[rows, columns], max(self.left - x1, 0), max(self.top - y1, 0))
@@ -41,7 +41,7 @@ def encode(patch: Patch, height: int, width: int) -> bytes:
 
 
 def as_coco(patch: Patch, height: int, width: int) -> dict[str, object]:
-    """The same as a COCO file holds it."""
+    """Encode a patch as the RLE dict of a COCO file."""
     return {"size": [height, width], "counts": encode(patch, height, width).decode()}
 
 

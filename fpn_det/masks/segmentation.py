@@ -1,4 +1,4 @@
-"""COCO's `segmentation` field, in a data set or a results file: polygons or RLE. What is unsound raises ValueError."""
+"""COCO's `segmentation` field, in a data set or a results file: polygons or RLE. Invalid input raises ValueError."""
 
 from itertools import chain
 from typing import Any
@@ -51,7 +51,7 @@ def parse(text: Text) -> Rle | list[list[float]]:
 
 
 def enclosing_box(text: Text) -> tuple[float, ...] | None:
-    """x y w h, for a record that has no bbox."""
+    """The mask's bounding box as x y w h, for a record that has no bbox."""
     value = parse(text)
     if isinstance(value, Rle):
         return tuple(hotcoco.mask.toBbox({"size": list(value.size), "counts": _compressed(value)}).tolist())
@@ -71,7 +71,9 @@ def to_rle(text: Text, size: Size, drawn_on: Size | None = None, area: float = 0
     if not value:
         return b""
     if height * width > LARGEST_IMAGE:
-        raise ValueError(f"a mask needs its image's width and height, of at most {LARGEST_IMAGE:,} pixels together")
+        raise ValueError(
+            f"a mask needs its image's width and height, and the image may have at most {LARGEST_IMAGE:,} pixels"
+        )
     if isinstance(value, Rle):
         if value.size == size:
             return _compressed(value)
@@ -82,7 +84,7 @@ def to_rle(text: Text, size: Size, drawn_on: Size | None = None, area: float = 0
         scale = width / drawn_on[1], height / drawn_on[0]
         value = [(np.reshape(part, (-1, 2)) * scale).ravel().tolist() for part in value]
     if not all(np.abs(part).max() <= FARTHEST * max(size) for part in value):
-        raise ValueError("its polygon has a point that is no number, or lies very far outside the image")
+        raise ValueError("its polygon has a point that is not a number, or lies very far outside the image")
     parts = hotcoco.mask.frPyObjects(value, height, width)
     mask = hotcoco.mask.merge(parts)
     # COCO has no sign for a hole, and pycocotools fills it. Only an area that leaves it out shows that one was meant.

@@ -59,7 +59,7 @@ def resize_patch(patch: Patch, before: tuple[int, ...], after: tuple[int, ...]) 
 
 
 def _binary(soft: NDArray[Any], left: int, top: int) -> Patch:
-    """Cut at half the peak, not at one half, so that an object which shrinks to a pixel keeps that pixel."""
+    """Threshold at half the peak, not at 0.5, so that an object which shrinks to one pixel keeps that pixel."""
     pixels = (soft > soft.max() // 2).view(np.uint8)
     x, y, width, height = cv2.boundingRect(pixels)
     return Patch(pixels[y : y + height, x : x + width], left + x, top + y) if width else NO_MASK

@@ -62,7 +62,7 @@ def test_explicit_paths_may_be_zips(tmp_path):
 
 @pytest.mark.parametrize("name", ["../out.txt", "a/../../out.txt", "..\\out.txt", "{}/out.txt"])
 def test_a_name_that_leads_outside_is_refused(tmp_path, name):
-    with pytest.raises(UserError, match=r"a\.zip.*would lie outside"):
+    with pytest.raises(UserError, match=r"a\.zip.*would be unpacked outside"):
         load(pack(tmp_path / "a.zip", {name.format(tmp_path): "x"}))
     assert [path.name for path in tmp_path.rglob("*")] == ["a.zip"]
 
@@ -70,11 +70,11 @@ def test_a_name_that_leads_outside_is_refused(tmp_path, name):
 def test_what_is_past_the_limits_or_damaged_leaves_nothing_behind(tmp_path, cache, monkeypatch):
     file = tmp_path / "a.zip"
     monkeypatch.setattr(archive, "ALWAYS_ALLOWED", 2**20)
-    with pytest.raises(UserError, match="200 times its own size"):
+    with pytest.raises(UserError, match="200 times its packed size"):
         load(pack(file, {"a.txt": bytes(2**21)}))
     with pytest.raises(UserError, match="32 levels"):
         load(pack(file, {"a/" * 40 + "a.txt": "x"}))
-    with pytest.raises(UserError, match="another method"):
+    with pytest.raises(UserError, match="a method other than"):
         load(pack(file, {"a.txt": "x"}, ZIP_BZIP2))
     # It states a size of 1 byte for a file of 1,000.
     data = pack(file, {"a.txt": bytes(1000)}).read_bytes()

@@ -152,7 +152,7 @@ def test_users_name_groups_of_their_own(tmp_path):
     assert any(len({sides(loose, tmp_path)[name] for name in names}) == 2 for names in patients)
     assert_whole(patients, sides(load(tmp_path, group_by=r"patient\d+"), tmp_path))
     assert_whole(np.transpose(patients), sides(load(tmp_path, group_by=r"(day\d)/patient\d"), tmp_path))
-    for pattern, words in (r"patient[0-8]", "patient9_left.jpg: .* finds nothing"), ("left", "the one group 'left'"):
+    for pattern, words in (r"patient[0-8]", "patient9_left.jpg: .* matches nothing"), ("left", "the one group 'left'"):
         with pytest.raises(UserError, match=words):
             load(tmp_path, group_by=pattern).raise_if_unusable()
     with pytest.raises(ValueError, match="not a regular expression"):

@@ -251,7 +251,7 @@ def test_lists_that_cannot_be_meant_are_refused(tmp_path):
     (tmp_path / "link").symlink_to(pets)
     for roots, message in [
         ((pets, tmp_path / "link"), "twice"),
-        ((pets / "train", pets), "lies inside"),
+        ((pets / "train", pets), "is inside"),
         ((pets, tmp_path / "absent"), "absent does not exist"),
     ]:
         with pytest.raises(UserError, match=message):

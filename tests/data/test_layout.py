@@ -514,7 +514,7 @@ def test_a_yaml_file_may_join_data_sets_of_the_same_shape(tmp_path):
     text = "train: [images/train, ../more/images/train]\nval: images/val\nnames: [cat, dog]"
     write(write_yolo(tmp_path / "first") / "data.yaml", text)
     assert contents(load(tmp_path)) == {"train": TRAIN | more, "val": VAL}
-    with pytest.raises(UserError, match=r"more/images/train lies outside"):
+    with pytest.raises(UserError, match=r"more/images/train is outside"):
         contents(load(tmp_path / "first"))
 
 

@@ -70,7 +70,7 @@ def test_every_form_gives_the_same_mask_and_a_missing_box(tmp_path, segmentation
         ([SQUARE, 3], "mixes numbers and lists"),
         ("mask.png", "neither polygons nor an RLE"),
         ([[1e12, *SQUARE[1:]]], "very far outside"),
-        ([["nan", *SQUARE[1:]]], "no number"),
+        ([["nan", *SQUARE[1:]]], "not a number"),
         (RLE | {"size": [WIDTH, HEIGHT]}, "[height, width] is [48, 64]"),
         (RLE | {"counts": RLE["counts"][:-4]}, "do not add up"),
         (RLE | {"counts": "b'é'"}, "damaged"),

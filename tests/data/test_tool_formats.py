@@ -255,7 +255,7 @@ def test_label_studio_addresses_lead_to_local_files(tmp_path, address, file):
 def test_two_uploads_of_one_name_do_not_share_an_image(tmp_path):
     labels = tools.annotation([tools.region("cat", BOX)])
     write(tmp_path / "export.json", [tools.task(f"/data/upload/1/{digit * 8}-a.jpg", labels) for digit in "12"])
-    with pytest.raises(UserError, match=r"11111111-a\.jpg and .*22222222-a\.jpg both lead to"):
+    with pytest.raises(UserError, match=r"11111111-a\.jpg and .*22222222-a\.jpg both refer to"):
         boxes_of(write_image(tmp_path / "a.jpg").parent)
 
 
@@ -349,7 +349,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH), np.uint8)
     [
         (*in_labelme(points=[[1, 2], [3]]), r"shape 1 \(a\.jpg\): it needs 2 or more points"),
         (*in_labelme(label=" "), "shape 1 .*no class"),
-        (*in_labelme(shape_type="mask", mask="AAAA"), "shape 1 .*no sound PNG"),
+        (*in_labelme(shape_type="mask", mask="AAAA"), "shape 1 .*not a valid PNG"),
         ("a.json", '{"imagePath": "a.jpg", "flags": ' + "[" * 10**5, "nested too deeply"),
         (*in_cvat('<box label="cat" xtl="1" ytl="1" xbr="x" ybr="9"/>'), "line 5 .*'x' is not a number"),
         (*in_cvat('<mask label="cat" rle="1, 2" left="0" top="0" width="2" height="2"/>'), "do not add up"),
@@ -367,9 +367,9 @@ NOISE = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH), np.uint8)
         ("all.csv", f"{HEADER}a.jpg,café,1,2,9,9\n".encode("cp1252"), "not UTF-8"),
         ("all.csv", HEADER.replace("class", "species"), "no column called class"),
         ("masks/a.png", tools.png(NOISE), "scattered"),
-        ("masks/a.png", tools.png(NOISE)[:200], "no sound PNG"),
+        ("masks/a.png", tools.png(NOISE)[:200], "not a valid PNG"),
         ("all.xml", "", "an empty file"),
-        ("all.json", "// mine\n[]", "not JSON from its first"),
+        ("all.json", "// mine\n[]", "does not start as JSON"),
         ("train.tfrecord", b"", "TFRecord.*Export as COCO"),
         ("all.json", [{"image": "a.jpg", "annotations": [{"coordinates": {}}]}], "CreateML.*Export as COCO"),
         ("all.json", {"a.jpg1": {"regions": [{"shape_attributes": {}}]}}, "VIA.*as COCO"),

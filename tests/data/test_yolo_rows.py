@@ -150,5 +150,5 @@ def test_val_alone_is_read_as_train_shows(tmp_path, explicit):
 def test_a_polygon_that_lost_a_value_is_named(tmp_path):
     square = "0 0.1 0.1 0.9 0.1 0.9 0.9 0.1 0.9"
     with_rows(tmp_path, [square] * 3, [square[:-4]])
-    with pytest.raises(UserError, match=r"d\.txt, line 1: 8 values make neither"):
+    with pytest.raises(UserError, match=r"d\.txt, line 1: 8 values are neither"):
         load(tmp_path).raise_if_unusable()

@@ -101,7 +101,7 @@ def test_without_a_validation_set_a_part_is_held_out_and_kept_on_resuming(tmp_pa
 def test_randomness_that_no_seed_reaches_is_named_and_the_run_still_resumes(tmp_path, messages):
     unseeded = Changed(TRAIN, lambda image, target: (image * np.random.default_rng().uniform(0.5, 1), target))
     stop(tmp_path, data=(unseeded, VAL))
-    assert "will not repeat exactly" in messages.text
+    assert "will not be exactly reproducible" in messages.text
     assert load(train(tmp_path, data=(unseeded, VAL)).last)["step"] == 10
     with pytest.raises(fpn_det.UserError, match="validation set without randomness"):
         opened((TRAIN, unseeded), PERSON)
@@ -151,8 +151,8 @@ def test_boxes_that_state_their_format_are_converted():
     [
         (VAL, ["person"], r"train_set\[0\] has the label 1.*classes=\{1: 'cat'"),
         (VAL, ["person", "bicycle"], "No object has the label 0"),
-        (VAL, None, "Name the data set's classes"),
-        (VAL, "person", "Name the data set's classes"),
+        (VAL, None, "Give the class names"),
+        (VAL, "person", "Give the class names"),
         (Changed(VAL, lambda image, target: ((image - 0.45) / 0.22, target)), PERSON, "Do not normalise"),
         (Changed(VAL, lambda image, target: (image, [target])), PERSON, "wrap_dataset_for_transforms_v2"),
         (Changed(VAL, lambda image, target: (image, {"bboxes": []})), PERSON, "has the keys bboxes"),

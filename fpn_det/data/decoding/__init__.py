@@ -1,1 +1,1 @@
-"""What OpenCV alone would misread: deep and many-band images, TIFF, HEIF, and JPEGs that are cut short."""
+"""Decode what OpenCV alone would misread: images with many bits or bands, TIFF, HEIF, and truncated JPEGs."""

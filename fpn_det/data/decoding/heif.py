@@ -1,4 +1,4 @@
-"""HEIC and AVIF, whose container says how the picture is turned."""
+"""Read HEIC and AVIF, whose container stores the image's rotation."""
 
 import io
 from typing import BinaryIO
@@ -16,7 +16,7 @@ def read_heic(data: bytes, ignore_exif: bool) -> Raster:
         import pillow_heif
     except ImportError:
         cure = "Run `pip install '.[heic]'` in the project's folder"
-        raise Unsuited("reading HEIC takes the extra fpn-det[heic], which brings pillow-heif", cure) from None
+        raise Unsuited("reading HEIC needs the extra fpn-det[heic], which installs pillow-heif", cure) from None
     try:
         image = pillow_heif.open_heif(io.BytesIO(data))
         too_large = image.size[0] * image.size[1] > MAX_PIXELS
@@ -36,9 +36,9 @@ def count_heic(file: BinaryIO) -> int:
 
 
 def avif_orientation(data: bytes) -> int:
-    """OpenCV goes by EXIF alone, which encoders clear once they have put the turn into the container."""
+    """Read the rotation from the container. OpenCV reads only EXIF, which encoders clear after moving it there."""
     try:
         with Image.open(io.BytesIO(data), formats=["AVIF"]) as image:
             return int(image.getexif().get(ORIENTATION_TAG, 1))
     except (OSError, Image.DecompressionBombError):
-        return 1  # decoding names the fault, if there is one
+        return 1  # decoding will report any error

@@ -1,4 +1,4 @@
-"""Whether a JPEG has all its pixels. Its end marker does not tell: libjpeg fills what is missing with grey."""
+"""Detect truncated JPEGs. The end marker is not enough, and libjpeg silently fills missing pixels with grey."""
 
 import random
 import re
@@ -26,7 +26,7 @@ FILLER = b"".join(_NOISE + bytes([0xFF, 0xD0 + restart]) for restart in range(8)
 
 class CutShort(ValueError):
     def __init__(self, pixels: NDArray[Any] | None) -> None:
-        """`pixels` are what OpenCV makes of it, if anything."""
+        """`pixels` is OpenCV's partial decoding, if it gave one."""
         super().__init__(CUT_SHORT)
         self.pixels = pixels
 
@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 
 
 def _segments(data: bytes) -> Iterator[Segment]:
-    """Those of the main picture: a thumbnail lies inside one, and a phone's further pictures after the end."""
+    """The main image's segments. A thumbnail is inside one of them, and a phone's extra images come after the end."""
     position = len(START)
     while marker := MARKER.search(data, position):
         code = marker[0][1]
@@ -50,9 +50,9 @@ def _segments(data: bytes) -> Iterator[Segment]:
 
 
 def may_be_cut(data: bytes, pixels: NDArray[Any], thorough: bool) -> bool:
-    """A quick look, which clears nearly every whole file.
+    """A quick test for truncation, which nearly every complete file passes.
 
-    Unless `thorough`, it also clears a progressive file that lacks part of its last scan, and so only fine detail.
+    Unless `thorough`, it also passes a progressive file that lacks part of its last scan, and so only fine detail.
     """
     segments = _segments(data)
     frame = next((each for each in segments if each.code in (*SEQUENTIAL, PROGRESSIVE, SCAN)), None)
@@ -73,10 +73,10 @@ def is_cut(data: bytes) -> bool:
     """Whether pixels are missing. It takes two decodings or more, so ask `may_be_cut` first."""
     end = next((each.start for each in _segments(data) if each.code == END_CODE), None)
     if end is not None:
-        return bool(_wants_more(data[:end]))  # where that cannot be told, the marker is believed
+        return bool(_wants_more(data[:end]))  # if that is undecidable, trust the end marker
     if _lacks_scans(data):
         return True
-    # Flat ground may be coded as zeros too, but then the decoder needs them all.
+    # A flat background may be coded as zeros too, but then the decoder needs them all.
     if data.endswith(UNWRITTEN) and not _wants_more(data[: -len(UNWRITTEN)]):
         data = data.rstrip(b"\0") + b"\0"
     return _wants_more(data) is not False

@@ -41,17 +41,17 @@ def suits(span: Sequence[float], pixel_range: Sequence[float]) -> bool:
 
 
 def describe_lost_contrast(span: NDArray[np.float64], pixel_range: Sequence[float]) -> str | None:
-    """What is wrong, if the range hides most of an image that has this lowest and highest value."""
+    """Describe the loss of contrast, if the pixel range hides most of an image with this lowest and highest value."""
     (low, high), (black, white) = span, pixel_range
     shown = min(high, white) - max(low, black)
     if 2 * shown < high - low:
-        fate = "largely plain black or white"
+        fate = "mostly clipped to black or white"
     elif black != 0 or shown >= NEARLY_FLAT * white:  # in a range that was fitted, a flat image is an empty scene
         return None
     elif 0 < high <= NEARLY_FLAT * white:
         fate = "nearly black"
     elif low < high:
-        fate = "nearly flat"
+        fate = "almost without contrast"
     else:
         return None
-    return f"its values lie from {low:g} to {high:g}, so it is {fate} in the range {black:g} to {white:g}"
+    return f"its values range from {low:g} to {high:g}, so it is {fate} in the range {black:g} to {white:g}"

@@ -18,7 +18,7 @@ VALUES_AT_ONCE = 2**20
 
 
 class Unsuited(ValueError):
-    """The file is sound, but the `input` settings or the installed packages do not fit it."""
+    """The file is valid, but cannot be read with the `input` settings or the installed packages."""
 
     def __init__(self, what: str, cure: str) -> None:
         super().__init__(f"{what}. {cure}.")
@@ -56,14 +56,14 @@ class Raster:
         return pixels
 
     def nominal_range(self, levels: NDArray[np.float64] | None) -> tuple[float, float]:
-        """What the type of the values says by itself. Floats are judged by their `levels`."""
+        """The range that the data type implies. For floats it is inferred from their `levels`."""
         kind = self.values.dtype
         if kind.kind in "iu" and kind.itemsize <= 2:
             return 0, 2 ** min(self.bits, 8 * kind.itemsize) - 1
         if levels is not None and not (abs(levels) > OVERSHOOT).any():
             return 0, 1
         raise Unsuited(
-            f"its {kind} values have no fixed range, and the model has none",
+            f"its {kind} values have no fixed range, and the model has no input.pixel_range",
             "Give the values of black and white, as in input.pixel_range=[0,4095]",
         )
 
@@ -92,7 +92,10 @@ class Raster:
         return missing if self.no_data is None else missing | (values == self.no_data)
 
     def _fill(self) -> NDArray[np.bool_]:
-        """The margin of a mosaic, which files often leave undeclared. Zeros over most of an image are its ground."""
+        """Find a mosaic's no-data margin, which files often do not declare.
+
+        Zeros over most of an image are background.
+        """
         zeros = np.asarray(~self.values.any(2))
         fill = zeros if zeros.mean() < 0.5 else np.zeros_like(zeros)
         first = self.values[..., 0]
@@ -112,13 +115,13 @@ def choose_bands(count: int, bands: Sequence[int] | None) -> list[int]:
     if max(bands) > count:
         raise Unsuited(
             f"it has {count} band{'s' if count > 1 else ''}, and input.bands asks for band {max(bands)}",
-            "Use images that have it, or change that key",
+            "Use images that have that band, or change input.bands",
         )
     return [band - 1 for band in bands] * (3 // len(bands))
 
 
 def turn(values: NDArray[Any], orientation: int) -> NDArray[Any]:
-    """The stored frame made upright, by the number that EXIF and TIFF give its orientation."""
+    """Rotate and flip the stored image to be upright, given its EXIF or TIFF orientation number."""
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

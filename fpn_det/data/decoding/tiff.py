@@ -19,7 +19,7 @@ NO_DATA_TAG = 42113  # GDAL's
 MAX_BYTES = 8 * MAX_PIXELS
 NARROWEST_PAGE = 16
 
-# tifffile remarks on tags that we do not use, without naming the file. The host program's own calls keep their remarks.
+# tifffile warns about tags that we do not use, without naming the file. Only our own calls are silenced.
 _reading = ContextVar("reading", default=False)
 logging.getLogger(tifffile.__name__).addFilter(lambda _: not _reading.get())
 
@@ -74,7 +74,7 @@ def _is_understood(page: TiffPage) -> bool:
 
 
 def _count_pages(tiff: TiffFile) -> int:
-    """Overviews and masks are no pictures of their own."""
+    """Count the pages, without overviews and masks."""
     if _band_axis(tiff) is not None:
         return 1
     pages = (page.aspage() for page in tiff.pages)
@@ -102,7 +102,7 @@ def _read_bands(tiff: TiffFile) -> NDArray[Any]:
     if max(ends) > tiff.filehandle.size or not math.prod(source.shape):
         raise _Refused(DAMAGED)
     if source.dtype is None or source.dtype.kind not in "buif" or page.imagedepth > 1:
-        raise _Refused("it holds complex numbers or a volume, and no picture")
+        raise _Refused("it holds complex numbers or a 3D volume, not a 2D image")
     if axis is not None:
         return np.moveaxis(source.asarray(maxworkers=1), axis, 2)
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, samples], of which one is 1
@@ -110,7 +110,7 @@ def _read_bands(tiff: TiffFile) -> NDArray[Any]:
 
 
 def _as_light(values: NDArray[Any], page: TiffPage) -> NDArray[Any]:
-    """Indices and inks become colours, by libtiff's arithmetic."""
+    """Convert palette indices and ink values to colours, with libtiff's arithmetic."""
     if page.photometric == PHOTOMETRIC.PALETTE:
         assert page.colormap is not None
         colours = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)

@@ -22,7 +22,7 @@ _OTHER_TASKS = re.compile(rb'"segments_info"|"keypoints"\s*:\s*\[\s*\w')
 
 
 def find_files(source: Source) -> list[str]:
-    """The JSON files that look like COCO, or that belong to a split and are cut short."""
+    """The JSON files that look like COCO, or that belong to a split and are truncated."""
 
     def is_coco(file: str) -> bool:
         glimpse = peek(file, GLIMPSE)
@@ -49,8 +49,10 @@ def find_splits(source: Source, candidates: list[str]) -> dict[str, Reader]:
     if "train" in files or "trainval" in files:
         for file in filter(_has_labels, unnamed):
             files[Path(file).stem].append(file)
-            action = "Read only if data.split gives its name, without `.json`."
-            source.request.findings.add("note", "unused_annotations", file, "its name says no split", action)
+            action = "It is not read, unless you set data.split to its name without `.json`."
+            source.request.findings.add(
+                "note", "unused_annotations", file, "its name does not identify a split", action
+            )
     elif unnamed:
         files["train"] = unnamed
     if not any(map(_has_labels, files.get("test", []))):
@@ -68,7 +70,7 @@ def _read_split(source: Source, files: list[str], split: str, findings: Findings
             files = list(filter(is_better, files)) or files
     if len(files) == 1:
         return _read(source, files[0], source.tree.split_of(files[0]), findings)
-    # Only the images' paths show whether two files speak of the same ones.
+    # Only the images' paths show whether two files label the same images.
     source = replace(source, request=replace(source.request, need_images=True))
     return join_drafts([_read(source, file, source.tree.split_of(file), findings) for file in files], split, findings)
 

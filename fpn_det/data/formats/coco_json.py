@@ -1,4 +1,4 @@
-"""From the records of one COCO file to a draft."""
+"""Parse one COCO file into a draft."""
 
 import re
 import sys
@@ -81,7 +81,7 @@ class _File(msgspec.Struct, Generic[_Record]):
 
 
 def read(file: str, source: Source | None, split: str | None, masks: bool, findings: Findings) -> Draft:
-    """The images are looked for only if there is a `source`."""
+    """Read one COCO file. Its images are located only if there is a `source`."""
     content: _File[Any] = read_json(file, _File[_Segmented] if masks else _File[_Annotation])
     if any(map(_NO_BOX.__contains__, map(attrgetter("bbox"), content.annotations))):
         content = content if masks else read_json(file, _File[_Segmented])
@@ -91,7 +91,7 @@ def read(file: str, source: Source | None, split: str | None, masks: bool, findi
         name = (image.file_name or image.coco_url or f"image {image.id}").strip()
         if len(name) > MAX_NAME or len(str(image.id)) > MAX_ID:
             limits = f"{MAX_NAME:,} characters for a file_name or {MAX_ID} for an id"
-            raise Unreadable(file, f"image {name[:40]} is past the limit of {limits}")
+            raise Unreadable(file, f"image {name[:40]} exceeds the limit of {limits}")
         entries.append(Entry(own_id(image.id), name, file, None, (), to_side(image.height), to_side(image.width)))
     categories = [Category(_text(c.name), own_id(c.id), _text(c.supercategory)) for c in content.categories]
     draft = _read_objects(file, content.annotations, entries, categories, masks, findings)
@@ -104,7 +104,7 @@ def read(file: str, source: Source | None, split: str | None, masks: bool, findi
 
 
 def _mark_exhaustive(draft: Draft, images: list[_Image], findings: Findings) -> None:
-    """In LVIS, only some categories were looked for in each image."""
+    """Record which categories are fully labelled in each image, since LVIS checked only some."""
     if all(image.neg_category_ids is None and not image.not_exhaustive_category_ids for image in images):
         return
     ids = [str(category.id) for category in draft.categories]
@@ -118,21 +118,21 @@ def _mark_exhaustive(draft: Draft, images: list[_Image], findings: Findings) -> 
     for owner, (entry, image) in enumerate(zip(draft.entries, images, strict=True)):
         looked_for = set(ids) if image.neg_category_ids is None else present[owner] | as_text(image.neg_category_ids)
         entry.exhaustive = tuple(looked_for - as_text(image.not_exhaustive_category_ids))
-    what = "its images list the categories that were looked for, as in LVIS"
-    action = "In scoring, a detection is a false alarm only where its class is fully labelled."
+    what = "its images list which categories were checked, as in LVIS"
+    action = "In evaluation, a detection counts as a false positive only in images where its class is fully labelled."
     findings.add("note", "federated_labels", draft.source, what, action)
 
 
 def _box_the_masks(rows: list[_Segmented], file: str, findings: Findings) -> None:
     boxed = 0
     for row in rows:
-        with suppress(ValueError):  # it is then named, as a record without a box
+        with suppress(ValueError):  # it is then reported as a record without a box
             if row.bbox in _NO_BOX and (box := enclosing_box(row.segmentation)):
                 row.bbox = box
                 boxed += 1
     if boxed:
         what = f"{boxed:,} annotations have a segmentation but no bbox"
-        findings.add("note", "box_from_mask", file, what, "The box around the mask is used.")
+        findings.add("note", "box_from_mask", file, what, "The bounding box of the mask is used.")
 
 
 def _read_objects(
@@ -143,7 +143,7 @@ def _read_objects(
     masks: bool,
     findings: Findings,
 ) -> Draft:
-    """Work in columns, so that no Python code runs for a sound annotation."""
+    """Convert the annotations column by column, so that no Python code runs for each valid one."""
 
     def column(name: str) -> list[Any]:
         return list(map(attrgetter(name), rows))
@@ -169,7 +169,9 @@ def _read_objects(
 
     for row in np.flatnonzero(owners < 0).tolist():
         what = f"its image_id {rows[row].image_id!r} is not among the images"
-        findings.add("warning", "unknown_image", file, what, "Left out.", f"annotation {marks[row]}")
+        findings.add(
+            "warning", "unknown_image", file, what, "These annotations are left out.", f"annotation {marks[row]}"
+        )
     listed = owners >= 0
     faulty = np.isin(np.arange(len(rows)), list(faults))
     draft.report(findings, listed & faulty, "error", "bad_record", faults.__getitem__, Unreadable.cure)
@@ -184,7 +186,7 @@ def _read_objects(
 
 
 def _marks(ids: list[Key], file: str, findings: Findings) -> NDArray[Any]:
-    """Annotation ids serve only to name a record, so it does no harm if they repeat or are absent."""
+    """The annotations' ids. They are used only in messages, so repeated or missing ones do no harm."""
     if len(set(ids)) < len(ids):
         for id, count in Counter(ids).items():
             if count > 1 and id is not None:

@@ -31,7 +31,7 @@ _CLASS_DESCRIPTIONS = re.compile(r".*class-descriptions.*\.csv|classes\.csv", re
 class _Header(NamedTuple):
     cells: list[str]
     columns: dict[str, int]
-    is_open_images: bool  # whose corners are shares of the image's sides, and whose classes are codes
+    is_open_images: bool  # its coordinates are normalised, and its classes are codes
 
 
 def recognises(file: str) -> bool:
@@ -39,7 +39,7 @@ def recognises(file: str) -> bool:
 
 
 def _find_separator(file: str) -> str | None:
-    """The one that divides a line at the top into the corners' titles."""
+    """Find the separator that splits one of the first lines into the titles of the box columns."""
     lines = peek(file, 16384).decode("ascii", "ignore").splitlines()[: LINES_ABOVE_HEADER + 1]
     return next((sign for line in lines for sign in ",;\t|" if _names_corners(line.split(sign))), None)
 
@@ -63,14 +63,14 @@ def parse(file: str, source: Source) -> Labels:
             continue
         row = {name: cells[index] for name, index in header.columns.items() if index < len(cells)}
         if not (name := row.get("image")):
-            raise Unreadable(file, f"line {line} names no image")
+            raise Unreadable(file, f"line {line} has no image name")
         if name not in images:
             images[name] = LabelledImage(name, file, to_side(row.get("height")), to_side(row.get("width")))
             images[name].relative = header.is_open_images
             images[name].split = plain_split(row.get("split", ""))
         with images[name].reading(f"line {line}"):
             if any(cells[len(header.cells) :]):
-                raise ValueError(f"it has {len(cells)} cells, and the header {len(header.cells)}")
+                raise ValueError(f"it has {len(cells)} cells, but the header has {len(header.cells)}")
             _add_box(images[name], line, row, class_names)
     return Labels(list(images.values()))
 

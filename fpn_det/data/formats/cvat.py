@@ -54,15 +54,17 @@ def _read_image(element: Element, file: str) -> LabelledImage:
 
 
 def _read_tracks(root: Element, file: str, files: FileIndex) -> list[LabelledImage]:
-    """CVAT writes a track's shape for every frame, so nothing is left to interpolate."""
+    """Read video tracks. CVAT writes a track's shape for every frame, so no interpolation is needed."""
     if len(root.findall("meta/project/tasks/task")) > 1:
-        raise Unreadable(file, "its tracks are of several videos, and do not name their frames' files", _EXPORT_IMAGES)
+        raise Unreadable(
+            file, "its tracks belong to several videos, and do not name the files of their frames", _EXPORT_IMAGES
+        )
     height = to_side(root.findtext("meta//original_size/height"))
     width = to_side(root.findtext("meta//original_size/width"))
     first = to_side(root.findtext("meta//start_frame"))
     last = to_side(root.findtext("meta//stop_frame")) or to_side(root.findtext("meta//size")) - 1
     if last - first >= MAX_FRAMES:
-        raise Unreadable(file, f"it is past the limit of {MAX_FRAMES:,} frames")
+        raise Unreadable(file, f"it exceeds the limit of {MAX_FRAMES:,} frames")
 
     def blank(number: int) -> LabelledImage:
         return LabelledImage(f"frame_{number:06}", file, height, width)
@@ -110,7 +112,7 @@ def _outline(shape: Element, image: LabelledImage) -> shapes.Shape:
     shapes.check_mask_size((height, width))
     runs = [int(run) for run in shape.get("rle", "").split(",")]  # row by row, and the first is of zeros
     if min(runs) < 0 or sum(runs) != height * width:
-        raise ValueError(f"the runs of its mask do not add up to its size of {width}×{height}")
+        raise ValueError(f"the run lengths of its mask do not add up to its size of {width}×{height}")
     pixels = (np.arange(len(runs)) % 2).astype(np.uint8).repeat(runs).reshape(height, width)
     return shapes.bitmap(Patch(pixels, left, top), image.size)
 

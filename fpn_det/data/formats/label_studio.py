@@ -91,7 +91,7 @@ def _read_task(task: _Task, number: int, file: str) -> LabelledImage:
 
 
 def _image_name(data: dict[str, Any]) -> str | None:
-    """The path within an address. Nothing is ever fetched."""
+    """The image's path, taken from its URL. Nothing is ever downloaded."""
     paths = {
         key: unquote(re.sub(r"^.*/local-files/?\?d=|^\w+://[^/]*/", "", value.strip()).partition("?")[0])
         for key, value in data.items()
@@ -123,7 +123,9 @@ def _add_regions(image: LabelledImage, results: list[_Result]) -> None:
                 continue
             image.add(number, labels[0] if labels else "", shape)
             if len(labels) > 1:
-                image.report("warning", "several_labels", f"it is {' and '.join(labels)}", "The first is used.", record)
+                image.report(
+                    "warning", "several_labels", f"it is labelled {' and '.join(labels)}", "The first is used.", record
+                )
 
 
 def _labels(region: Region) -> list[str]:
@@ -143,7 +145,7 @@ def _outline(region: Region, image: LabelledImage) -> shapes.Shape | None:
         return shapes.polygon(shapes.as_points(region["points"], 3) * (width, height) / 100)
     degrees = to_number(str(region.get("rotation") or 0))
     if degrees and image.relative:
-        raise ValueError("it is turned, and has no original_width and original_height")
+        raise ValueError("it is rotated, but has no original_width and original_height")
     x, y = pair("x", "y")
     if "radiusX" in region:
         return shapes.ellipse(x, y, *pair("radiusX", "radiusY"), degrees)
@@ -160,9 +162,9 @@ def _number(region: Region, key: str) -> float:
 
 
 def _decode_brush(rle: Any, size: tuple[int, int]) -> Patch:
-    """A stream of bits that holds runs of RGBA bytes. The mask is in the alpha channel."""
+    """Decode a brush mask: a bit stream of runs of RGBA bytes, with the mask in the alpha channel."""
     shapes.check_mask_size(size)
-    damaged = ValueError(f"its brush mask is damaged, or is not of the image's size of {size[1]}×{size[0]}")
+    damaged = ValueError(f"its brush mask is damaged, or does not have the image's size of {size[1]}×{size[0]}")
     if not isinstance(rle, list) or not all(isinstance(byte, int) and 0 <= byte < 256 for byte in rle):
         raise damaged
     bits = "".join(map("{:08b}".format, rle))
@@ -195,7 +197,7 @@ def _decode_brush(rle: Any, size: tuple[int, int]) -> Patch:
 
 
 def local_names(names: list[str], images: FileIndex) -> list[str]:
-    """An upload is stored as `1a2b3c4d-my_cat.jpg`. Users have that copy, or their own `my cat.jpg`."""
+    """Map uploads, stored as `1a2b3c4d-my_cat.jpg`, to local files: that copy, or the user's own `my cat.jpg`."""
     own_names = defaultdict(set)
     for files in images.folders.values():
         for name in map(base_name, files):

@@ -47,7 +47,10 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 def find_files(source: Source) -> list[str]:
-    """If any JSON file looks like labelme's, so does each that is named after an image: a damaged one must be named."""
+    """Find labelme's files.
+
+    If there is one, every JSON file named after an image counts, so damaged ones get reported.
+    """
     files = source.tree.files(".json")
     if not any(map(_looks_like_labelme, files)):
         return []
@@ -100,7 +103,9 @@ def _fill(image: LabelledImage, content: _File) -> None:
         with image.reading(f"shape {number}"):
             name = "" if shape.label is None else str(shape.label)
             if name == IGNORED:
-                image.report("note", "ignored_shape", f"its label is {IGNORED}", "Left out.", f"shape {number}")
+                image.report(
+                    "note", "ignored_shape", f"its label is {IGNORED}", "These shapes are left out.", f"shape {number}"
+                )
             else:
                 image.add(number, name, _outline(shape, kind, image), shape.group_id)
     image.join_groups()
@@ -124,7 +129,7 @@ def _outline(shape: _Shape, kind: str, image: LabelledImage) -> shapes.Shape:
 
 
 def _unpack_image(image: LabelledImage, data: bytes) -> str:
-    """Into the cache folder. The path keeps the names of the image and its folder, by which images are grouped."""
+    """Write an embedded image to the cache. Its path keeps its name and folder, by which images are grouped."""
     folder = Path(image.file).parent
     home = cache_folder() / "embedded" / short_digest(bytes(folder))
     path = home / folder.name / image.name

@@ -91,7 +91,7 @@ def _class_mask(objects: Path, size: tuple[int, int]) -> Numbers | None:
         return None
     classes = read_png(str(folder / objects.name))
     if classes.values.shape != size:
-        raise ValueError(f"{folder / objects.name} has another size")
+        raise ValueError(f"{folder / objects.name} has a different size")
     return classes
 
 
@@ -104,7 +104,7 @@ def _class_of(patch: Patch, classes: Numbers, names: tuple[dict[int, str], dict[
 
 
 def _class_names(tree: Tree) -> tuple[dict[int, str], dict[int, str]]:
-    """By their values in `SegmentationClass`, as labelme lists them, and by their colours, as CVAT does."""
+    """The class names by value in `SegmentationClass`, as labelme lists them, and by colour, as CVAT does."""
     labelmap = read_labelmap(tree)
     files = [file for file in tree.files(".txt") if Path(file).name.casefold() == "class_names.txt"]
     listed = read_lines(files[0], MAX_NAMES_BYTES) if files else list(labelmap)
@@ -112,15 +112,15 @@ def _class_names(tree: Tree) -> tuple[dict[int, str], dict[int, str]]:
 
 
 def _report_pieces(in_pieces: list[tuple[LabelledImage, int]], images: list[LabelledImage], chosen: bool) -> None:
-    """A mask of classes looks like one of objects, but each of its values covers several."""
+    """Report values that cover separate regions, which suggests a semantic mask and not an instance mask."""
     counts = [len(image.instances) for image in images]
     severity: Severity = "note"
-    action = "Taken as one object."
+    action = "The regions are treated as one object."
     if not chosen and (max(counts, default=0) == 1 or len(in_pieces) > sum(counts) / 2):
         severity = "error"
         action = (
-            "These masks seem to mark classes, and not single objects. Give each object a value of its own or, "
-            "if each has one already, add data.format=png_masks."
+            "These masks seem to mark classes (semantic segmentation), not single objects. "
+            "Give each object its own value. If each already has one, add data.format=png_masks."
         )
     for image, value in in_pieces:
         image.report(severity, "mask_in_pieces", "it covers separate regions", action, f"value {value}")

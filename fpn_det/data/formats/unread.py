@@ -38,14 +38,14 @@ UNREAD = [
         "If those are its columns, add the first line filename,xmin,ymin,xmax,ymax,class.",
     ),
     Unread(
-        "a table in which no columns of corners were found",
+        "a table without columns for the corners of the boxes",
         (".csv", ".tsv"),
         (),
         "Boxes need a header with filename, class, xmin, ymin, xmax and ymax.",
     ),
-    Unread("text that is not JSON from its first character", (".json",), (rb"\A[^\[{]",), "Remove what comes first."),
+    Unread("text that does not start as JSON", (".json",), (rb"\A[^\[{]",), "Remove what comes before the JSON."),
     Unread("a spreadsheet", (".xlsx", ".xls", ".ods"), (), "Save it as CSV UTF-8."),
-    Unread("an archive", (".zip",), (), "Give that file itself."),
+    Unread("an archive", (".zip",), (), "Set data.root to that file itself."),
     Unread("an archive", (".tar", ".gz", ".tgz", ".7z", ".rar", ".xz", ".bz2"), (), "Unpack it, and give the folder."),
 ]
 
@@ -69,4 +69,4 @@ def _explain(file: str, format: Unread) -> Unreadable | None:
     glimpse = peek(file, GLIMPSE)
     if not all(re.search(sign, glimpse) for sign in format.signs):
         return None
-    return Unreadable(file, f"it is {format.what}, which is not read", format.cure)
+    return Unreadable(file, f"it is {format.what}, which is not supported", format.cure)

@@ -37,7 +37,7 @@ class _Box(NamedTuple):
 
 
 def find_files(source: Source) -> list[str]:
-    """If any XML file looks like VOC, so does each that is named after an image: a damaged one must be named."""
+    """Find VOC's files. If there is one, every XML file named after an image counts, so damaged ones get reported."""
     files = source.tree.files(".xml")
     if not any(map(_looks_like_voc, files)):
         return []
@@ -89,7 +89,7 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
     for pair in pairs:
         if pair.image and not pair.label:
             # Labelling tools write no file for an image that nobody has looked at yet.
-            action = "Left out. To use it as an image without objects, give it an XML file with none."
+            action = "These images are left out. To use one as a background image, give it an XML file without objects."
             findings.add("warning", "unlabelled_image", pair.image, "it has no XML file", action)
     pairs = [pair for pair in pairs if pair.label or not pair.image]
     entries = make_entries(pairs)
@@ -105,7 +105,8 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
             continue
         entry.height = to_side(root.findtext("size/height"))
         entry.width = to_side(root.findtext("size/width"))
-        for number, element in enumerate(root.findall("object"), 1):  # not `iter`: a part is no object
+        # Not `iter`, which would also find an object's parts.
+        for number, element in enumerate(root.findall("object"), 1):
             try:
                 rows.append((owner, number, *_read_object(element)))
             except ValueError as error:
@@ -131,7 +132,7 @@ def _read(source: Source, pairs: Sequence[Pair], findings: Findings) -> Draft:
 def _read_annotation(file: str) -> Element:
     root = read_xml(file)
     if root.tag != "annotation":
-        raise Unreadable(file, f"its root is <{root.tag}>, where a VOC file has <annotation>")
+        raise Unreadable(file, f"its root element is <{root.tag}>, but a VOC file has <annotation>")
     return root
 
 
@@ -144,7 +145,7 @@ def _read_object(element: Element) -> tuple[str, _Box, bool, float]:
 
 
 def _read_box(element: Element) -> _Box:
-    """The upright box if there is one, else a turned box, else the box around a list of points."""
+    """Read the axis-aligned box if there is one, else a rotated box, else the box around a list of points."""
     corners = _numbers(element.find("bndbox"), CORNERS)
     if not any(map(math.isnan, corners)):
         return _Box(corners)

@@ -40,12 +40,12 @@ def _read_file(file: Path, numbers: list[int], boxes: NDArray[np.float64]) -> li
     segmentations = [b""] * len(numbers)
     for number, patch in patches.items():
         if number not in places or not _fits(patch.window, boxes, places[number]):
-            raise ValueError(f"its value {number} does not mark the XML file's object of that number")
+            raise ValueError(f"its value {number} does not match the object with that number in the XML file")
         segmentations[places[number]] = shapes.bitmap(patch, (height, width)).segmentation((height, width))
     return segmentations
 
 
 def _fits(window: tuple[int, ...], boxes: NDArray[np.float64], own: int) -> bool:
-    """Other tools number their masks in another order, which shows in that a mask lies on another box."""
+    """Whether a mask lies on its own box. If not, another tool has numbered the masks in a different order."""
     iou = overlaps(np.array([window], np.float64), boxes)[0]
     return bool(iou[own] >= 0.5 or 0 < iou[own] == np.nanmax(iou))

@@ -1,4 +1,4 @@
-"""YOLO: one text file for each image, with a row of `class x y w h`, or a polygon, in shares of the image's sides."""
+"""YOLO: one text file for each image, with rows of `class x y w h` or of polygons, in normalised coordinates."""
 
 import os
 import re
@@ -77,7 +77,7 @@ def open_split(source: Source, files: list[str], path: Path, split: str) -> Read
 
 
 def _reader(source: Source, pairs: Sequence[Pair], names: Sequence[Names]) -> Reader:
-    """The split's rows count towards the one meaning of all the rows, whether or not it is then read."""
+    """Make a split's reader. Its rows help to decide the row layout of the whole data set, even if it is never read."""
     rows = source.request.once(RowReader, source.request.settings.yolo_rows)
     rows.include((pair.label for pair in pairs if pair.label), (item.settings.get("kpt_shape") for item in names))
     return partial(_read, pairs, source.tree, names, rows, source.request.masks)
@@ -92,15 +92,15 @@ def _declared_splits(pairs: Pairs, names: Names, findings: Findings) -> dict[str
         path = resolve(written, names, top)
         report = partial(findings.within(split).add, kind="unresolved_path", file=names.file, record=key)
         if lies_outside(meant := as_written(written, names), top):
-            what = f"{meant} lies outside {top}"
-            cure = "give a folder that holds all the data as data.root."
+            what = f"{meant} is outside {top}"
+            cure = "set data.root to a folder that holds all the data."
             if path is None or (split, path) in used:
                 report("error", what=what, action=f"To read it, {cure}")
             elif not path.samefile(meant):
                 report("warning", what=f"{what}, so {path} is read", action=f"If that is not a copy of it, {cure}")
         elif path is None:
-            action = "The split is looked for by the names of the folders."
-            report("note" if split == "test" else "warning", what=f"{written} is not there", action=action)
+            action = "The split is found by its folder's name instead."
+            report("note" if split == "test" else "warning", what=f"{written} does not exist", action=action)
         if path and path.is_file():
             splits[split] += pairs.listed(str(path), split)
         elif path:
@@ -130,9 +130,21 @@ def _read(
     for pair in pairs:
         if pair.label and not pair.image:
             what = f"there is no image of this name in {', '.join(pair.tried[:3])}"
-            findings.add("warning", "label_without_image", pair.label, what, "Left out. Restore the image to use it.")
+            findings.add(
+                "warning",
+                "label_without_image",
+                pair.label,
+                what,
+                "These labels are left out. Restore the images to use them.",
+            )
         elif pair.image and not pair.label:
-            findings.add("note", "unlabelled_image", pair.image, "it has no label file", "Taken to have no objects.")
+            findings.add(
+                "note",
+                "unlabelled_image",
+                pair.image,
+                "it has no label file",
+                "These are treated as background images, with no objects.",
+            )
     pairs = [pair for pair in pairs if pair.image or not pair.label]
     categories: dict[Category, int] = {}
 
@@ -143,7 +155,7 @@ def _read(
                 categories.setdefault(Category(name, index), len(categories))
         else:
             action = (
-                'Classes are called by their numbers. Add the file, or name them with data.rename=\'{"0": "cat"}\'.'
+                'The classes are named by their numbers. Add the file, or name them with data.rename=\'{"0": "cat"}\'.'
             )
             findings.add("warning", "no_class_names", folder, "no data.yaml or classes.txt was found", action)
         return names
@@ -200,7 +212,7 @@ def _read(
 
 
 def _enclose_turned(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
-    """A box turns in pixels, so the one around it depends on its image's shape."""
+    """Replace rotated boxes by their bounding boxes. The rotation is in pixels, so it needs each image's shape."""
     owners = [owner for owner in np.unique(draft.owners[degrees != 0]).tolist() if draft.entries[owner].path]
     sizes = np.ones((len(draft.entries), 4))
     images = inspect_images([str(draft.entries[owner].path) for owner in owners], "Measuring images")

@@ -38,7 +38,7 @@ def find_names(tree: Tree, chosen: Path | None = None) -> list[Names]:
 
 
 def described_folder(file: Path) -> Path | None:
-    """The data of a YAML file. Its `path` is often stale, so that counts only if no split is found beside the file."""
+    """The data folder of a YAML file. Its `path` is often stale, so it is used only if no split is next to the file."""
     if file.suffix.lower() not in (".yaml", ".yml"):
         return None
     names = _read_names(str(file))
@@ -65,7 +65,7 @@ def _read_names(file: str) -> Names | None:
 
 
 def nearest_names(candidates: Sequence[Names], folder: str) -> Names | None:
-    """labelImg keeps a list of classes in each folder of labels, and their orders can differ."""
+    """The list of classes nearest to a folder. labelImg keeps one in each folder of labels, and orders can differ."""
 
     def closeness(names: Names) -> tuple[int, int]:
         parts = Path(names.file).parent.parts

@@ -25,8 +25,8 @@ Flags = NDArray[np.bool_]
 
 MAX_CLASSES = 100_000
 SAMPLE = 2000  # rows that hold more than a box
-BOX_MARGIN = 0.05  # shares of the image by which a box may pass its edge
-POINT_MARGIN = 0.25  # and a polygon's point
+BOX_MARGIN = 0.05  # the fraction of the image by which a box may cross its edge
+POINT_MARGIN = 0.25  # the same for a polygon's point
 POINTS_TRACED = 24  # of an outline, in looking for edges that cross
 
 MEANINGS = {
@@ -45,7 +45,7 @@ class SampledLine(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    box: tuple[float, ...]  # x1 y1 x2 y2, before it is turned
+    box: tuple[float, ...]  # x1 y1 x2 y2, before it is rotated
     polygon: Sequence[float] = ()
     degrees: float = 0
 
@@ -79,11 +79,11 @@ class RowLayout(NamedTuple):
             return values[:-2] if len(values) > 4 and ends_in_id else values
         if (self.scored or len(values) == 5) and (0 <= last <= 1 or last.is_integer()):
             return values[:-1]
-        raise ValueError(f"{len(values) + 1} values make neither `class x y w h` nor a polygon")
+        raise ValueError(f"{len(values) + 1} values are neither `class x y w h` nor a polygon")
 
 
 class RowReader:
-    """Reads the rows of all the splits alike. Data of plain boxes never pays for the sample."""
+    """Reads the rows of all splits with one layout. Rows are sampled only if some have more than a plain box."""
 
     def __init__(self, chosen: str | None) -> None:
         self.chosen = chosen  # by data.yolo_rows
@@ -156,12 +156,12 @@ def _parse(line: str) -> tuple[int, list[float]]:
     if not (index.is_integer() and 0 <= index < MAX_CLASSES):
         raise ValueError(f"the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {index:g}")
     if len(values) < 4:
-        raise ValueError(f"{len(values) + 1} values make neither `class x y w h` nor a polygon")
+        raise ValueError(f"{len(values) + 1} values are neither `class x y w h` nor a polygon")
     return int(index), values
 
 
 def possible_kinds(rows: Sequence[SampledLine]) -> list[str]:
-    """The readings that the rows leave open."""
+    """The kinds of row that are consistent with the sample."""
     longest = max((len(row.values) for row in rows), default=0)
     if longest > 6:
         return _poses_or_polygons(rows)
@@ -189,7 +189,10 @@ def _kinds_of_angle(values: Table) -> list[str]:
 
 
 def _are_track_ids(rows: Sequence[SampledLine], column: int) -> bool:
-    """Ids differ within an image, and either count up from the start or pass any angle. -1 stands for none."""
+    """Whether a column holds track ids: they differ within an image, and count up or exceed any angle.
+
+    -1 means none.
+    """
     values = _column(rows, column)
     ids = [(row.file, row.values[column]) for row in rows if len(row.values) > column and row.values[column] != -1]
     if not _are_whole(values) or values.min() < -1:
@@ -199,7 +202,7 @@ def _are_track_ids(rows: Sequence[SampledLine], column: int) -> bool:
 
 
 def _poses_or_polygons(rows: Sequence[SampledLine]) -> list[str]:
-    """All poses have one length, so rows are judged length by length."""
+    """Decide between poses and polygons. All poses have the same length, so each row length is judged separately."""
     by_length = defaultdict(list)
     for row in rows:
         if len(row.values) > 6:
@@ -261,7 +264,10 @@ def _keypoint_layouts(table: Table) -> Iterator[Table]:
 
 
 def _polygon_layout(rows: Sequence[SampledLine]) -> RowLayout:
-    """A few polygons of an odd length are damaged. Where most are so, they end in a score."""
+    """Find the layout of polygon rows.
+
+    If most have an odd length they end in a score, and if few do, those are damaged.
+    """
     even = [row.values for row in rows if len(row.values) % 2 == 0]
     tracked = bool(even) and all(values[-1].is_integer() for values in even)
     # With ids of 0 and 1 alone, each outline would end in its only point on the image's edge.
@@ -272,7 +278,7 @@ def _polygon_layout(rows: Sequence[SampledLine]) -> RowLayout:
 
 
 def _ends_in_id(values: list[float]) -> bool:
-    """In a whole number that cannot be a coordinate, where the others are not pixels."""
+    """Whether the row ends in a whole number that cannot be a coordinate, given that the others are normalised."""
     return values[-1].is_integer() and values[-1] not in (0, 1) and max(values[:-1]) <= 1 + POINT_MARGIN
 
 

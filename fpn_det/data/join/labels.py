@@ -22,7 +22,7 @@ Names = frozenset[str]
 
 
 class Labelling(NamedTuple):
-    """What one set says of one picture."""
+    """The labels that one data set gives to one image."""
 
     member: str
     split: str
@@ -84,7 +84,7 @@ def _images_by_set(pictures: Sequence[Labelling]) -> dict[str, NDArray[np.int64]
 
 
 def _declared(member: Member, everything: Names, findings: Findings) -> Names:
-    """The classes that a set lists or has boxes of, in any split. One that has none is a set of backgrounds."""
+    """The classes that a set lists or has boxes of, in any split. A set with none is background for all classes."""
     names = Names(name for draft in member.drafts.values() for name in class_names(draft)) or everything
     if absent := everything - names:
         what = f"it does not label {some_names(absent)}"
@@ -121,15 +121,18 @@ def _relabel(
     stays = np.array([names[label] not in later.declared for label in labels[earlier.rows].tolist()], np.bool_)
     entry = earlier.entry
     complete = earlier.complete - later.declared | later.complete
-    if entry.ignore_exif != later.entry.ignore_exif:  # the two were drawn on different frames, and cannot be mixed
+    if entry.ignore_exif != later.entry.ignore_exif:  # the two were drawn on different rotations, and cannot be mixed
         stays[:] = False
         entry = replace(later.entry, id=entry.id)
         complete = later.complete
     what = (
-        f"it is the {earlier.split} image {earlier.entry.path}: "
+        f"it is the same as the {earlier.split} image {earlier.entry.path}: "
         f"{len(later.rows):,} boxes replace {(~stays).sum():,}, and {stays.sum():,} of other classes stay"
     )
-    action = "The later root's labels are used for the classes that it declares. The image keeps its earlier split."
+    action = (
+        "The labels of the later data set are used for the classes that it declares. "
+        "The image stays in its earlier split."
+    )
     findings.within(earlier.split).add("note", "relabelled_image", later.entry.path, what, action)
     return earlier._replace(entry=entry, rows=np.append(earlier.rows[stays], later.rows), complete=complete)
 
@@ -137,7 +140,7 @@ def _relabel(
 def _as_draft(
     source: str, pictures: Sequence[Labelling], objects: Objects, names: Sequence[str], listed: Collection[str]
 ) -> Draft:
-    """A class has one id in all splits, and an image's id names its set."""
+    """Build the joined draft. A class has the same id in all splits, and an image's id includes its set's name."""
     objects = objects[np.concatenate([np.zeros(0, np.int64), *(picture.rows for picture in pictures)])]
     kept = np.array([name in listed for name in names], np.bool_)
     kept[objects.labels] = True

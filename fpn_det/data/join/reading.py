@@ -37,7 +37,7 @@ def read_joined(
     for problem in found.problems:
         if problem.split not in unwanted:
             findings.problems.append(problem)
-        elif problem.severity == "error":  # it stops nothing, but may hide a picture that two sets share
+        elif problem.severity == "error":  # this does not stop the command, but may hide an image that two sets share
             findings.problems.append(replace(problem, severity="warning"))
     return joined, settings
 
@@ -45,7 +45,7 @@ def read_joined(
 def _check_members(
     members: Sequence[Member], settings: DataSettings, masks: bool, training: bool, findings: Findings
 ) -> None:
-    """Each set is judged before it is joined, or a large one would hide the faults of a small one."""
+    """Check each set before joining, because a large one would hide the problems of a small one."""
     found = Findings()
     for member in members:
         for name, draft in member.drafts.items():
@@ -54,5 +54,7 @@ def _check_members(
     has_masks = any(draft.objects.masks is not None for draft in trains)
     for problem in found.problems:
         if problem.kind == "no_masks" and has_masks:
-            problem = replace(problem, severity="warning", action="Of this set, only the boxes are trained on.")
+            problem = replace(
+                problem, severity="warning", action="Only the bounding boxes of this data set are trained on."
+            )
         findings.problems.append(problem)

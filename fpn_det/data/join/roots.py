@@ -27,7 +27,7 @@ class Member:
 
 @dataclass(frozen=True)
 class JoinedLayout(Layout):
-    """Its `readers` tell only which splits there are."""
+    """The layout of several data sets. Its `readers` only show which splits exist."""
 
     members: dict[str, tuple[str, Layout]]  # by name: the root and its layout
 
@@ -40,7 +40,7 @@ class JoinedLayout(Layout):
         return {}
 
     def read(self, wanted: Collection[str], settings: DataSettings, findings: Findings) -> list[Member]:
-        """Any split may hold a picture that another set has too, so all are read, whichever are `wanted`."""
+        """Read all splits, not only the `wanted` ones, since any may hold an image that another set also has."""
         members = []
         splits = _splits_in_names([root for root, _ in self.members.values()])
         # In `[cells/train,cells/valid]`, the second is the validation split of the first.
@@ -73,14 +73,14 @@ def find_layouts(settings: DataSettings, wanted: set[str], findings: Findings, m
 
 
 def _as_named(layout: Layout, split: str | None) -> Layout:
-    """A root such as `cells/valid` or `instances_val.json`, which has no splits of its own, is that split."""
+    """Treat a root without splits, such as `cells/valid` or `instances_val.json`, as the split that it names."""
     if layout.readers.keys() == {"train"} and split in ("val", "test"):
         return replace(layout, readers={split: layout.readers["train"]})
     return layout
 
 
 def _splits_in_names(roots: Sequence[str]) -> dict[str, str | None]:
-    """The split that each root's name says. `cells_val` beside `cells` says one, and `test_tubes` does not."""
+    """The split that each root's name implies. `cells_val` next to `cells` implies one, but `test_tubes` does not."""
     paths = {root: user_path(root) for root in roots}
     names = {root: path.stem.removeprefix("instances_") for root, path in paths.items()}
     mentions = set(only_mention_splits(list(names.values())))
@@ -92,12 +92,13 @@ def _splits_in_names(roots: Sequence[str]) -> dict[str, str | None]:
 
 
 def _refuse_chained_renames(settings: DataSettings) -> None:
-    """Drafts and corrections hold the names after renaming, and must come through it unchanged."""
+    """Refuse chained renames. Draft labels and corrections hold the new names, which must not be renamed again."""
     for old, new in settings.rename.items():
         if settings.rename.get(new, new) != new:
             raise UserError(
-                f"data.rename turns {old!r} into {new!r}, and {new!r} into {settings.rename[new]!r}. With several "
-                "roots, one that has the new names already would be renamed again. Choose names that the data lacks."
+                f"data.rename turns {old!r} into {new!r}, and {new!r} into {settings.rename[new]!r}. "
+                "With several data sets, one that already has the new names would be renamed again. "
+                "Choose names that are not in the data."
             )
 
 
@@ -119,8 +120,9 @@ def _refuse_explicit_paths(settings: DataSettings) -> None:
         for key, value in vars(getattr(settings, split)).items():
             if value:
                 raise UserError(
-                    f"data.{split}.{key} cannot be used with several roots, since it does not say which it belongs "
-                    "to. Leave it out. An annotation file can be a root itself, and is of the split that its name says."
+                    f"data.{split}.{key} cannot be used with several roots, because it does not say which one it "
+                    "belongs to. Remove it. You can list an annotation file in data.root instead: "
+                    "its name then decides its split."
                 )
 
 
@@ -134,6 +136,6 @@ def _refuse_overlaps(roots: Sequence[str]) -> None:
         outer = next((typed[folder] for folder in path.parents if folder in typed), None)
         if outer and path.suffix.lower() != ".zip":  # a search of a folder opens no zip
             raise UserError(
-                f"data.root: {root} lies inside {outer}, and would be read as a part of it too. "
-                "Move it out, or name only the folders inside."
+                f"data.root: {root} is inside {outer}, and would be read twice. "
+                "Move it out, or list only the inner folders."
             )

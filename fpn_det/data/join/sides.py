@@ -1,4 +1,4 @@
-"""A validation split for each set that has none, which agrees with the sides that other sets give its pictures."""
+"""Make a validation split for each set that has none. An image that sets share gets the same split in all."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -27,7 +27,7 @@ def make_vals(
     history: History | None,
     findings: Findings,
 ) -> None:
-    """Divide each set by itself, so that other sets have a say only over the pictures that they share with it."""
+    """Split each set separately, so that other sets affect only the images that they share with it."""
     if not any(member.needs_val for member in members):
         return
     parts = [(member, split, draft) for member in members for split, draft in member.drafts.items() if split in SPLITS]
@@ -35,9 +35,15 @@ def make_vals(
     has_own = any(split == "val" for _, split, _ in parts)
     if (history or held_out) and not has_own and not any(map(np.any, chosen.values())):
         what = "the model was trained on every group of these images, and so on the validation split too"
-        findings.add("warning", "validation_split_seen", "data.root", what, "The scores will be flattered.")
+        findings.add(
+            "warning",
+            "validation_split_seen",
+            "data.root",
+            what,
+            "The validation metrics will look better than they are.",
+        )
         chosen = _choose(parts, settings, None, None)
-    how = f"chosen by what they show and by their groups (data.val_fraction={settings.val_fraction:g})"
+    how = f"chosen by their content, with related images kept together (data.val_fraction={settings.val_fraction:g})"
     for member in members:
         if member.needs_val:
             member.drafts |= divide(member.drafts["train"], chosen[member.name], how, findings)
@@ -85,7 +91,7 @@ def _twins(parts: Sequence[Part], user_groups: Sequence[Sequence[str]]) -> list[
 
 
 def _first_appearances(parts: Sequence[Part]) -> Iterator[Mask]:
-    """The images that no earlier root has. Any other will take the side that it has there."""
+    """Flag the images that no earlier root has. The others keep the split that they have there."""
     homes: dict[str, Member] = {}
     for member, _, draft in parts:
         yield np.array([homes.setdefault(digest, member) is member for digest in draft.digests], np.bool_)

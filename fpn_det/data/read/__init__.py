@@ -1,7 +1,7 @@
 """From the user's paths to drafts, whatever the format. The formats themselves are in `data/formats`.
 
 Finding the files:
-    layout       the entry: from `data.root` and the explicit paths to a format, and a reader for each split
+    layout       the entry point: from `data.root` and the explicit paths to a format, and a reader for each split
     format       what a format declares, and what it is given to search
     archive      a zip file becomes a folder
     tree         the listing of a folder

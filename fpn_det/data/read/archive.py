@@ -26,7 +26,7 @@ NAME_IS_UTF8 = 0x800
 
 
 def unpack(file: Path) -> Path:
-    """The folder of the archive's content. It is whole or absent, and a changed archive gets another."""
+    """Unpack an archive atomically, and return its folder. A changed archive gets a new folder."""
     try:
         with ZipFile(file) as archive:
             members = {_inner_path(member): member for member in archive.infolist() if not _is_folder(member)}
@@ -40,9 +40,9 @@ def unpack(file: Path) -> Path:
                         _extract(archive, members, home, _folder_name(file))
             return home / _folder_name(file)
     except (BadZipFile, zlib.error, EOFError) as error:
-        raise UserError(f"{file} is damaged or is no zip file ({error}). Download or export it again.") from None
+        raise UserError(f"{file} is damaged or is not a zip file ({error}). Download or export it again.") from None
     except (OSError, ValueError, NotImplementedError) as error:
-        raise UserError(f"{file} is not unpacked: {error}. Unpack it yourself, and give the folder.") from None
+        raise UserError(f"{file} cannot be unpacked: {error}. Unpack it yourself, and give the folder.") from None
 
 
 def _folder_name(file: Path) -> str:
@@ -60,31 +60,33 @@ def _inner_path(member: ZipInfo) -> PurePosixPath:
         name = os.fsdecode(name.encode("cp437"))
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:
-        raise ValueError(f"its file {name[:200]!r} would lie outside its folder")
+        raise ValueError(f"its file {name[:200]!r} would be unpacked outside its folder")
     return path
 
 
 def _check(archive: ZipFile, members: dict[PurePosixPath, ZipInfo], packed: int, disk: Path) -> None:
-    """The sizes that an archive states can be relied on, because zipfile reads no further."""
+    """Check an archive against the limits. Its stated sizes can be trusted, because zipfile reads no further."""
     if len(members) > MAX_ENTRIES or any(len(path.parts) > MAX_DEPTH for path in members):
-        raise ValueError(f"it is past the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders")
+        raise ValueError(f"it exceeds the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders")
     if len(members) < sum(not _is_folder(member) for member in archive.infolist()):
         raise ValueError("two of its files have the same name")
     for path, member in members.items():
         if member.flag_bits & ENCRYPTED:
             raise ValueError(f"{path} needs a password")
         if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # zipfile puts no bound on the others' memory
-            raise ValueError(f"{path} is compressed by another method than Deflate")
+            raise ValueError(f"{path} is compressed with a method other than Deflate")
     folders = {folder for parent in {path.parent for path in members} for folder in (parent, *parent.parents)}
     size = sum(member.file_size for member in members.values()) + BLOCK * (len(members) + len(folders))
     if size > max(ALWAYS_ALLOWED, MAX_GROWTH * packed):
-        raise ValueError(f"its {size / MB:,.0f} MB are past the limit of {MAX_GROWTH} times its own size")
+        raise ValueError(
+            f"unpacked, its {size / MB:,.0f} MB would exceed the limit of {MAX_GROWTH} times its packed size"
+        )
     if size + KEPT_FREE > shutil.disk_usage(disk).free:
         raise ValueError(f"its {size / MB:,.0f} MB would leave under {KEPT_FREE // MB:,} MB free in {disk}")
 
 
 def _extract(archive: ZipFile, members: dict[PurePosixPath, ZipInfo], home: Path, name: str) -> None:
-    """Only plain files are written, so no link can lead a later one elsewhere."""
+    """Extract only regular files, so that no symbolic link can redirect a later one."""
     partial = home.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
     try:

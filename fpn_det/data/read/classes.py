@@ -41,7 +41,7 @@ def class_names(draft: Draft) -> list[str]:
 
 
 def complete_categories(draft: Draft, train: Draft) -> None:
-    """Where files list no classes, a split has train's and then its own, numbered from 1 unless they have ids."""
+    """If files list no classes, give a split train's classes and then its own, numbered from 1 if they lack ids."""
     merged = {category.name: category for category in train.categories}
     merged |= {category.name: category for category in draft.categories if category.name not in merged}
     label_of = {name: label for label, name in enumerate(merged)}
@@ -91,7 +91,7 @@ def unify_spellings(
 
 
 def keep_numbers(names: tuple[str, ...], history: History) -> tuple[str, ...]:
-    """Put each class where an earlier model had it. The others fill the places that are left."""
+    """Give each class the label that it had in an earlier model. New classes fill the remaining labels."""
     old = history.classes.names
     if not history.numbers(names):
         return names
@@ -115,12 +115,14 @@ def rename_categories(
                 findings.add("error", "unknown_class", key, what, "Correct the name.")
 
     rename = {clean_name(old): clean_name(new) for old, new in settings.rename.items()}
-    if not trained:  # a checkpoint's own renames may speak of classes that only its training data had
+    if not trained:  # a checkpoint's own renames may refer to classes that only its training data had
         check("data.rename", rename)
     for name in own:
         if name in rename and name not in rename.values():
-            what = f"the labels of {name!r} become {rename[name]!r}, but the model still detects the two apart"
-            action = "Only labels are renamed. To merge detections too, score predictions.json with this key."
+            what = f"the labels of {name!r} become {rename[name]!r}, but the model still detects them as two classes"
+            action = (
+                "Only labels are renamed. To merge detections too, evaluate predictions.json with the same data.rename."
+            )
             findings.add("warning", "renamed_model_class", "data.rename", what, action)
     for draft in drafts:
         _rename(draft, lambda name: rename.get(name, name))
@@ -129,7 +131,7 @@ def rename_categories(
 
 @dataclass(frozen=True)
 class Naming:
-    """What a checkpoint has to say about the classes' names."""
+    """The class names that a checkpoint requires."""
 
     classes: Classes | None
     history: History | None
@@ -170,7 +172,14 @@ def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> 
     for category, placeholder in zip(draft.categories, _placeholders(draft), strict=True):
         if placeholder:
             what = f"{category.name!r} has no boxes, and is a parent of others or the background"
-            findings.add("note", "placeholder_category", draft.source, what, "Dropped.", f"category {category.id}")
+            findings.add(
+                "note",
+                "placeholder_category",
+                draft.source,
+                what,
+                "This category is dropped.",
+                f"category {category.id}",
+            )
         elif category.name:
             names.append(category.name)
     spellings = defaultdict(list)
@@ -180,7 +189,7 @@ def choose_classes(draft: Draft, settings: DataSettings, findings: Findings) -> 
         if others:
             merge = json.dumps(dict.fromkeys(others, first), ensure_ascii=False)
             what = f"{' and '.join(map(repr, [first, *others]))} differ only in case; data.rename='{merge}' merges them"
-            findings.add("warning", "similar_classes", draft.source, what, "Kept apart.")
+            findings.add("warning", "similar_classes", draft.source, what, "They are kept as separate classes.")
     return tuple(dict.fromkeys(names))
 
 
@@ -196,10 +205,20 @@ def align_labels(
     for index in np.flatnonzero((labels < 0) & ~unwanted).tolist():
         name, own, _ = draft.categories[index]
         if boxes[index] and not name:
-            findings.add("error", "bad_record", draft.source, "it has boxes but no name", "Name it.", f"category {own}")
+            findings.add(
+                "error",
+                "bad_record",
+                draft.source,
+                "it has boxes but no name",
+                "Give the category a name.",
+                f"category {own}",
+            )
         elif boxes[index]:
             what = f"{name!r} is not a class of the model (boxes here: {boxes[index]:,})"
-            action = "Left out of scoring. If it is another name for a class, merge the two with data.rename."
+            action = (
+                "These boxes are left out of evaluation. If this is another name for one of the model's classes, "
+                "merge the two with data.rename."
+            )
             findings.add("warning", "class_not_in_training", draft.source, what, action)
     labels[unwanted] = -1
     draft.drop_objects(unwanted[draft.objects.labels], "of classes that data.classes leaves out")

@@ -1,4 +1,4 @@
-"""A split as a format's reader gives it, still tied to its files so that each later check can name the record."""
+"""A draft: a split as a format's reader parsed it. It keeps its file references, so that checks can name a record."""
 
 import unicodedata
 from collections import Counter
@@ -53,14 +53,14 @@ class Entry:
 
 @dataclass
 class Draft:
-    source: str  # the file or folder to name for the whole
+    source: str  # the file or folder that messages about the whole split name
     entries: list[Entry]
     categories: list[Category]
     objects: Objects  # labels index `categories`; an area that is not positive is yet to be worked out
     owners: NDArray[np.int64]  # each object's entry
-    marks: NDArray[Any]  # each object's id or number in its file
+    marks: NDArray[Any]  # each object's id or number in its file, for messages
     unit: str  # what a mark counts: "annotation", "object" or "line"
-    relative: bool = False  # boxes are shares of the image's sides
+    relative: bool = False  # boxes are in normalised coordinates
     lists_categories: bool = True  # if not, they are only those that happen to have boxes here
     removed: Counter[str] = field(default_factory=Counter)  # boxes, by reason
     segmentations: NDArray[np.object_] | None = None  # each object's, as COCO's JSON, if masks are wanted
@@ -126,7 +126,7 @@ def make_objects(
 
 @np.errstate(all="ignore")
 def enclose_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
-    """Replace each box that is turned about its centre by the upright box around it."""
+    """Replace each box that is rotated about its centre by the axis-aligned box around it."""
     turned = np.nan_to_num(degrees, posinf=0, neginf=0) % 180 != 0
     boxes = draft.objects.boxes[turned]
     angles = np.radians(degrees[turned, None])
@@ -139,5 +139,5 @@ def enclose_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findin
 
 def report_rotated(draft: Draft, degrees: NDArray[np.float64], findings: Findings) -> None:
     turned = degrees % 180 != 0
-    action = "The upright box that encloses it is used."
-    draft.report(findings, turned, "note", "rotated_box", lambda row: f"turned by {degrees[row]:g}°", action)
+    action = "The axis-aligned bounding box around it is used."
+    draft.report(findings, turned, "note", "rotated_box", lambda row: f"rotated by {degrees[row]:g}°", action)

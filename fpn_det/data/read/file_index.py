@@ -1,4 +1,4 @@
-"""Finding the files that annotations mean, when the paths in them are partial, stale or from another computer."""
+"""Find the files that annotations refer to, when their paths are partial, stale or from another computer."""
 
 import os
 import re
@@ -109,7 +109,7 @@ class FileIndex:
                 homes |= dict.fromkeys(candidates[folder], folder)
             elif rank(homes[rival]) == rank(folder):
                 raise UserError(
-                    f"The annotations in {origin} could mean {self._named[rival][homes[rival]][0]} or "
+                    f"The annotations in {origin} could refer to {self._named[rival][homes[rival]][0]} or "
                     f"{self._named[rival][folder][0]}. Choose with data.{split or 'train'}.annotations=PATH "
                     f"and data.{split or 'train'}.images=FOLDER."
                 )
@@ -129,7 +129,7 @@ class FileIndex:
         for key in sorted(keys):
             for folder in self._named.get(key, ()):
                 held[folder].append(key)
-        # Lists often carve a validation split out of the training folder, but then no folder bears its name.
+        # Lists often take a validation split from the training folder, but then no folder has that split's name.
         if split and (split in self._named_splits or self.tree.split_of(origin)):
             expected = [folder for folder in self.tree.folders if self.tree.split_of(folder) == split]
             held = {

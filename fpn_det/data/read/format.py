@@ -23,11 +23,11 @@ class Request:
     need_images: bool
     masks: bool
     findings: Findings
-    one_of_several: bool = False  # roots, which need not all have `data.format`
+    one_of_several: bool = False  # it is one of several roots, which need not all have `data.format`
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, make: Callable[..., Value], *arguments: Hashable) -> Value:
-        """The result of a call, made only the first time, so that no folder is walked twice."""
+        """Cache the result of a call, so that no folder is listed twice."""
         if (make, arguments) not in self._made:
             self._made[make, arguments] = make(*arguments)
         return cast(Value, self._made[make, arguments])

@@ -1,4 +1,4 @@
-"""Several annotation files as one split."""
+"""Join several annotation files into one split."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,13 +13,13 @@ from fpn_det.errors import UserError
 from fpn_det.records import Objects
 
 NOT_LABELLED = (
-    "On its images, such a class is neither trained as background nor scored. "
-    "If they are known to show none, add data.fully_labelled=true."
+    "In those images, such a class is neither trained as background nor evaluated. "
+    "If you know that they do not contain it, add data.fully_labelled=true."
 )
 
 
 def join_drafts(drafts: Sequence[Draft], split: str, findings: Findings) -> Draft:
-    """Categories are joined by name. Ids are kept, except where they clash."""
+    """Join drafts. Categories are matched by name, and ids are kept unless they clash."""
     check_disjoint((entry for draft in drafts for entry in draft.entries), split)
     declared = {draft.source: class_names(draft) for draft in drafts}
     declare_classes([entry for draft in drafts for entry in draft.entries], declared, findings)
@@ -52,7 +52,7 @@ def join_drafts(drafts: Sequence[Draft], split: str, findings: Findings) -> Draf
 
 
 def check_disjoint(entries: Iterable[Entry], split: str) -> None:
-    """Files that label the same image are versions of a split, and not its parts."""
+    """Refuse files that label the same image: they are versions of a split, not parts of it."""
     files: dict[str, str] = {}
     for entry in entries:
         if (other := files.setdefault(entry.path or entry.name, entry.file)) != entry.file:

@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def aliases(self) -> dict[str, str]:
-        """In VOC 07+12, the test split is the validation split."""
+        """Splits that are known by another name. In VOC 07+12, the test split is the validation split."""
         same = "val" in self.readers and self.readers["val"] is self.readers.get("test")
         return {"test": "val"} if same else {}
 
@@ -52,7 +52,7 @@ def find_layout(
     masks: bool = False,
     one_of_several: bool = False,
 ) -> Layout:
-    """Explicit paths come first. The root is searched for what they leave open."""
+    """Find the data's layout. Explicit paths have priority, and the root is searched for the rest."""
     request = Request(settings, need_images, masks, findings, one_of_several)
     root = _only_root(settings)
     annotations = _explicit_paths(settings, "annotations", root)
@@ -94,7 +94,7 @@ def locate_images(split: Split, settings: DataSettings) -> Split:
     paths = {}
     with suppress(UserError):
         root = _only_root(settings)
-        # An annotation file alone says nothing of images, and the folders around it may be vast.
+        # An annotation file alone does not say where the images are, and the folders around it may be huge.
         if (root and root.is_dir()) or getattr(getattr(settings, name, None), "images", None):
             readers = find_layout(settings, {name}, True, Findings()).readers
             draft = (readers.get(name) or readers["train"])(Findings())
@@ -119,7 +119,7 @@ def _folder_to_search(root: Path) -> Path | None:
         if folder := format.described_folder(root):
             return folder
     if not _format_of_file(root):
-        unknown = f"{root} is of no known format. Give a folder, a zip, an annotation file or a YAML file."
+        unknown = f"{root} is not in a supported format. Give a folder, a zip, an annotation file or a YAML file."
         raise UserError(f"data.root: {explain_file(str(root)) or unknown}")
     return None
 
@@ -150,7 +150,10 @@ def _search_root(
 
 
 def _find_splits(source: Source, given: set[str], last: Precedence) -> tuple[str, dict[str, Reader]]:
-    """A file that was `given` for one split serves for no other, unless its name says so."""
+    """Find a source's splits.
+
+    A file that was `given` for one split is not used for another, unless its name says so.
+    """
     if not (found := _recognise(source, last)):
         if given:
             return "", {}
@@ -182,7 +185,7 @@ def _open_explicit(
 
 
 def _format_of_file(file: Path) -> str | None:
-    """The tools' formats are asked first, since an export's may take any file with its suffix."""
+    """Detect a file's format. Labelling tools' formats are tried first, since an export's may accept any file."""
     formats = sorted(all_formats().items(), key=lambda item: item[1].precedence, reverse=True)
     return next((name for name, format in formats if format.holds_split and format.holds_split(file)), None)
 
@@ -215,7 +218,7 @@ def _nothing_in(key: str, source: Source) -> str:
     counts = ", ".join(f"{len(tree.files(kind)):,} {kind}" for kind in ("image", ".json", ".xml", ".txt", ".csv"))
     return (
         f"{key}: no annotations were found in {tree.top} (formats looked for: {titles}; files: {counts}). "
-        "Give the folder or the zip of an export in such a format, or data.train.annotations and data.train.images."
+        "Give a folder or zip file in one of those formats, or set data.train.annotations and data.train.images."
     )
 
 
@@ -235,4 +238,4 @@ def _existing(key: str, text: str | None, root: Path | None) -> Path | None:
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
             path = Path(os.path.abspath(path))  # noqa: PTH100
             return unpack(path) if path.suffix.lower() == ".zip" and path.is_file() else path
-    raise UserError(f"{key}: {text} does not exist. Give the path of a folder or file that does.")
+    raise UserError(f"{key}: {text} does not exist. Check the path.")

@@ -31,7 +31,7 @@ def draw_masks(draft: Draft, required: bool, findings: Findings) -> None:
     masks = Rles.of(rles)
     draft.segmentations = None
     faulty = np.isin(np.arange(len(masks)), list(faults))
-    draft.report(findings, faulty, "error", "bad_mask", faults.__getitem__, "Mend the mask, or export the data again.")
+    draft.report(findings, faulty, "error", "bad_mask", faults.__getitem__, "Fix the mask, or export the data again.")
 
     single = ~draft.objects.crowd & ~faulty
     drawn = extents[:, 2] > 0
@@ -40,10 +40,10 @@ def draw_masks(draft: Draft, required: bool, findings: Findings) -> None:
             _refuse_boxes_alone(draft, int((masks.given & single).sum()), int(single.sum()), findings)
         return
     draft.objects = replace(draft.objects, masks=masks)
-    action = "Only its box is trained on. Mask AP leaves it out, with the detections inside its box."
-    what = "it has no RLE, nor a polygon of three points or more"
+    action = "Only its bounding box is trained on. Mask AP ignores the object, and the detections inside its box."
+    what = "it has no RLE mask, and no polygon of three or more points"
     draft.report(findings, single & ~masks.given, "warning", "object_without_mask", lambda _: what, action)
-    action = "Only its box is trained on. In mask AP it counts as missed, so mend or remove it."
+    action = "Only its bounding box is trained on. It counts as a missed object in mask AP, so fix or remove it."
     empty = single & masks.given & ~drawn
     draft.report(findings, empty, "warning", "empty_mask", lambda _: "its mask covers no pixel of the image", action)
 
@@ -54,21 +54,35 @@ def draw_masks(draft: Draft, required: bool, findings: Findings) -> None:
 
     def show(row: int) -> str:
         mask, box = (", ".join(f"{value:g}" for value in corners[row]) for corners in (extents, boxes))
-        return f"the mask spans ({mask}), but the box ({box})"
+        return f"the mask spans ({mask}), but the box is ({box})"
 
-    # When most are so, one of the two is in other coordinates.
+    # If most masks are outside their boxes, the two use different coordinates.
     if astray.sum() >= MANY and astray.sum() > (single & drawn).sum() / 2:
-        draft.report(findings, astray, "error", "mask_outside_box", show, "Give both in the pixels of the image.")
+        draft.report(
+            findings,
+            astray,
+            "error",
+            "mask_outside_box",
+            show,
+            "Give both the masks and the boxes in pixels of the image.",
+        )
     else:
-        draft.report(findings, astray, "warning", "mask_outside_box", show, "Kept, but training may cut it. Mend it.")
+        draft.report(
+            findings,
+            astray,
+            "warning",
+            "mask_outside_box",
+            show,
+            "The mask is kept, but training may crop it to the box. Fix the mask or the box.",
+        )
 
 
 def _refuse_boxes_alone(draft: Draft, empty: int, objects: int, findings: Findings) -> None:
-    what = f"the model learns masks, but none of the {objects:,} objects in train has one"
+    what = f"instance segmentation needs masks, but none of the {objects:,} objects in train has one"
     if empty:
         what += f" ({empty:,} have one that covers no pixel: are the polygons in pixels?)"
     action = (
-        "Export the data with masks, as COCO polygons or RLE or as YOLO polygons, or train boxes alone with a preset "
-        "such as `laptop`."
+        "Export the data with masks (COCO polygons, COCO RLE or YOLO polygons), or train only bounding boxes with a "
+        "preset such as `laptop`."
     )
     findings.add("error", "no_masks", draft.source, what, action)

@@ -30,7 +30,7 @@ MAX_NAMES_BYTES = 1 * MB
 
 
 class Unreadable(UserError):
-    cure = "Mend the file, or export it again."
+    cure = "Fix the file, or export it again."
 
     def __init__(self, path: str | Path, reason: str, cure: str = cure) -> None:
         super().__init__(f"{path}: {reason}. {cure}")
@@ -43,7 +43,7 @@ class Unreadable(UserError):
 def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
     try:
         if (size := Path(path).stat().st_size) > limit:
-            raise Unreadable(path, f"its {size / MB:,.0f} MB are past the limit of {limit // MB:,} MB for such a file")
+            raise Unreadable(path, f"its {size / MB:,.0f} MB exceed the limit of {limit // MB:,} MB for such a file")
         yield
     except OSError as error:
         raise Unreadable(path, error.strerror or str(error)) from None
@@ -54,7 +54,7 @@ def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
     except MemoryError:
         raise Unreadable(path, "it does not fit in memory") from None
     except msgspec.ValidationError as error:
-        raise Unreadable(path, f"its structure is not the expected one ({error})") from None
+        raise Unreadable(path, f"it does not have the expected structure ({error})") from None
     except (ValueError, LookupError, msgspec.DecodeError, etree.XMLSyntaxError, yaml.YAMLError) as error:
         raise Unreadable(path, f"it is not valid {language} ({' '.join(str(error).split())})") from None
 
@@ -68,7 +68,7 @@ def read_json(path: str | Path, shape: type[Value], limit: int = MAX_JSON_BYTES)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            # The standard parser also takes a BOM, UTF-16 and NaN (which becomes null), and names a fault's line.
+            # The standard parser also takes a BOM, UTF-16 and NaN (which becomes null), and gives an error's line.
             return msgspec.json.decode(msgspec.json.encode(json.loads(bytes(data))), type=shape)
 
 
@@ -95,13 +95,13 @@ def read_table(path: str | Path, separator: str) -> Iterator[tuple[int, list[str
 
 
 def read_yaml(path: str | Path) -> Any:
-    """Every scalar stays text, so that classes may be called `no` or `010`."""
+    """Read YAML with every scalar as a string, so that classes may be called `no` or `010`."""
     with _reading(path, MAX_NAMES_BYTES, "YAML"):
         return yaml.load(_text(path), yaml.BaseLoader)
 
 
 def read_xml(path: str | Path, limit: int = MAX_LABEL_BYTES) -> Element:
-    """lxml reads any encoding that a file declares, where the standard parser refuses those of several bytes."""
+    """Read XML with lxml, which supports the multi-byte encodings that the standard parser refuses."""
     with _reading(path, limit, "XML, in UTF-8 or the encoding that it declares"):
         data = Path(path).read_bytes()
         if b"<!DOCTYPE" in data.replace(b"\0", b""):
@@ -122,7 +122,10 @@ def peek(path: str, size: int) -> bytes:
 
 
 def to_number(value: float | str | None) -> float:
-    """NaN for an absent value. A decimal comma is read, unless it could separate thousands."""
+    """Parse a number, or return NaN if there is none.
+
+    A decimal comma is accepted unless it could separate thousands.
+    """
     try:
         return math.nan if value is None else float(value)
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""What the names of folders and files say about splits."""
+"""Recognise splits in the names of folders and files."""
 
 import re
 from functools import lru_cache
@@ -36,7 +36,7 @@ def only_mention_splits(siblings: list[str]) -> list[str]:
 
 
 def plain_split(name: str) -> str | None:
-    """The split that a name is, and nothing more: `valid`, `val2017`."""
+    """The split, if the name is nothing but a split's name, such as `valid` or `val2017`."""
     return SPLIT_WORDS.get(re.sub(r"[\W\d_]", "", name.casefold()))
 
 
@@ -46,7 +46,7 @@ def canonical(split: str) -> str:
 
 @lru_cache(4096)
 def place(folder: str) -> tuple[str, ...]:
-    """A folder's path without its roles, and so the same for `images/train` and `labels/train`."""
+    """A folder's path without parts such as `images` or `labels`, so `images/train` and `labels/train` are equal."""
     return tuple(part for part in re.split(r"[/\\]", folder.casefold()) if not ROLES.fullmatch(part))
 
 

@@ -25,12 +25,12 @@ def common_folder(files: Iterable[str]) -> str:
 
 
 def _holds_outputs(folder: str, names: set[str]) -> bool:
-    """A run's folder, ours or Ultralytics', whose predictions and charts would pass for labels and images."""
+    """Whether this is a run's folder, ours or Ultralytics', whose outputs could be mistaken for labels and images."""
     return names >= {"last.pt", "metrics.jsonl"} or (Path(folder).name == "runs" and "detect" in names)
 
 
 def _is_alias(entry: os.DirEntry[str]) -> bool:
-    """A link to the folder beside it that means the same: `valid` to `val`, or `images` to `JPEGImages`."""
+    """Whether this is a link to an equivalent sibling folder: `valid` to `val`, or `images` to `JPEGImages`."""
     if not entry.is_symlink():
         return False
     link = Path(entry.path)
@@ -64,7 +64,7 @@ class Tree:
         self._seen += len(entries)
         if self._seen > MAX_ENTRIES or depth > MAX_DEPTH:
             raise UserError(
-                f"{self.top} is past the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders. "
+                f"{self.top} exceeds the limit of {MAX_ENTRIES:,} files or {MAX_DEPTH} levels of folders. "
                 "Give the folder of the data set itself."
             )
         if depth and _holds_outputs(folder, {entry.name for entry in entries}):
@@ -91,7 +91,7 @@ class Tree:
         self._files[kind].append(entry.path)
 
     def _add_heic(self) -> None:
-        """A phone's original is passed over where it was converted for labelling, so that it does not count twice."""
+        """Add HEIC files, except those that were converted for labelling, so that no image counts twice."""
         if originals := self._files.pop("heic", None):
             beside = {file.rpartition(".")[0] for file in self._files["image"]}
             self._files["image"] += [file for file in originals if file.rpartition(".")[0] not in beside]
@@ -103,7 +103,7 @@ class Tree:
     def split_of(self, path: str) -> str | None:
         """The split named by the deepest part of a path that names one. But `val/train_station` stays in val."""
         folder = self._wrapper
-        # Tables have no say in the wrapper, so that a stray one changes nothing.
+        # Tables do not count in finding the wrapper folder, so that a stray one changes nothing.
         if path.lower().endswith((".csv", ".tsv")):
             folder = Path(os.path.commonpath([folder, Path(path).parent]))
         if not Path(path).is_relative_to(folder):

@@ -1,1 +1,1 @@
-"""Which images are for training and which for validation, and keeping it so."""
+"""Split images into training and validation, and keep that split stable."""

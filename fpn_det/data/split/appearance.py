@@ -1,4 +1,4 @@
-"""What pictures show, judged by their thumbnails: copies that were saved again or mirrored, and views of one scene."""
+"""Compare images by their thumbnails, to find copies that were saved again or mirrored, and views of one scene."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ Links = NDArray[np.int64]  # [2, N] pairs of indices
 
 
 def _orientations(squares: NDArray[Any]) -> list[NDArray[Any]]:
-    """The eight ways to turn and mirror [..., side, side]."""
+    """The eight ways to rotate and mirror [..., side, side]."""
     return [np.rot90(face, turns, (-2, -1)) for face in (squares, squares[..., ::-1]) for turns in range(4)]
 
 
@@ -77,7 +77,7 @@ def find_scenes(thumbnails: Thumbnails) -> Links:
     """Link the pictures that have most of their edges in the same places."""
     from scipy.spatial import KDTree
 
-    # Two objects on plain ground may well coincide, so only pictures with detail all over are judged.
+    # Two objects on a plain background may well coincide, so only pictures with detail all over are judged.
     detailed = np.flatnonzero((abs(_edges(thumbnails)) >= 2).mean(1) > 0.5)
     coarse = _coarse(thumbnails[detailed]).reshape(-1, 16)
     coarse -= coarse.mean(1, keepdims=True)

@@ -52,7 +52,7 @@ def name_groups(draft: Draft, pattern: str | None, findings: Findings) -> list[s
         matches = list(re.finditer(pattern, Path(entry.path or entry.name).as_posix()))
         names.append("/".join(filter(None, matches[-1].groups() or [matches[-1][0]])) if matches else "")
         if not names[-1]:
-            what = f"data.group_by='{pattern}' finds nothing in this path"
+            what = f"data.group_by='{pattern}' matches nothing in this path"
             findings.add("error", "no_group", entry.path or entry.name, what, "Make the pattern match every image.")
     return names
 
@@ -94,7 +94,7 @@ def versions(entries: Sequence[Entry]) -> Links:
 
 
 def relate(entries: Sequence[Entry], user_groups: Sequence[str]) -> list[Relation]:
-    """The ways in which images belong together, from the certain to the loose."""
+    """The relations between images, from the most certain to the least."""
     thumbnails = thumbnails_of(entries)
     frames = list(map(_frame, entries))
     clips = [frame.series if frame and _VIDEO_WORD.search(frame.series) else "" for frame in frames]

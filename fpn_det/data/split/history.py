@@ -1,4 +1,4 @@
-"""What a model remembers of the images that it learned from, to know them again when they are renamed or saved anew."""
+"""A model's record of its training images, which recognises them even after they are renamed or saved again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Pictures:
 
     @staticmethod
     def known_by(digests: tuple[str, ...], sources: tuple[str, ...], thumbnails: dict[str, Thumbnails]) -> "Pictures":
-        """A picture whose thumbnail is not at hand gets a blank one, which nothing resembles."""
+        """Build from digests. An image whose thumbnail is not available gets a blank one, which matches nothing."""
         blank = np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
         found = np.array([thumbnails.get(digest, blank) for digest in digests], np.uint8)
         return Pictures(digests, sources, found.reshape(-1, *blank.shape))
@@ -58,7 +58,7 @@ class Pictures:
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """The images of a run, and of the runs that its first weights came from."""
+    """The images of a run, and of the runs that its initial weights came from."""
 
     trained: Pictures
     held_out: Pictures  # empty where the data came with its own validation split
@@ -75,7 +75,7 @@ class Seen:
         return (rows >= 0) & (rows < len(self.trained)), rows >= len(self.trained)
 
     def after(self, earlier: "Seen | None") -> "Seen":
-        """With what the first weights had seen, also where it has since left the data."""
+        """Add the images that the initial weights had seen, including those that are no longer in the data."""
         if not earlier:
             return self
         trained = self.trained + earlier.trained[~earlier.trained.among(self.trained.digests)]
@@ -89,7 +89,7 @@ def write_thumbnails(seen: Seen, folder: Path) -> None:
 
 
 def read_thumbnails(folder: Path) -> dict[str, Thumbnails]:
-    """By the digests of their files. Away from its run's folder, a checkpoint has none."""
+    """Read the thumbnails, keyed by their files' digests. A checkpoint outside its run's folder has none."""
     try:
         with np.load(folder / THUMBNAILS) as stored:
             return dict(zip(stored["digests"].tolist(), stored["thumbnails"], strict=True))
@@ -112,13 +112,16 @@ class History:
     is_run: bool = True  # and not imported
 
     def numbers(self, names: Sequence[str]) -> bool:
-        """Whether it decides the order of these classes. Sharing `person` with COCO's weights is no reason to."""
+        """Whether the checkpoint decides the order of these classes.
+
+        Sharing `person` with COCO's weights is not enough.
+        """
         return self.is_run or set(self.classes.names) <= set(names)
 
     def recognise(self, pictures: Pictures) -> tuple[Mask, Mask]:
         """Which images of a data set's pool were trained on, and which held out.
 
-        Without `seen`, data that has most of the held-out images is the run's own, and the rest may have been learned.
+        Without `seen`, data that has most of the held-out images is the run's own, and the rest may be trained on.
         """
         if self.seen:
             return self.seen.recognise(pictures)

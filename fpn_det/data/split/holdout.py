@@ -1,7 +1,7 @@
 """Making a validation split for data that has none.
 
 Each group of related images has a key from 0 to 1, and is held out if that is below `data.val_fraction`.
-A key comes from the group alone, so other images, the order of the files and the seed have no say.
+A key comes from the group alone, so other images, the order of the files and the seed do not affect it.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from fpn_det.data.split.groups import connect, is_version, relate, source_name, 
 from fpn_det.data.split.history import Mask
 
 NEARLY_ALL = 0.8  # a group with more of the images leaves too little for the other side
-MANY = 50  # images of one class, which should not go unvalidated for being one group
+MANY = 50  # a class with this many images should be validated, even if they form one group
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -44,12 +44,12 @@ def _keyed_groups(draft: Draft, user_groups: Sequence[str]) -> tuple[NDArray[np.
     entries = draft.entries
     count = len(entries)
     tiers = relate(entries, user_groups)
-    # One clip or a fixed camera joins nearly everything. Such a group gives up its loosest ties until it falls apart.
+    # One clip or a fixed camera links nearly everything. Such a group drops its weakest links until it splits.
     depths = np.full(count, len(tiers))
     for depth in range(len(tiers), 0, -1):
         links = [tier.links[:, depths[tier.links[0]] > rank] for rank, tier in enumerate(tiers)]
         groups = connect(count, *links)
-        # Files and versions that are the same picture part only if there is no other picture at all.
+        # Copies and versions of one image are separated only if there is no other image at all.
         crowded = _crowded(groups, draft) if tiers[depth - 1].is_guess else np.full(count, not groups.any())
         crowded &= depths == depth
         if depth == 1 or not crowded.any():
@@ -81,21 +81,24 @@ def _crowded(groups: NDArray[np.int64], draft: Draft) -> Mask:
 
 
 def _seniority(entry: Entry) -> tuple[bool, int, str, int, str]:
-    """The image that was most likely there first. Copies get longer names, and later frames higher numbers."""
+    """A sort key that puts the likely original first. Copies get longer names, and later frames higher numbers."""
     name = source_name(entry)
     path = entry.path or entry.name
     return is_version(entry), len(name), name, len(path), path
 
 
 def _picture_key(entry: Entry, by_looks: bool) -> float:
-    if is_version(entry):  # augmentation has changed its looks
+    if is_version(entry):  # augmentation has changed its appearance
         return _name_key(source_name(entry))
     assert entry.facts
     return entry.facts.key if by_looks and entry.facts.key is not None else _hash(entry.facts.digest)
 
 
 def _name_key(name: str) -> float:
-    """Steps of the golden ratio spread evenly, so that of `clip1` to `clip10` about two are held out, never none."""
+    """A key from a name.
+
+    Golden-ratio steps spread evenly, so about two of `clip1` to `clip10` are held out, never none.
+    """
     numbered = split_number(name)
     if numbered and numbered.number < 1000:
         return float((_hash(numbered.series) + numbered.number * GOLDEN_RATIO) % 1)
@@ -107,7 +110,7 @@ def _hash(text: str) -> float:
 
 
 def _fill_both_sides(chosen: Mask, free: list[int], groups: NDArray[np.int64], draft: Draft) -> None:
-    """Where a side lacks a class, give it the `free` group whose key came nearest. Training comes first."""
+    """If a split lacks a class, move to it the `free` group whose key was closest. Training has priority."""
     anything = -1  # a class that every group has, so that no side is empty
     classes: dict[int, set[int]] = {group: {anything} for group in range(len(chosen))}
     for group, label in zip(groups[draft.owners].tolist(), draft.objects.labels.tolist(), strict=True):

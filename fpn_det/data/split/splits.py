@@ -24,7 +24,7 @@ def read_splits(
 
     def read(split: str) -> Draft | None:
         if split not in drafts and split in layout.readers:
-            # Faults in a split that is read only to compare with are of no concern.
+            # Problems do not matter in a split that is read only for comparison.
             report = findings.within(split) if split in wanted else Findings()
             try:
                 drafts[split] = layout.readers[split](report)
@@ -51,10 +51,12 @@ def read_splits(
 
 
 def _labelled(draft: Draft, findings: Findings) -> Draft:
-    """An image whose labels are missing must not be scored as one without objects."""
+    """Drop the images whose label files are missing, so that they are not evaluated as background."""
     missing = [entry for entry in draft.entries if entry.only_listed]
     for entry in missing:
-        findings.add("warning", "unlabelled_image", entry.file, "it has no XML file", "Left out.", entry.name)
+        findings.add(
+            "warning", "unlabelled_image", entry.file, "it has no XML file", "These images are left out.", entry.name
+        )
     return draft.select(np.array([not entry.only_listed for entry in draft.entries])) if missing else draft
 
 
@@ -66,7 +68,9 @@ def make_val(
         check_convention(pool, findings.within("train"))
     if held_out is None:
         chosen = _choose(pool, settings, history, findings)
-        how = f"chosen by what they show and by their groups (data.val_fraction={settings.val_fraction:g})"
+        how = (
+            f"chosen by their content, with related images kept together (data.val_fraction={settings.val_fraction:g})"
+        )
     else:
         pictures = Pictures.of(pool)
         chosen = pictures.among(held_out)
@@ -74,8 +78,8 @@ def make_val(
             chosen |= history.recognise(pictures)[1]
         how = f"that the checkpoint's run held out (it held out {len(held_out):,})"
         if not chosen.any():
-            what = f"there is no validation split, so all {len(chosen):,} images are scored"
-            action = "To score only the images that a run held out, evaluate its checkpoint on its own data."
+            what = f"there is no validation split, so all {len(chosen):,} images are evaluated"
+            action = "To evaluate only the images that a run held out, evaluate its checkpoint on its own data."
             findings.add("warning", "no_validation_split", pool.source, what, action)
             return {"train": pool, "val": pool.select(~chosen)}
     return divide(pool, chosen, how, findings)
@@ -88,17 +92,25 @@ def divide(pool: Draft, chosen: Mask, how: str, findings: Findings) -> dict[str,
 
 
 def _choose(pool: Draft, settings: DataSettings, history: History | None, findings: Findings) -> Mask:
-    groups = name_groups(pool, settings.group_by, Findings())  # its faults are named split by split
+    groups = name_groups(pool, settings.group_by, Findings())  # its problems are reported split by split
     if settings.group_by and len(set(groups)) == 1 and groups[0]:
         what = f"data.group_by='{settings.group_by}' puts every image in the one group {groups[0]!r}"
-        findings.add("error", "one_group", pool.source, what, "A split needs two. Correct the pattern.")
+        findings.add(
+            "error", "one_group", pool.source, what, "Splitting needs at least two groups. Correct the pattern."
+        )
     unknown = np.zeros(len(pool.entries), np.bool_)
     if not history:
         return hold_out(pool, settings.val_fraction, groups, unknown, unknown)
     trained, held_out = history.recognise(Pictures.of(pool))
     if history.held_out and not (history.seen or held_out.any()):
-        what = "none of the files that the first weights' run held out is here, and it stored no more about them"
-        action = "If these are its pictures, saved again, it has learned most of the validation split."
+        what = (
+            "none of the files that were held out for the initial weights is here, and their checkpoint has no other "
+            "record of them"
+        )
+        action = (
+            "If these are the same images saved again, the weights were already trained on most of the validation "
+            "split."
+        )
         findings.add("warning", "validation_split_seen", pool.source, what, action)
     if not history.seen:  # then only a class that the run lacked shows that an image is new
         names = (settings.rename.get(category.name, category.name) for category in pool.categories)
@@ -108,7 +120,7 @@ def _choose(pool: Draft, settings: DataSettings, history: History | None, findin
     chosen = hold_out(pool, settings.val_fraction, groups, trained, held_out)
     if chosen.any() or not trained.any():
         return chosen
-    what = "the first weights were trained on every group of these images, and so on the validation split too"
-    action = "The scores will be flattered. Add new images, or start from other weights."
+    what = "the initial weights were trained on every group of these images, and so on the validation split too"
+    action = "The validation metrics will look better than they are. Add new images, or start from other weights."
     findings.add("warning", "validation_split_seen", pool.source, what, action)
     return hold_out(pool, settings.val_fraction, groups, unknown, unknown)

@@ -1,1 +1,1 @@
-"""Torch-style data sets, whose items are (image, target), given from Python in place of `data.root`."""
+"""PyTorch data sets of (image, target) items, given from Python instead of `data.root`."""

@@ -1,4 +1,4 @@
-"""One (image, target) in torchvision's form, checked."""
+"""Validate one (image, target) item in torchvision's form."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,9 +22,9 @@ TARGET_FORM = (
 
 
 class Item:
-    """Its labels are still the data set's own numbers.
+    """A validated item. Its labels are still the data set's own numbers.
 
-    It is no dataclass, because Lightning would walk through one pixel by pixel.
+    It is not a dataclass, because Lightning would walk through a dataclass pixel by pixel.
     """
 
     def __init__(self, pair: Any, name: str, reading: InputSettings = UNSET, masks: bool = True) -> None:
@@ -61,7 +61,8 @@ class Item:
 
 def unknown_label(place: str, label: int, known: Mapping[int, Any]) -> UserError:
     return UserError(
-        f"{place} has the label {label}, which none of the {len(known)} classes has. A list of classes counts from 0. "
+        f"{place} has the label {label}, which is not one of the {len(known)} classes. "
+        "A list of classes counts from 0. "
         "Where labels count from 1, as in torchvision, give each class its number: classes={1: 'cat', 2: 'dog'}."
     )
 
@@ -101,19 +102,21 @@ def _boxes(given: Any, size: tuple[int, int]) -> NDArray[np.float64]:
         boxes = box_convert(torch.from_numpy(boxes), given.format.name.lower(), "xyxy").numpy()
     if not (is_box := np.isfinite(boxes).all(1) & (boxes[:, 2:] >= boxes[:, :2]).all(1)).all():
         corners = ", ".join(f"{value:g}" for value in boxes[~is_box][0])
-        raise UserError(f"({corners}) is no box. Give x1 y1 x2 y2 in pixels, and not x y w h.")
+        raise UserError(f"({corners}) is not a valid box. Give x1 y1 x2 y2 in pixels, not x y w h.")
     return boxes
 
 
 def _labels(given: Any, count: int) -> NDArray[np.int64]:
     labels = _numbers(given, "labels").ravel()
     if len(labels) != count or (labels % 1).any():
-        raise UserError(f"it has {count} boxes, and the labels {labels[:9].tolist()}. Give one integer for each box.")
+        raise UserError(
+            f"it has {count} boxes, but the labels are {labels[:9].tolist()}. Give one integer for each box."
+        )
     return labels.astype(np.int64)
 
 
 def _areas(target: Mapping[str, Any], count: int) -> NDArray[Any] | int:
-    """torchvision's transforms drop boxes and labels, but leave this column as it was. Then the boxes' areas serve."""
+    """The target's areas. torchvision's transforms may drop boxes but not their areas, and then box areas are used."""
     areas = _numbers(target.get("area", []), "area").ravel()
     return areas if len(areas) == count else 0
 
@@ -122,7 +125,7 @@ def _crowds(target: Mapping[str, Any], count: int) -> NDArray[np.bool_] | bool:
     crowds = _numbers(target.get("iscrowd", []), "iscrowd").ravel() != 0
     if crowds.any() and len(crowds) != count:
         raise UserError(
-            f"it has {count} boxes, and {len(crowds)} values in `iscrowd`. Drop a box's value with the box, "
+            f"it has {count} boxes, but {len(crowds)} values in `iscrowd`. When you drop a box, drop its value too, "
             "as SanitizeBoundingBoxes does with labels_getter=lambda pair: (pair[1]['labels'], pair[1]['iscrowd'])."
         )
     return crowds if crowds.any() else False
@@ -131,7 +134,9 @@ def _crowds(target: Mapping[str, Any], count: int) -> NDArray[np.bool_] | bool:
 def _masks(given: Any, count: int, size: tuple[int, int]) -> list[Patch]:
     masks = _numbers(given, "masks")
     if (count or masks.size) and masks.shape != (count, *size):
-        raise UserError(f"`masks` has the shape {masks.shape}. Give one of the image's size a box: {(count, *size)}.")
+        raise UserError(
+            f"`masks` has the shape {masks.shape}. Give one mask of the image's size for each box: {(count, *size)}."
+        )
     threshold = 0.5 if masks.dtype.kind == "f" else 0
     return [_patch(mask > threshold) for mask in masks]
 

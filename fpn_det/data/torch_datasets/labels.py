@@ -15,11 +15,11 @@ BACKGROUND = ("background", "bg")  # with or without underscores
 @dataclass(frozen=True)
 class LabelNames:
     names: dict[int, str]
-    assumes_zero: bool  # they came as a list, so it is only our convention that says where they start
+    assumes_zero: bool  # they came as a list, so it is only an assumption that labels start at 0
 
     @staticmethod
     def of(classes: ClassNames | None) -> "LabelNames":
-        """A list counts from 0. It may begin with the background, as torchvision's do."""
+        """Read `classes`. A list counts from 0, and may begin with the background, as in torchvision."""
         numbered: dict[int, str] = {}
         if isinstance(classes, Mapping):
             numbered = dict(classes)
@@ -31,13 +31,13 @@ class LabelNames:
             del names[0]
         if not names:
             raise UserError(
-                "Name the data set's classes in the order of their labels, as classes=['cat', 'dog'], "
-                "or by their labels, as classes={1: 'cat', 2: 'dog'}."
+                "Give the class names in the order of their labels, as classes=['cat', 'dog'], "
+                "or as a mapping from label to name, as classes={1: 'cat', 2: 'dog'}."
             )
         return LabelNames(names, 0 in names and not isinstance(classes, Mapping))
 
     def require_zero(self, found: Collection[int]) -> None:
-        """Labels that count from 1 fit a list too when the last class is absent, and would each get the next name."""
+        """Check that label 0 occurs. Labels from 1 also fit a list if the last class is absent, but get wrong names."""
         if self.assumes_zero and found and 0 not in found:
             first = self.names[0]
             raise UserError(

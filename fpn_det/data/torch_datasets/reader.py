@@ -1,4 +1,4 @@
-"""Reading an item so that the data set's random transforms repeat."""
+"""Read items so that the data set's random transforms are reproducible."""
 
 import random
 import threading
@@ -34,7 +34,10 @@ class ItemReader:
     masks: bool
 
     def read(self, index: int, rng: np.random.Generator | None = None) -> Item:
-        """Without `rng`, the one view of the item that is checked and scored, whatever the run's seed."""
+        """Read an item.
+
+        Without `rng`, it is the fixed version that is checked and evaluated, whatever the run's seed.
+        """
         rng = rng or np.random.default_rng(index)
         with _generators, _seeded(int(rng.integers(2**32))):
             for pipeline in self._pipelines:
@@ -69,7 +72,7 @@ class ItemImages:
         return item.pixels
 
     def draw(self, image: int, rng: np.random.Generator) -> Sample:
-        """A new view to train on. The image and its target come from one call."""
+        """A newly transformed version to train on. The image and its target come from the same call."""
         item = self.reader.read(self.indices[image], rng)
         return item.sample(self.labels, self.reader.masks, self.crowds_as_objects)
 
@@ -96,7 +99,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _find_pipelines(dataset: Any, visited: set[int]) -> Iterator[Any]:
-    """albumentations keeps generators of its own. Look for it in the data set, and in those that it wraps."""
+    """Find albumentations pipelines, which have their own generators, in the data set and in those that it wraps."""
     visited.add(id(dataset))
     for name, value in getattr(dataset, "__dict__", {}).items():
         for part in value if name == "datasets" and isinstance(value, list) else [value]:

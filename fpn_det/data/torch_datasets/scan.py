@@ -1,4 +1,4 @@
-"""One pass over a data set, which gives what a format's reader and the image check give for files."""
+"""Scan a data set once, to collect what a format's reader and the image check collect from files."""
 
 import os
 import sys
@@ -88,7 +88,7 @@ def repeats(reader: ItemReader, items: list[Scanned]) -> bool:
 
 
 def make_draft(source: str, items: list[Scanned], names: Mapping[int, str]) -> Draft:
-    """Images keep their `image_id` where each has its own, and are otherwise known by their index."""
+    """Build a draft. Images keep their `image_id` if all are unique, and are otherwise identified by their index."""
     ids = [item.id for item in items if item.id is not None]
     if len(set(map(str, ids))) < len(items):
         ids = list(range(len(items)))

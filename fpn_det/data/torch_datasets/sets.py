@@ -48,7 +48,7 @@ class ItemSets:
 
     @staticmethod
     def for_scoring(data: Any, classes: ClassNames | None, settings: Settings, trained: Classes | None) -> "ItemSets":
-        """Without `classes`, the labels are the model's."""
+        """Wrap a data set for evaluation. Without `classes`, the labels are the model's."""
         if trained:
             names = list(trained.names)
             is_same_list = classes is None or (isinstance(classes, list | tuple) and list(classes) == names)
@@ -58,16 +58,16 @@ class ItemSets:
 
     def require(self, splits: set[str]) -> None:
         if missing := splits - {*self.readers, "val"}:
-            raise UserError(f"`data` holds a training and a validation set. Leave out data.split={min(missing)}.")
+            raise UserError(f"`data` holds only a training and a validation set. Remove data.split={min(missing)}.")
 
     def require_reading(self, settings: InputSettings) -> None:
-        """The items are read before the first weights, which may bring bands or a range of their own."""
+        """Check the bands and range, since items are read before the initial weights, which may bring their own."""
         for key in "bands", "pixel_range":
             if (value := getattr(settings, key)) != getattr(self.settings.input, key):
                 raise UserError(f"The checkpoint reads images with input.{key}={value}. Give that setting too.")
 
     def read(self, splits: Collection[str], findings: Findings) -> dict[str, Draft]:
-        """The items are read only the first time."""
+        """Return the splits' drafts. The items are read only on the first call."""
         names = self.labels.names
         for split, reader in self.readers.items():
             if split not in self.items:
@@ -82,7 +82,7 @@ class ItemSets:
         }
 
     def attach(self, split: Split) -> Split:
-        """The split with the way to its pixels. One that was held out has them in the training set."""
+        """Attach the source of a split's pixels. A held-out split gets them from the training set."""
         origin = canonical(split.name) if canonical(split.name) in self.readers else "train"
         items = self.items[origin]
         index_of = {item.name: index for index, item in enumerate(items)}
@@ -99,9 +99,12 @@ class ItemSets:
 
     def _report_unseeded(self, split: str, findings: Findings) -> None:
         source = self.readers[split].name
-        what = f"the same seed gives other images, so {UNSEEDED}"
+        what = f"it gives different images for the same seed, so {UNSEEDED}"
         if split == "train" and "val" in self.readers:
-            action = "It is trained on, but a run will not repeat exactly, nor notice new data when it is resumed."
+            action = (
+                "It can be trained on, but a run will not be exactly reproducible, and a resumed run will not notice "
+                "changed data."
+            )
             findings.add("warning", "unseeded_transforms", source, what, action)
         else:
             findings.add("error", "unseeded_transforms", source, what, "Give a validation set without randomness.")
@@ -113,12 +116,12 @@ def _is_item(value: Any) -> bool:
 
 def _require_indexable(dataset: Any) -> None:
     if isinstance(dataset, str | os.PathLike):
-        raise UserError(f"`data` takes torch-style data sets. For a folder, write {{'data.root': {str(dataset)!r}}}.")
+        raise UserError(f"`data` takes PyTorch data sets. For a folder, write {{'data.root': {str(dataset)!r}}}.")
     is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_indexable or isinstance(dataset, IterableDataset | dict):
         raise UserError(
             f"`data` got a {type(dataset).__name__}. Give a data set that has a length and gives (image, target) for "
-            "an index; of a DataLoader, give its `dataset`."
+            "an index. For a DataLoader, give its `dataset`."
         )
     if not len(dataset):
         raise UserError(f"`data` got an empty {type(dataset).__name__}. Give a data set that has items.")

@@ -1,4 +1,4 @@
-"""Checks of a draft against its images, of its boxes against their sizes, and of what is then left."""
+"""Check the parsed labels against their images, the boxes against the image sizes, and what is left after that."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ from fpn_det.data.verify.problems import Findings
 from fpn_det.records import Split
 from fpn_det.schema.data import SPLITS, DataSettings
 
-ROUNDING = 0.5  # pixels by which a box may pass the edge unremarked
-UNBOUNDED = 2**24  # the side of an image whose size nothing tells; no coordinate is larger
-MANY = 5  # bad boxes, below which no pattern is suspected
+ROUNDING = 0.5  # pixels by which a box may cross the image's edge without a note
+UNBOUNDED = 2**24  # the side assumed for an image of unknown size; no coordinate is larger
+MANY = 5  # with fewer bad boxes than this, no systematic error is suspected
 MANY_CROWDS = 0.2  # the share of a class's boxes; in COCO, crowds are about 1% of all
 
 
@@ -27,9 +27,13 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
         usable[index] = False
         record = "" if file == draft.entries[index].path else f"image {draft.entries[index].name}"
         if settings.skip_bad_images:
-            findings.add("warning", kind, file, what, "Left out, as data.skip_bad_images asks.", record)
+            findings.add(
+                "warning", kind, file, what, "These images are left out, because data.skip_bad_images is set.", record
+            )
         else:
-            findings.add("error", kind, file, what, f"{cure}, or go on without with data.skip_bad_images=true.", record)
+            findings.add(
+                "error", kind, file, what, f"{cure}, or skip these images with data.skip_bad_images=true.", record
+            )
 
     _inspect([entry for entry in draft.entries if entry.path], findings.split)
     scales = np.ones((len(draft.entries), 2))
@@ -37,7 +41,7 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
         facts = entry.facts
         if not (entry.path and facts):
             key = findings.split if findings.split in SPLITS else "val"
-            cure = f"Restore the images, give their folder with data.{key}.images=FOLDER"
+            cure = f"Restore the images, set their folder with data.{key}.images=FOLDER"
             refuse(index, "missing_image", entry.file, f"not found in {', '.join(entry.tried[:3])}", cure)
             continue
         if facts.fault:
@@ -47,7 +51,9 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
             refuse(index, "truncated_image", entry.path, CUT_SHORT, "Replace the files")
             usable[index] = not settings.skip_bad_images  # a run of 0.1.0 may have begun with it
         if facts.pages > 1:
-            action = "The labels are taken to be of the first. To use the others, save each page as a file."
+            action = (
+                "Only the first page is used, with all the labels. To use the others, save each page as its own file."
+            )
             findings.add("warning", "several_pages", entry.path, f"it has {facts.pages:,} pages", action)
         if draft.relative:
             scales[index] = facts.width, facts.height
@@ -59,11 +65,13 @@ def check_images(draft: Draft, settings: DataSettings, findings: Findings) -> Dr
                 entry.drawn_on = entry.height, entry.width
                 findings.add("note", "size_mismatch", entry.path, what, "Its boxes are rescaled to fit.")
             else:
-                cure = "Correct the size, scale the boxes to fit with data.rescale_boxes=true"
+                cure = "Correct the size, rescale the boxes with data.rescale_boxes=true"
                 refuse(index, "size_mismatch", entry.path, what, cure)
         if entry.ignore_exif:
-            what = "its annotated size is that of the stored frame, not of the upright one that EXIF asks for"
-            findings.add("note", "exif_ignored", entry.path, what, "Read as stored, where its boxes lie.")
+            what = "its annotated size matches the image as stored, not the image after its EXIF rotation"
+            findings.add(
+                "note", "exif_ignored", entry.path, what, "The EXIF rotation is ignored, so that the boxes fit."
+            )
         entry.height = facts.height
         entry.width = facts.width
     with np.errstate(all="ignore"):
@@ -88,7 +96,7 @@ def _inspect(entries: Sequence[Entry], split: str | None) -> None:
 
 
 def check_boxes(draft: Draft, findings: Findings) -> None:
-    """Name the boxes that cannot be trained on as they are, and drop those that are no boxes at all."""
+    """Report the boxes that cannot be trained on as they are, and drop those that are invalid."""
     for entry in draft.entries:
         if not (entry.height and entry.width):
             entry.height = entry.width = UNBOUNDED
@@ -110,33 +118,42 @@ def check_boxes(draft: Draft, findings: Findings) -> None:
         corners = ", ".join(f"{value:g}" for value in boxes[row])
         return f"corners ({corners}) in an image of {limits[row, 0]}×{limits[row, 1]}"
 
-    unlearnable = "Left out of training. In scoring it counts as missed, so mend or remove it."
+    unlearnable = "These boxes are left out of training, but count as missed objects in evaluation. Fix or remove them."
     for rows, kind, action in [
-        (~numeric, "box_not_four_numbers", "Left out of training and scoring."),
-        (inverted, "box_of_negative_size", "Left out of training and scoring."),
+        (~numeric, "box_not_four_numbers", "These boxes are left out of training and evaluation."),
+        (inverted, "box_of_negative_size", "These boxes are left out of training and evaluation."),
         (flat, "box_without_area", unlearnable),
         (outside, "box_outside_image", unlearnable),
     ]:
         draft.report(findings, rows, "warning", kind, show, action)
-    draft.report(findings, clipped, "note", "box_past_edge", show, "Clipped for training, and scored as it is.")
-    draft.report(findings, _repeated(draft) & proper, "warning", "repeated_box", show, "Kept. Remove the copy.")
+    draft.report(
+        findings,
+        clipped,
+        "note",
+        "box_past_edge",
+        show,
+        "These boxes are clipped to the image for training, and used unchanged in evaluation.",
+    )
+    draft.report(
+        findings, _repeated(draft) & proper, "warning", "repeated_box", show, "Both boxes are kept. Remove the copy."
+    )
     far = proper & (overhang > 0.05 * limits).any(1)
     _suspect_convention(draft, sides, limits, ~proper | far, ~proper | outside, findings)
     draft.drop_objects(~numeric | inverted, "with missing numbers or a negative size")
 
 
 def check_convention(pool: Draft, findings: Findings) -> None:
-    """Judge a small data set whole, since neither of its parts may have enough boxes to show a pattern."""
+    """Check a small data set as a whole, since neither of its splits may have enough boxes to show a pattern."""
     whole = Findings(split=findings.split)
     check_boxes(pool.select(np.ones(len(pool.entries), np.bool_)), whole)
     findings.problems.extend(p for p in whole.problems if p.kind == "box_convention" and p.severity == "error")
 
 
 def _repeated(draft: Draft) -> NDArray[np.bool_]:
-    """The objects that have an earlier twin: the same box and class on the same image."""
+    """Flag the objects that repeat an earlier one: the same box and class on the same image."""
     columns = [*draft.objects.boxes.T, draft.objects.labels, draft.owners]
     with np.errstate(all="ignore"):
-        # Twins are neighbours when sorted by any mix of their columns, and one sort is cheaper than six.
+        # Duplicates are neighbours when sorted by any mix of their columns, and one sort is cheaper than six.
         mix = sum(column * weight for column, weight in zip(columns, np.sqrt([2, 3, 5, 7, 11, 1e13]), strict=True))
     order = np.argsort(mix, kind="stable")
     repeated = np.zeros(len(order), np.bool_)
@@ -163,7 +180,7 @@ def _suspect_convention(
         what = f"{odd.sum():,} of {count:,} boxes are empty or far outside their images"
         if draft.relative:
             certain = lost.sum() > count / 2
-            what = f"{what}: YOLO wants shares of the image's sides, not pixels"
+            what = f"{what}: YOLO expects coordinates normalised to 0–1, not pixels"
         elif ((sides > boxes[:, :2]) & (sides <= limits + 1)).all(1).mean() > 0.95:
             certain = True
             what = f"{what}, but they fit if read as xyxy (x1 y1 x2 y2) in place of x y w h"
@@ -173,7 +190,7 @@ def _suspect_convention(
         certain = certain and odd.sum() >= MANY
     else:
         return
-    action = "Convert the boxes to the format's own convention."
+    action = "Convert the boxes to the coordinates that this format expects."
     findings.add("error" if certain else "warning", "box_convention", draft.source, what, action)
 
 
@@ -185,21 +202,35 @@ def check_counts(split: Split, draft: Draft, findings: Findings) -> None:
         removed = {**draft.removed, "without area in their images": (~usable).sum(), "crowds": (usable & crowd).sum()}
         tally = ", ".join(f"{count:,} {reason}" for reason, count in removed.items() if count)
         what = f"{split.name} has {len(split):,} images and no usable box" + (f"; left out: {tally}" if tally else "")
-        # A split of true negatives can still be scored, if only as n/a.
+        # A split with only background images can still be evaluated, though its metrics are n/a.
         fatal = split.name == "train" or tally or not len(split)
-        findings.add("error" if fatal else "warning", "nothing_left", draft.source, what, "Add labels, or mend these.")
+        findings.add(
+            "error" if fatal else "warning", "nothing_left", draft.source, what, "Add labels, or fix the existing ones."
+        )
     elif split.name == "train":
         absent = np.flatnonzero(np.bincount(labels, minlength=len(split.classes)) == 0)
         for label in absent.tolist():
             what = f"{split.classes.names[label]!r} has no boxes in train"
-            findings.add("warning", "class_without_boxes", draft.source, what, "Kept, but it cannot be learnt.")
+            findings.add(
+                "warning",
+                "class_without_boxes",
+                draft.source,
+                what,
+                "The class is kept, but the model cannot learn it without examples.",
+            )
 
 
 def check_validated(train: Split, val: Split, draft: Draft, findings: Findings) -> None:
-    """Name the classes that a made validation split lacks."""
-    action = "AP, best.pt and thresholds ignore it. Add pictures of it that are unrelated to these."
+    """Report the classes that are missing from a validation split that was held out automatically."""
+    action = (
+        "AP, the choice of best.pt and the thresholds ignore this class. "
+        "Add images of it that are unrelated to the existing ones."
+    )
     for label in np.setdiff1d(train.objects.labels, val.objects.labels).tolist():
-        what = f"{train.classes.names[label]!r} is in too few groups of images to be held out too"
+        what = (
+            f"{train.classes.names[label]!r} appears in too few groups of related images to be in the validation "
+            "split too"
+        )
         findings.add("warning", "class_not_validated", draft.source, what, action)
 
 
@@ -209,7 +240,10 @@ def check_crowds(split: Split, draft: Draft, findings: Findings) -> None:
     size = len(split.classes)
     crowds = np.bincount(labels[split.objects.crowd], minlength=size)
     totals = np.bincount(labels, minlength=size)
-    action = "They are neither trained on nor scored. If they are single objects, add data.crowds_as_objects=true."
+    action = (
+        "Crowd regions are neither trained on nor evaluated. "
+        "If these are single objects, add data.crowds_as_objects=true."
+    )
     for label in np.flatnonzero((crowds >= MANY) & (crowds > MANY_CROWDS * totals)).tolist():
         what = f"{crowds[label]:,} of the {totals[label]:,} boxes of {split.classes.names[label]!r} have iscrowd 1"
         findings.add("warning", "many_crowds", draft.source, what, action)

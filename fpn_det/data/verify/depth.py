@@ -1,4 +1,4 @@
-"""Deep and many-band images in a split: the range that they call for, and whether the `input` settings suit them."""
+"""Images with more than 8 bits or many bands: find their pixel range, and check the `input` settings against them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,7 +32,11 @@ def gather_bands(images: Sequence[Facts | None]) -> Bands | None:
 def with_range(
     settings: InputSettings, train: Split, continued: InputSettings | None, first_weights: InputSettings | None
 ) -> InputSettings:
-    """Where no range is given: the continued run's, the first weights' while it suits train, or train's."""
+    """Fill in `pixel_range` if it is unset.
+
+    It comes from the resumed run, else from the initial weights if their range suits the training split, else from that
+    split.
+    """
     if settings.pixel_range:
         return settings
     if continued:  # also where it has none, as in release 0.1.0
@@ -53,7 +57,7 @@ def describe_range(settings: InputSettings) -> str:
 
 
 def check_bands(split: Split, settings: InputSettings) -> list[Problem]:
-    """Name the images that lack a chosen band or lose their contrast, and say where bands go unused."""
+    """Report the images that lack a chosen band or lose their contrast, and the bands that are not used."""
     if not split.bands:
         return []
     findings = Findings(split=split.name)
@@ -67,15 +71,20 @@ def check_bands(split: Split, settings: InputSettings) -> list[Problem]:
                 findings.add("error", "missing_band", str(split[image].path), error.what, f"{error.cure}.")
             continue
         if used < count and not settings.bands:
-            what = f"it has {count} bands, as {len(images):,} of the {len(split):,} images do"
-            action = "The first three are R, G and B." if used == 3 else "The first is read as grey."
-            findings.add("note", "unused_bands", str(split[images[0]].path), what, f"{action} input.bands chooses.")
+            what = f"it has {count} bands, like {len(images):,} of the {len(split):,} images"
+            action = "The first three bands are read as R, G and B." if used == 3 else "The first band is read as grey."
+            findings.add(
+                "note", "unused_bands", str(split[images[0]].path), what, f"{action} Set input.bands to choose others."
+            )
     spans = _spans(split, settings)
     for image in np.flatnonzero(np.isfinite(spans).all(1)).tolist():
         white = split.bands.whites[image]
         pixel_range = settings.pixel_range or (white and (0, white))
         if pixel_range and (loss := describe_lost_contrast(spans[image], pixel_range)):
-            action = "Used as it is. If it shows objects, set input.pixel_range, or bring it to the others' scale."
+            action = (
+                "The image is used unchanged. If it shows objects, set input.pixel_range, or rescale its values to "
+                "match the other images."
+            )
             findings.add("warning", "dark_image", str(split[image].path), loss, action)
     return findings.problems
 

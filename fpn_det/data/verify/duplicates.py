@@ -1,4 +1,4 @@
-"""Naming the images that are there twice, or that have a twin in another split."""
+"""Report duplicate images, within a split and across splits."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -15,7 +15,7 @@ from fpn_det.data.verify.problems import Findings
 def report_duplicates(
     drafts: dict[str, Draft], user_groups: Mapping[str, Sequence[str]], findings: Findings
 ) -> dict[str, Mask]:
-    """Return, for each split, which images have a twin in train."""
+    """Return, for each split, which images have a duplicate in train."""
     entries = [entry for draft in drafts.values() for entry in draft.entries]
     if not entries:
         return {}
@@ -24,7 +24,7 @@ def report_duplicates(
     splits = np.repeat(np.arange(len(drafts)), sizes)
     starts = [0, *accumulate(sizes)]
     thumbnails = thumbnails_of(entries)
-    # Split against split, or a picture's versions within its own split would crowd out its twin.
+    # Compare split against split. Otherwise an image's versions in its own split would hide its duplicate.
     copies = [
         find_copies(thumbnails[starts[later] : starts[later + 1]], thumbnails[starts[earlier] : starts[earlier + 1]])
         + np.array([[starts[later]], [starts[earlier]]])
@@ -35,7 +35,7 @@ def report_duplicates(
     ties = [
         ("is the same as", identical),
         *(("looks the same as", links) for links in copies),
-        ("is named as a version of the same picture as", versions(entries)),
+        ("has a name that marks it as a version of", versions(entries)),
         ("is in the same group as", equal_links(group for name in drafts for group in user_groups[name])),
     ]
     twins: dict[int, tuple[int, str]] = {}
@@ -52,7 +52,7 @@ def report_duplicates(
             twin, how = twins[index]
             in_train[index] = names[splits[twin]] == "train"
             what = f"this {split} image {how} the {names[splits[twin]]} image {entries[twin].path}"
-            action = "Both are kept, which flatters the scores. Remove one."
+            action = "Both are kept, so the metrics will look better than they are (data leakage). Remove one."
             findings.within(split).add("warning", "duplicate_across_splits", entry.path, what, action)
         elif first.path != entry.path:
             what = f"it is the same as {first.path}"

@@ -1,4 +1,4 @@
-"""Decoding every image once, in parallel, and remembering the outcome for files that have not changed."""
+"""Decode every image once, in parallel, and cache the result for files that have not changed."""
 
 import hashlib
 import logging
@@ -36,13 +36,13 @@ class Facts(msgspec.Struct, array_like=True, gc=False):
     digest: str = ""  # of the file's bytes
     thumbnail: bytes = b""  # grey
     stamp: tuple[int, int, int] | None = None
-    key: float | None = None  # from 0 to 1, by what the image shows
+    key: float | None = None  # from 0 to 1, derived from the image's content
     cut: bool = False  # a JPEG that decodes, with grey or blur where its data is missing
     pages: int = 1
     bands: int = 3
     levels: tuple[tuple[float, float], ...] = ()  # of a deep image: each band's lowest and highest value
     white: float = 0  # of a deep image, for a model without a range; 0 where there is none
-    cure: str = ""  # of the fault, where that is not to replace the file
+    cure: str = ""  # how to fix the fault, if not by replacing the file
 
 
 def inspect_images(paths: Sequence[str], description: str, ignore_exif: bool = False) -> list[Facts]:
@@ -119,7 +119,7 @@ def _decode_grey(data: bytes, ignore_exif: bool) -> tuple[NDArray[np.uint8], boo
 
 
 def _inspect(path: bytes, ignore_exif: bool) -> Facts:
-    """A fault gets no stamp, so that it is looked at again next time."""
+    """Inspect one file. A faulty one gets no stamp, so that it is inspected again next time."""
     try:
         stamp = _stamp(path)
         data = Path(os.fsdecode(path)).read_bytes()

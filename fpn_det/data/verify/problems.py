@@ -1,4 +1,4 @@
-"""What can be wrong with a data set, collected so that one pass names everything."""
+"""Problems with a data set. They are collected, so that one pass reports them all."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Problem:
     file: str
     record: str  # where in the file, or "" for all of it
     what: str
-    action: str  # what is done about it, or the cure
+    action: str  # how it is handled, or how to fix it
 
     @property
     def place(self) -> str:
@@ -42,7 +42,7 @@ class Findings:
 
 
 def describe_problems(problems: Iterable[Problem], examples: int | None = None) -> str:
-    """Plain text, the gravest first, with at most `examples` lines for each kind."""
+    """Plain text, the most severe first, with at most `examples` lines for each kind."""
     groups = defaultdict(list)
     for problem in sorted(problems, key=lambda problem: SEVERITIES.index(problem.severity)):
         groups[problem.severity, problem.kind, problem.action].append(problem)

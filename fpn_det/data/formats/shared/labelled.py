@@ -1,4 +1,4 @@
-"""The easy way to a draft: a reader fills one `LabelledImage` for each image, and `make_draft` does the rest."""
+"""A simple way to write a reader: fill in one `LabelledImage` for each image, and call `make_draft`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -32,7 +32,7 @@ class LabelledImage:
     path: str | None = None
     tried: Sequence[str] = ()
     split: str | None = None  # where the file says so
-    relative: bool = False  # its shapes are in shares of its sides
+    relative: bool = False  # its shapes are in normalised coordinates
     left_out: bool = False
     instances: list[Instance] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)  # kept here until the image's split is known
@@ -52,24 +52,27 @@ class LabelledImage:
 
     @contextmanager
     def reading(self, record: str) -> Iterator[None]:
-        """A ValueError becomes a problem of this record, and the reader goes on to the next."""
+        """Record a ValueError as a problem of this record, so that the reader can go on to the next."""
         try:
             yield
         except ValueError as error:
             self.report("error", "bad_record", str(error), Unreadable.cure, record)
 
     def pass_over(self, record: str, kind: str) -> None:
-        action = "Left out. Draw objects as boxes, polygons, ellipses or masks."
-        self.report("warning", "unused_shape", f"its kind, {kind[:40]}, outlines no object", action, record)
+        action = "These shapes are left out. Draw objects as boxes, polygons, ellipses or masks."
+        self.report("warning", "unused_shape", f"its kind, {kind[:40]}, does not outline an object", action, record)
 
     def leave_out(self, why: str) -> None:
-        """An image that nobody has labelled must not be trained on as one without objects."""
+        """Leave out an image that nobody has labelled, so that it is not trained on as background."""
         self.left_out = True
-        action = "Left out. To use it as an image without objects, save or submit it with none."
+        action = "These images are left out. To use one as a background image, save or submit it without objects."
         self.report("warning", "unlabelled_image", why, action)
 
     def join_groups(self) -> None:
-        """Shapes of one class and group are parts of one object. Several boxes are not: people group those freely."""
+        """Merge shapes of one class and group into one object.
+
+        Boxes are not merged, since people group those freely.
+        """
         groups = defaultdict(list)
         for index, instance in enumerate(self.instances):
             groups[index if instance.group is None else (instance.name, instance.group)].append(instance)
@@ -89,7 +92,7 @@ def make_draft(
     """`classes` are those that the files declare, and `unit` is what they call an object's record."""
     for image in images:
         if len(image.name) > MAX_NAME:
-            raise Unreadable(image.file, f"the name {image.name[:40]} is past the limit of {MAX_NAME:,} characters")
+            raise Unreadable(image.file, f"the name {image.name[:40]} exceeds the limit of {MAX_NAME:,} characters")
         for problem in image.problems:
             findings.add(problem.severity, problem.kind, problem.file, problem.what, problem.action, problem.record)
     images = [image for image in images if not image.left_out]
@@ -121,12 +124,12 @@ def _in_shares(shape: Shape, image: LabelledImage) -> Shape:
     if image.relative:
         return shape
     if not (image.width and image.height):
-        raise Unreadable(image.file, f"{image.name} is labelled in pixels, and other images in shares of their sides")
+        raise Unreadable(image.file, f"{image.name} is labelled in pixels, but other images in normalised coordinates")
     return shape.scaled(1 / image.width, 1 / image.height)
 
 
 def _entries(images: Sequence[LabelledImage]) -> list[Entry]:
-    """An image's id is its name's stem. Where stems repeat, its place in the split is added."""
+    """Make the images' entries. An image's id is its name's stem, with its position added if stems repeat."""
     stems = [PurePosixPath(image.name.replace("\\", "/")).stem for image in images]
     repeats = Counter(stems)
     ids = [stem if repeats[stem] == 1 else f"{stem}#{place}" for place, stem in enumerate(stems, 1)]

@@ -17,7 +17,7 @@ def locate_entries(
     findings: Findings,
     fallbacks: Sequence[object],
 ) -> None:
-    """Give each entry its path. Its fallback is a path to try if its name leads nowhere."""
+    """Set each entry's path. Its fallback path is tried if no file matches its name."""
     found = find_images([entry.name for entry in entries], file, images, split)
     for entry, (path, tried), fallback in zip(entries, found, fallbacks, strict=True):
         if not path and isinstance(fallback, str) and os.path.isfile(fallback):  # noqa: PTH113
@@ -48,20 +48,22 @@ def find_images(
 
 
 def check_paths(entries: Sequence[Entry], file: str, images: FileIndex, split: str | None, findings: Findings) -> None:
-    """Name the records that share an image, and a split that borrows the images of another."""
+    """Report records that share an image, and a split whose images are in another split's folder."""
     users: dict[str, Entry] = {}
     for entry in entries:
         first = users.setdefault(entry.path, entry) if entry.path else entry
         if first.name != entry.name:
-            what = f"{first.name} and {entry.name} both lead to {entry.path}"
+            what = f"{first.name} and {entry.name} both refer to {entry.path}"
             action = "Correct the file's name, or restore the other image."
             findings.add("error", "shared_image_file", entry.file, what, action, f"image {entry.id}")
         elif first is not entry:
-            what = f"image {first.id} is also {entry.name}"
-            action = "Kept as two images, each with only its own boxes. Remove one record, or join them."
+            what = f"image {first.id} has the same file, {entry.name}"
+            action = "They are kept as two images, each with only its own boxes. Remove one record, or merge them."
             findings.add("warning", "repeated_image", entry.file, what, action, f"image {entry.id}")
     borrowed = {images.split_of(path) for path in users} - {split, "trainval", None}
     if split in ("val", "test") and borrowed:
         what = f"its images were found in a folder of the {min(map(str, borrowed))} split"
-        action = f"They are used. If they are other pictures of the same names, give data.{split}.images=FOLDER."
+        action = (
+            f"These images are used. If they are different images with the same names, set data.{split}.images=FOLDER."
+        )
         findings.add("warning", "images_of_another_split", file, what, action)

@@ -60,7 +60,9 @@ class Pairs:
                     named = images.find([name], folder, split)[0].files
                     found = [image for image in named if image in found or not self._labels.has(image)] or found
                 if len(found) > 1:
-                    raise UserError(f"{label} could describe {' or '.join(found)}. Rename or remove one of them.")
+                    raise UserError(
+                        f"{label} could be the labels of {' or '.join(found)}. Rename or remove one of them."
+                    )
                 image = found[0] if found else None
                 self._add(Pair(base_name(image) if image else Path(label).stem, image, label, label, match.tried))
 
@@ -138,7 +140,7 @@ class Pairs:
                 if any(pair.label for pair in pairs) or (plain and pairs and split != "test"):
                     splits[split] = unique(splits.get(split, []) + pairs)
                 else:
-                    findings.add("note", "unused_list", file, "it names no labelled image", "Ignored.")
+                    findings.add("note", "unused_list", file, "it lists no labelled image", "The list is ignored.")
             if not plain and "train" in splits:  # lists by class may disagree about an image
                 splits["train"] = without(splits["train"], splits.get("val", []))
             if splits:
@@ -197,7 +199,7 @@ def assign_splits(pairs: Pairs, declared: dict[str, list[Pair]], findings: Findi
     unused = [pair for pair in unused if (Path(pair.source).parent, base_name(pair.source)) not in drafts]
     for folder, files in by_folder(pair.source for pair in unused).items():
         what = f"{len(files):,} files have no labels or are in no split, such as {base_name(files[0])}"
-        findings.add("warning", "unused_files", folder, what, "Left out.")
+        findings.add("warning", "unused_files", folder, what, "These files are left out.")
     return splits
 
 

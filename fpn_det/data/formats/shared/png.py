@@ -1,4 +1,4 @@
-"""PNG files whose pixels are numbers of objects or classes. What is unsound raises ValueError."""
+"""PNG files whose pixels are numbers of objects or classes. Invalid input raises ValueError."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ def read_png(file: str | IO[bytes]) -> Numbers:
             red, green, blue = np.asarray(image.convert("RGB"), np.uint32).transpose(2, 0, 1)
             return Numbers(red << 16 | green << 8 | blue, are_colours=True)
     except (OSError, SyntaxError) as error:
-        raise ValueError(f"the mask is no sound PNG file ({error})") from None
+        raise ValueError(f"the mask is not a valid PNG file ({error})") from None
 
 
 def split_objects(mask: Numbers) -> dict[int, Patch]:

@@ -1,4 +1,4 @@
-"""What people draw in a labelling tool, as a box and a mask. What is unsound raises ValueError."""
+"""Convert the shapes of labelling tools to boxes and masks. Invalid input raises ValueError."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     box: tuple[float, ...]  # x1 y1 x2 y2
     polygons: tuple[Points, ...] = ()
     rle: bytes = b""  # at the image's size
-    degrees: float = 0  # by which the rectangle inside `box` is turned
+    degrees: float = 0  # by which the rectangle inside `box` is rotated
 
     @property
     def has_mask(self) -> bool:
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
         return self._replace(box=(x1 * x, y1 * y, x2 * x, y2 * y), polygons=polygons)
 
     def segmentation(self, size: Size) -> bytes:
-        """As COCO's JSON."""
+        """The shape as the JSON of COCO's `segmentation` field."""
         if self.rle:
             return msgspec.json.encode({"size": size, "counts": self.rle.decode()})
         return msgspec.json.encode([points.ravel().tolist() for points in self.polygons])
@@ -55,7 +55,7 @@ def around(points: Points) -> Shape:
 
 
 def rectangle(x1: float, y1: float, x2: float, y2: float, degrees: float = 0, pivot: ArrayLike | None = None) -> Shape:
-    """Turned clockwise about `pivot`, by default its centre."""
+    """A rectangle, rotated clockwise about `pivot`, which is its centre by default."""
     if not math.isfinite(x1 + y1 + x2 + y2 + degrees):
         raise ValueError("it lacks a coordinate")
     if not degrees:
@@ -90,9 +90,9 @@ def bitmap(patch: Patch, size: Size) -> Shape:
 
 
 def check_mask_size(size: Size) -> None:
-    """Called before a mask is unpacked, since a few bytes can claim any size."""
+    """Check a mask's size before it is unpacked, since a few bytes can claim any size."""
     if min(size) < 1 or size[0] * size[1] > MAX_MASK_PIXELS:
-        raise ValueError(f"a mask needs a width and a height, of at most {MAX_MASK_PIXELS:,} pixels together")
+        raise ValueError(f"a mask needs a width and a height, and may have at most {MAX_MASK_PIXELS:,} pixels")
 
 
 def union(parts: Sequence[Shape], size: Size) -> Shape:
@@ -105,7 +105,7 @@ def union(parts: Sequence[Shape], size: Size) -> Shape:
 
 
 def _turn(points: Points, degrees: float) -> Points:
-    """Clockwise on the screen, where y points down."""
+    """Rotate points clockwise on the screen, where y points down."""
     cos = math.cos(math.radians(degrees))
     sin = math.sin(math.radians(degrees))
     return points @ np.array([[cos, sin], [-sin, cos]])

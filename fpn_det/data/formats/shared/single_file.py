@@ -26,7 +26,7 @@ class Labels(NamedTuple):
 
     @property
     def declared(self) -> set[str]:
-        """A file that lists no classes is taken to label all, and declares none."""
+        """The classes that the file declares. One that lists none is assumed to label all, and the set is empty."""
         used = (instance.name for image in self.images for instance in image.instances)
         return {*self.classes, *used} if self.classes else set()
 
@@ -60,9 +60,11 @@ class SingleFile:
         splits: dict[str, dict[str, Labels]] = defaultdict(dict)
         damaged: dict[str, Reader] = {}
         for file, own_split in named.items():
-            if has_train and not own_split:  # often the whole, from which the splits were cut
-                action = "Read only if data.train.annotations or data.val.annotations gives it."
-                source.request.findings.add("note", "unused_annotations", file, "its name says no split", action)
+            if has_train and not own_split:  # often the full data set from which the splits were made
+                action = "It is not read, unless you give it as data.train.annotations or data.val.annotations."
+                source.request.findings.add(
+                    "note", "unused_annotations", file, "its name does not identify a split", action
+                )
                 continue
             try:
                 labels = self._load(source, file, own_split)
@@ -79,7 +81,10 @@ class SingleFile:
         return {split: partial(self._draft, source, parts, split) for split, parts in splits.items()} | damaged
 
     def _open_split(self, source: Source, files: list[str], file: Path, split: str) -> Reader:
-        """Of a file that divides its images itself, only those of this split are taken, if it has any."""
+        """Open files as one split.
+
+        If a file assigns its images to splits and has this one, only its images are read.
+        """
 
         def read(findings: Findings) -> Draft:
             labels = self._load(source, str(file), named_split(file.stem) or named_split(file.parent.name))
