@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts, and their devices. Everything here also works for a lone process."""
+"""Multi-GPU training: the processes that `torchrun` starts, and their devices. It all works for one process too."""
 
 import os
 import time
@@ -28,7 +28,7 @@ def world_size() -> int:
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or the best at hand. Under `torchrun`, each process takes its own GPU."""
+    """The named device, or else a GPU if there is one. Under `torchrun`, each process takes its own GPU."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     kind, _, number = (name or ("cuda" if gpus else "cpu")).partition(":")
     if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
@@ -75,7 +75,7 @@ def _fresh_prefix(store: Any, own_rank: int, size: int) -> str:
         prefix = store.get(f"answer/{token}").decode()
         store.add(f"{prefix}/told", 1)
         return prefix
-    while store.add(f"{token}/told", 0) < size - 1:  # a question may be a dead process's, so keep answering
+    while store.add(f"{token}/told", 0) < size - 1:  # a request may come from a dead process, so keep answering
         for other in range(1, size):
             store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
         time.sleep(0.02)

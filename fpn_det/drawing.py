@@ -1,4 +1,4 @@
-"""Pictures of boxes and masks on images. Everything is RGB uint8 [H, W, 3]."""
+"""Draw bounding boxes and masks on images. Everything is RGB uint8 [H, W, 3]."""
 
 import colorsys
 import io
@@ -45,13 +45,13 @@ def draw_boxes(
     corners = corners.clip(0, [canvas.width - 1, canvas.height - 1] * 2)
     classes = np.asarray(labels).tolist()
     suffixes = [""] * len(classes) if scores is None else [f" {score:.2f}" for score in np.asarray(scores).tolist()]
-    # Annotation files hold boxes that are inside out or not numbers; those cannot be drawn.
+    # Annotation files can hold boxes with a negative size or NaN, which cannot be drawn.
     rows = np.flatnonzero((corners[:, 2:] >= corners[:, :2]).all(1))
 
     for label, patch in zip(classes, masks or (), strict=False):
         _draw_mask(canvas, patch, max(canvas.size) / max(image.shape[:2]), colour(label))
     pen = ImageDraw.Draw(canvas)
-    # Lines and text grow with the picture, but not so far that they would bury small objects.
+    # Lines and text grow with the picture, but not so much that they hide small objects.
     usual_box = np.median((corners[rows, 2:] - corners[rows, :2]).max(1)) if len(rows) else 0
     extent = min(max(canvas.size), round(12 * usual_box))
     line = max(2, extent // 400)
@@ -105,13 +105,13 @@ def to_jpeg(picture: Picture) -> bytes:
 
 
 def colour(label: int) -> Colour:
-    """Hues a golden angle apart, so that classes differ however many there are; all light enough for black text."""
+    """A class's colour. Hues are a golden angle apart, so that many classes differ, and are light enough for text."""
     red, green, blue = colorsys.hsv_to_rgb((0.52 + label * 0.381966) % 1, 0.55, 255)
     return round(red), round(green), round(blue)
 
 
 def _draw_mask(canvas: Image.Image, patch: Patch, scale: float, fill: Colour) -> None:
-    """A tint, and a solid edge that tells neighbours of one class apart."""
+    """Draw a tint, and a solid outline that separates neighbouring objects of one class."""
     x1, y1, x2, y2 = (round(edge * scale) for edge in patch.window)
     if x1 < x2 and y1 < y2:
         inside = patch.pixels * np.uint8(255)
@@ -148,7 +148,7 @@ def _draw_tag(
 
 @cache
 def _legible(name: str, label: int) -> str:
-    """A name in a script that the font lacks would be a row of empty squares, so its label stands in for it."""
+    """The name, or the label's number if the font lacks the name's characters and would draw empty squares."""
     name = " ".join(name.split())
     name = name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…"
     missing, *glyphs = (bytes(_font(11).getmask(char)) for char in "\uffff" + name)

@@ -15,7 +15,7 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def is_first_process() -> bool:
-    """Ask torchrun's environment, which answers before torch is imported."""
+    """Whether this is the first process. It reads torchrun's environment, so it works before torch is imported."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -26,7 +26,7 @@ def show(result: RenderableType) -> None:
 
 
 def printable(text: str) -> str:
-    """Control characters from a user's file must not act on the terminal."""
+    """Make text safe to print, so that control characters from a user's file cannot act on the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

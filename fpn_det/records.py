@@ -1,4 +1,4 @@
-"""Labelled images, in the one form that every annotation format becomes.
+"""Labelled images, in the common form that every annotation format is converted to.
 
 Boxes are x1 y1 x2 y2 in continuous pixels of the image itself. Labels index `Classes.names`.
 """
@@ -21,7 +21,7 @@ LVIS_DETECTION_CAP = 300
 
 
 def detection_cap(most_objects: int) -> int:
-    """Detections to keep per image: COCO's 100 where that is enough, else the most objects plus half again."""
+    """The limit on detections per image: COCO's 100 if that is enough, else 1.5 times the most objects."""
     return COCO_DETECTION_CAP if most_objects <= COCO_DETECTION_CAP else math.ceil(1.5 * most_objects / 100) * 100
 
 
@@ -39,7 +39,7 @@ class Rles:
     """A column of masks, each the `counts` of a compressed COCO RLE at its image's size, or b"" where there is none."""
 
     text: bytes  # of all the rows; a selection of rows shares it
-    spans: NDArray[np.int64]  # [N, 2] where each row's begins and ends
+    spans: NDArray[np.int64]  # [N, 2] the start and end of each row in `text`
 
     @staticmethod
     def of(rles: Iterable[bytes]) -> "Rles":
@@ -70,7 +70,7 @@ class Objects:
 
     boxes: NDArray[np.float64]  # [N, 4]
     labels: NDArray[np.int64]
-    areas: NDArray[np.float64]  # what COCO's size ranges are judged by
+    areas: NDArray[np.float64]  # these decide COCO's small, medium and large
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
     masks: Rles | None = None  # only if they were asked for, and the split has any
@@ -103,7 +103,7 @@ class Record:
     path: Path
     height: int
     width: int
-    ignore_exif: bool  # the boxes were drawn on the stored frame, not the upright one
+    ignore_exif: bool  # the boxes were drawn on the image as stored, before its EXIF rotation
     objects: Objects
     read: Callable[[], NDArray[np.uint8]] | None = None  # gives the pixels, where `path` is only a name
 
@@ -127,13 +127,13 @@ class Federated:
     It goes by the images' ids, so that it holds for any selection of them.
     """
 
-    ids: NDArray[np.str_]  # [I] the images that it speaks of, sorted
+    ids: NDArray[np.str_]  # [I] the images that it covers, sorted
     lists: NDArray[np.int64]  # [I] the number of each one's list of classes; the images of a set share one
     exhaustive: NDArray[np.int64]  # [P, 2] a list's number and a label on it, sorted
     is_lvis: bool  # LVIS's cap on detections holds too
 
     def lists_of(self, ids: NDArray[np.int64] | NDArray[np.str_]) -> NDArray[np.int64]:
-        """-1 for an image in which every class is labelled."""
+        """The number of each image's list of classes, or -1 for an image in which every class is labelled."""
         own = ids.astype(str)
         places = self.ids.searchsorted(own).clip(max=len(self.ids) - 1)
         return np.where(self.ids[places] == own, self.lists[places], -1)
@@ -151,7 +151,7 @@ class Federated:
 
 @dataclass(frozen=True)
 class Bands:
-    """What the image files of a split hold, before they become 8-bit RGB."""
+    """The bands and value ranges of a split's image files, before they are converted to 8-bit RGB."""
 
     counts: NDArray[np.int64]  # [I]
     levels: NDArray[np.float64]  # [I, B, 2] each band's lowest and highest value; NaN in an image of 8 bits

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal, put off until the work can be saved."""
+"""Delay Ctrl-C, SIGTERM and a closed terminal until the work can be saved."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT",
 
 
 class Interruption:
-    """While entered, a signal is only noted in `number`. A second Ctrl-C acts at once."""
+    """A context in which a signal is only recorded in `number`. A second Ctrl-C acts at once."""
 
     def __init__(self, farewell: Callable[[], None]) -> None:
         self.farewell = farewell
@@ -29,7 +29,7 @@ class Interruption:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work that follows a save, where waiting would gain nothing."""
+        """Let signals act at once. This is for long work that follows a save, when nothing can be lost."""
         self._deferring = False
         try:
             if self.number:

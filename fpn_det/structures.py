@@ -68,7 +68,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], structure: Structure) -> Str
 
 
 def tensors_of(structure: Any) -> list[Tensor]:
-    """In the order in which `map_tensors` meets them."""
+    """List the tensors of a structure, in the order in which `map_tensors` visits them."""
     if isinstance(structure, dict | tuple | list):
         parts = structure.values() if isinstance(structure, dict) else structure
         return [tensor for part in parts for tensor in tensors_of(part)]
@@ -76,5 +76,5 @@ def tensors_of(structure: Any) -> list[Tensor]:
 
 
 def to_device(structure: Structure, device: torch.device) -> Structure:
-    """Copies to a GPU do not make the host wait."""
+    """Move every tensor to the device. Copies to a GPU are asynchronous."""
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), structure)
