@@ -241,4 +241,8 @@ def test_masks_that_were_exported_as_crowds_are_named(tmp_path, crowds, named):
 
 def test_an_image_with_two_records_is_named(tmp_path):
     [problem] = edited(tmp_path, "images", {}, {"file_name": "d.jpg"}).problems
-    assert (problem.kind, problem.record, problem.what) == ("repeated_image", "image 2", "image 1 is also d.jpg")
+    assert (problem.kind, problem.record, problem.what) == (
+        "repeated_image",
+        "image 2",
+        "image 1 has the same file, d.jpg",
+    )
