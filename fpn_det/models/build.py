@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fpn_det.errors import UserError
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.box_head import BoxHead, Conv5Head
+from fpn_det.models.cascade import CascadeRoIHead
 from fpn_det.models.custom_body import custom_body
 from fpn_det.models.dense import TopCandidates
 from fpn_det.models.detector import PyramidDetector, Selection
@@ -160,10 +161,16 @@ def build_roi_head(settings: ModelSettings, backbone: Backbone, width: int, num_
         custom = Custom(settings.custom, "roi_head")
         own = custom.create(RoIHead, pool, width, num_classes, roi, takes="pool, channels, num_classes, settings")
         return _with_declared_outputs(own, custom)
+    heads = [build_box_head(settings, backbone, width, num_classes) for _ in range(settings.box_stages)]
+    return CascadeRoIHead(pool, heads, roi) if settings.is_cascade else RoIHead(pool, heads[0], roi)
+
+
+def build_box_head(settings: ModelSettings, backbone: Backbone, width: int, num_classes: int) -> nn.Module:
+    roi = settings.roi
     if roi.head == "conv5":
-        return RoIHead(pool, Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes, roi), roi)
-    head = chosen(settings.custom, "box_head", BoxHead, torch.zeros(2, 3, pool.size, pool.size, width))
-    return RoIHead(pool, head(width, num_classes, roi), roi)
+        return Conv5Head(backbone.run_last_stage, backbone.last_stage_channels, num_classes, roi)
+    head = chosen(settings.custom, "box_head", BoxHead, torch.zeros(2, 3, roi.pool_size, roi.pool_size, width))
+    return head(width, num_classes, roi)
 
 
 def _trial_map(width: int, scale: int = 1) -> Tensor:

@@ -39,6 +39,7 @@ BOX_HEAD = Component(
     "box head",
     ("roi_head.", "backbone.last_stage."),
     _keys("model.roi", "pool_size sampling_ratio aligned canonical_side head convs norm fcs hidden class_agnostic")
+    + _keys("model.roi", "cascade_ious cascade_average")
     + _custom("box_head")
     + _custom("roi_head"),
 )

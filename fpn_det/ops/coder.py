@@ -33,6 +33,11 @@ class BoxCoder:
         return torch.cat([centre - half, centre + half], -1)
 
 
+def stage_coder(stage: int) -> BoxCoder:
+    """A box head's. Each stage of a cascade, counted from 0, gets better boxes and so has larger weights."""
+    return BoxCoder(shift_weight=10 * (stage + 1), scale_weight=5 * (stage + 1))
+
+
 def _centre_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
     sides = box_sides(boxes)
     return boxes[..., :2] + sides / 2, sides

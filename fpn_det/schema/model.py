@@ -106,7 +106,9 @@ class ModelSettings(Section):
             (self.choice, self.has_rpn, "retina. custom.retina_head"),
             (self.choice, not built_in, "custom.rpn_head custom.box_head custom.roi_head custom.retina_head"),
             (f"model.custom.backbone={custom.backbone}", custom.backbone, "backbone.name backbone.stride_in_1x1"),
-            (f"model.custom.roi_head={custom.roi_head}", custom.roi_head, "custom.box_head"),
+            (f"model.custom.roi_head={custom.roi_head}", custom.roi_head, "custom.box_head roi.cascade_"),
+            ("model.roi.cascade_ious=[]", not self.is_cascade, "roi.cascade_loss_weights roi.cascade_average"),
+            ("model.roi.cascade_ious", self.is_cascade, "roi.positive_iou"),
             (neck, self.neck.kind in ("c4", "c5"), "neck.channels neck.upsample neck.p6 neck.norm custom.neck"),
             ("model.roi.head=conv5", self.roi.head == "conv5", conv5_lacks),
         ]
@@ -119,6 +121,8 @@ class ModelSettings(Section):
 
     @property
     def title(self) -> str:
+        if self.is_cascade:
+            return "Cascade Mask R-CNN" if self.has_masks else "Cascade R-CNN"
         return self.custom.detector or TITLES[self.kind]
 
     @property
@@ -128,6 +132,15 @@ class ModelSettings(Section):
     @property
     def has_box_head(self) -> bool:
         return self.has_rpn and not self.proposals_only
+
+    @property
+    def is_cascade(self) -> bool:
+        return self.has_box_head and bool(self.roi.cascade_ious) and not self.custom.roi_head
+
+    @property
+    def box_stages(self) -> int:
+        """How many box heads follow each other, in a detector that has any."""
+        return len(self.roi.cascade_ious) if self.is_cascade else 1
 
     # What follows is for code that must also serve an exported file, and so cannot ask the detector's class.
 

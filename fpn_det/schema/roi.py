@@ -1,9 +1,9 @@
 """Settings of the second stage: the box head and the mask head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Le, MaxLen
 
 from fpn_det.schema.pyramid import Norm
 from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
@@ -45,6 +45,20 @@ class RoISettings(Section):
     """Where the L1 loss turns from quadratic to linear; 0 is plain L1."""
     box_weight: NonNegative = 1.0
     """The weight of the box loss."""
+    cascade_ious: Annotated[list[Fraction], MaxLen(5)] = field(default_factory=list)
+    """Cascade R-CNN: a box head for each IoU, which is its `positive_iou`. The paper has `[0.5,0.6,0.7]`."""
+    cascade_loss_weights: list[Positive] | None = None
+    """One for each stage; mmdetection has `[1,0.5,0.25]`. Unset: 1 each, and the pyramid gets their mean gradient."""
+    cascade_average: Literal["scores", "logits"] = "scores"
+    """What is averaged over the stages. mmdetection's weights expect `logits`."""
+
+    def __post_init__(self) -> None:
+        ious = self.cascade_ious
+        weights = self.cascade_loss_weights
+        if len(ious) == 1 or ious != sorted(ious):
+            raise ValueError("cascade_ious needs two or more IoUs that never fall, as in [0.5,0.6,0.7], or [] for none")
+        if ious and weights is not None and len(weights) != len(ious):
+            raise ValueError(f"cascade_loss_weights needs a weight for each of the {len(ious)} cascade_ious")
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -20,6 +20,7 @@ from fpn_det.schema import Settings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse
 from fpn_det.weights.importers.layouts import Weights
+from fpn_det.weights.stages import with_stages
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ def adopt_weights(model: nn.Module, settings: Settings, classes: Classes, source
     ours = components_of(settings.model)
     theirs = components_of(source.model_settings)
     shared = shared_components(settings.model, source)
+    stages = source.model_settings.box_stages
+    source = replace(source, model=with_stages(source.model, stages, settings.model.box_stages))
 
     def in_shared(weights: Weights, components: list[Component]) -> Weights:
         names = (name for name in weights if not name.endswith("num_batches_tracked"))  # frozen BatchNorm has none
