@@ -32,6 +32,7 @@ KINDS = {
     "model.roi.sampling_ratio=0 model.backbone.stride_in_1x1=true",
     "other parts": "model.neck.upsample=bilinear model.neck.p6=conv model.neck.norm=group model.rpn.shared=false "
     "model.roi.sampling_ratio=0 model.roi.class_agnostic=true",
+    "cascade": "model.kind=mask_rcnn model.roi.cascade_ious=[0.5,0.6,0.7]",
     "proposals": "model.kind=rpn model.neck.kind=finest",
     "convnext": "model.backbone.name=test_convnext model.neck.kind=no_top_down",
     "mobilenet": "model.backbone.name=mobilenetv3_small_050",

@@ -17,6 +17,7 @@ from fpn_det.weights.importers.naming import LAST_COCO_ID
 log = logging.getLogger(__name__)
 
 NORM_EPS = 1e-5  # ours, and nearly everyone's
+CASCADE_IOUS = [0.5, 0.6, 0.7, 0.75, 0.8]  # the paper's, for as many stages as a file has
 TORCHVISION_KEYS = {
     "model.anchors.convention": "torchvision",
     "model.rpn.min_side": 1e-3,
@@ -57,6 +58,14 @@ class Conventions:
     keys: dict[str, Any]  # our settings
     norm_eps: float = NORM_EPS
     names: Any = None  # of the classes, where the file has them
+    box_stds: Sequence[Sequence[float]] = ()  # that each stage's deltas are multiplied by, where they are not ours
+
+
+def cascade_keys(model: Foreign) -> dict[str, Any]:
+    """The IoUs matter only to further training."""
+    if model.stages > len(CASCADE_IOUS):
+        raise model.unsupported(f"its cascade has more than {len(CASCADE_IOUS)} stages")
+    return {"model.roi.cascade_ious": CASCADE_IOUS[: model.stages]} if model.stages > 1 else {}
 
 
 def torchvision_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
@@ -75,7 +84,10 @@ def torchvision_conventions(model: Foreign, asked: ConvertSettings) -> Conventio
 
 def detectron2_conventions(model: Foreign, asked: ConvertSettings) -> Conventions:
     keys = {"model.roi.sampling_ratio": 0, "input.rounding": "nearest", "input.antialias": True}
-    return Conventions(STYLES[asked.style] if asked.style else _detectron2_style(model), keys | _saved_anchors(model))
+    keys |= _saved_anchors(model) | cascade_keys(model)
+    if model.stages > 1:
+        log.info(f"{model.path} does not say its BBOX_REG_WEIGHTS, so the usual 10, 20, 30 and so on are assumed.")
+    return Conventions(STYLES[asked.style] if asked.style else _detectron2_style(model), keys)
 
 
 def _saved_anchors(model: Foreign) -> dict[str, Any]:

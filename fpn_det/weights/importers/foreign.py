@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from fpn_det.errors import UserError
-from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, SCORES
+from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, BOXES, SCORES
 from fpn_det.weights.importers.layouts import FIRST_FC, LAYOUTS, TORCHVISION, Layout, Weights
 from fpn_det.weights.importers.unpickling import Inert, as_tensor
+from fpn_det.weights.stages import in_stage
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Foreign:
         return self.weights[self.layout.key(ours)]
 
     def unsupported(self, reason: str) -> UserError:
-        cure = "Give a plain Faster R-CNN, Mask R-CNN or RetinaNet with an FPN on a ResNet or ResNeXt."
+        cure = "Give a plain Faster, Mask or Cascade R-CNN or RetinaNet with an FPN on a ResNet or ResNeXt."
         if "mask" in reason:
             cure = "To read its boxes alone, add model.kind=faster_rcnn."
         return UserError(f"{self.path} is a {self.layout.library} model that cannot be read: {reason}. {cure}")
@@ -75,6 +76,11 @@ class Foreign:
     def outputs(self) -> int:
         """Of the classifier, background included."""
         return len(self[f"{SCORES}.weight"]) if self.has_rpn else len(self[f"{ANCHOR_SCORES}.weight"]) // self.anchors
+
+    @property
+    def stages(self) -> int:
+        """Its box heads, of which a cascade has several."""
+        return len(list(takewhile(self.has, (in_stage(f"{SCORES}.weight", stage) for stage in count()))))
 
     @property
     def first_id(self) -> int:
@@ -96,7 +102,7 @@ class Foreign:
 
     def _two_stages(self, channels: int) -> dict[str, Any]:
         hidden, inputs = self[FIRST_FC].shape
-        return {
+        shown = {
             "model.rpn.convs": 1 + self._count("rpn.head.more_convs.{}.weight"),
             "model.roi.pool_size": math.isqrt(inputs // channels),
             "model.roi.convs": self._count("roi_head.head.convs.{}.weight"),
@@ -104,6 +110,9 @@ class Foreign:
             "model.roi.fcs": 1 + self.has("roi_head.head.fc2.weight"),
             "model.roi.hidden": hidden,
         }
+        if self.stages > 1:
+            shown["model.roi.class_agnostic"] = len(self[f"{BOXES}.weight"]) == 4
+        return shown
 
     def _mask_head(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fpn_det.weights.stages import in_stage, stage_of
+
 Weights = dict[str, Tensor]
 
 FIRST_FC = "roi_head.head.fc1.weight"
@@ -20,6 +22,9 @@ class Layout:
     background_first: bool = False  # and with a box and a mask of its own, which nothing reads
 
     def key(self, ours: str) -> str:
+        if stage := stage_of(ours):  # a cascade has a list in the place of a module such as `roi_heads.box_head`
+            heads, module, rest = self.key(in_stage(ours, 0)).split(".", 2)
+            return f"{heads}.{module}.{stage}.{rest}"
         *parts, tensor = ours.split(".")
         norm = parts[-1] == "norm"
         return f"{self.layer(_in_one_list(parts[:-1] if norm else parts), norm)}.{tensor}"
@@ -132,11 +137,23 @@ def _standard_torchvision(weights: Weights) -> Weights:
     return _renamed(weights, names | {found[1]: f"roi_heads.box_head.fc{n}" for n, found in enumerate(linear, 6)})
 
 
+def _without_index(weights: Weights, modules: str, index: int) -> Weights:
+    """One stage's weights, under the names that they would have outside a cascade."""
+    return {re.sub(rf"^({modules})\.{index}\.", r"\1.", key): weight for key, weight in weights.items()}
+
+
 def _standard_detectron2(weights: Weights) -> Weights:
+    weights = _without_index(weights, r"roi_heads\.box_head|roi_heads\.box_predictor", 0)
     return _renamed(weights, {"proposal_generator.rpn_head.conv": "proposal_generator.rpn_head.conv.conv0"})
 
 
 def _standard_mmdetection(weights: Weights) -> Weights:
+    weights = _without_index(weights, r"roi_head\.bbox_head", 0)
+    # Its cascade has a mask head in each stage. Ours has one, for the last stage's boxes.
+    stages = {key: int(found[1]) for key in weights if (found := re.match(r"roi_head\.mask_head\.(\d)\.", key))}
+    last = max(stages.values(), default=0)
+    weights = {key: weight for key, weight in weights.items() if stages.get(key, last) == last}
+    weights = _without_index(weights, r"roi_head\.mask_head", last)
     return _renamed(weights, {"rpn_head.rpn_conv": "rpn_head.rpn_conv.0.conv"})
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from fpn_det.schema.conversion import ConvertSettings
-from fpn_det.weights.importers.conventions import STYLES, Conventions, Style
+from fpn_det.weights.importers.conventions import STYLES, Conventions, Style, cascade_keys
 from fpn_det.weights.importers.foreign import Foreign
 
 log = logging.getLogger(__name__)
@@ -17,9 +17,11 @@ log = logging.getLogger(__name__)
 MAX_CONFIG_CHARACTERS = 1 << 20
 STRIDES = [4, 8, 16, 32, 64]
 TEST_PIPELINE = r"(test_dataloader\.dataset|data\.test)\.pipeline\..*\."
+BOX_HEAD = r"model\.roi_head\.bbox_head(\.\d+)?\."  # a cascade has a list of them
+CASCADE_STDS = [[0.1, 0.1, 0.2, 0.2], [0.05, 0.05, 0.1, 0.1], [0.033, 0.033, 0.067, 0.067]]
 # What changes the meaning of the weights but not their shapes, and the values that our model has.
 REQUIRED = {
-    r"model\.type": ["FasterRCNN", "MaskRCNN"],
+    r"model\.type": ["FasterRCNN", "MaskRCNN", "CascadeRCNN"],
     r"model\.backbone\.type": ["ResNet", "ResNeXt"],
     r"model\.backbone\.dilations": [[1, 1, 1, 1]],
     r"model\.backbone\.strides": [[1, 2, 2, 2]],
@@ -34,18 +36,21 @@ REQUIRED = {
     r"model\.rpn_head\.(bbox_coder\.)?target_stds": [[1, 1, 1, 1]],
     r"model\..*\.bbox_coder\.type": ["DeltaXYWHBBoxCoder"],
     r"model\..*\.target_means": [[0, 0, 0, 0]],
-    r"model\.roi_head\.type": ["StandardRoIHead"],
+    r"model\.roi_head\.type": ["StandardRoIHead", "CascadeRoIHead"],
+    r"model\.roi_head\.bbox_roi_extractor\.\d+\.type": [],
     r"model\.roi_head\.bbox_roi_extractor\.type": ["SingleRoIExtractor"],
     r"model\.roi_head\.bbox_roi_extractor\.roi_layer\.type": ["RoIAlign"],
     r"model\.roi_head\.bbox_head\.(bbox_coder\.)?target_stds": [[0.1, 0.1, 0.2, 0.2]],
-    r"model\.roi_head\.bbox_head\.loss_cls\.use_sigmoid": [False],
+    r"model\.roi_head\.bbox_head\.\d+\.bbox_coder\.clip_border": [True],
+    BOX_HEAD + r"loss_cls\.use_sigmoid": [False],
     r"model\.roi_head\.bbox_head\..*_predictor_cfg\.type": ["Linear"],
 }
 REQUIRED_FOR_MASKS = {
+    r"model\.roi_head\.mask_roi_extractor\.\d+\.type": [],
     r"model\.roi_head\.mask_roi_extractor\.type": ["SingleRoIExtractor"],
     r"model\.roi_head\.mask_roi_extractor\.roi_layer\.type": ["RoIAlign"],
-    r"model\.roi_head\.mask_head\.type": ["FCNMaskHead"],
-    r"model\.roi_head\.mask_head\.predictor_cfg\.type": ["Conv", "Conv2d"],
+    r"model\.roi_head\.mask_head(\.\d+)?\.type": ["FCNMaskHead"],
+    r"model\.roi_head\.mask_head(\.\d+)?\.predictor_cfg\.type": ["Conv", "Conv2d"],
 }
 # These leave the weights usable, with somewhat other detections.
 EXPECTED = {
@@ -119,7 +124,34 @@ def mmdetection_conventions(model: Foreign, asked: ConvertSettings) -> Conventio
     dataset = _section(meta, "dataset_meta")
     names = dataset.get("classes") or dataset.get("CLASSES") or meta.get("CLASSES")
     names = [names] if isinstance(names, str) else names  # ("cat") without its comma
-    return Conventions(STYLES[asked.style] if asked.style else _style(model, config), _keys(config), names=names)
+    conventions = Conventions(STYLES[asked.style] if asked.style else _style(model, config), _keys(config), names=names)
+    return _with_cascade(conventions, model, config) if model.stages > 1 else conventions
+
+
+def _with_cascade(conventions: Conventions, model: Foreign, config: Config) -> Conventions:
+    if model.kind == "mask_rcnn":
+        log.warning(
+            f"{model.path} averages the masks of {model.stages} heads. Only the last is read, so its masks will differ "
+            "somewhat, though not its boxes."
+        )
+    stages = range(model.stages)
+    keys = cascade_keys(model) | {"model.roi.cascade_average": "logits"}
+    ious = [config.find(rf"(model\.)?train_cfg\.rcnn\.{stage}\.assigner\.pos_iou_thr") for stage in stages]
+    if _numbers(ious):
+        keys["model.roi.cascade_ious"] = ious
+    keys["model.roi.cascade_loss_weights"] = config.find(r"model\.roi_head\.stage_loss_weights")
+    stds = [_box_stds(model, config, stage) for stage in stages]
+    return replace(conventions, keys=conventions.keys | keys, box_stds=stds)
+
+
+def _box_stds(model: Foreign, config: Config, stage: int) -> list[float]:
+    """One box head in the config, without a list, stands for every stage."""
+    stated = config.find(rf"model\.roi_head\.bbox_head(\.{stage})?\.(bbox_coder\.)?target_stds")
+    if stated is None and not config.find(r"model\.type") and stage < len(CASCADE_STDS):
+        return CASCADE_STDS[stage]
+    if len(_numbers(stated)) != 4:
+        raise model.unsupported(f"it does not give four target_stds for stage {stage + 1} of its cascade")
+    return stated
 
 
 def _pooling_of_boxes(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Read a detector from a file of ours or of another library."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 
 from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
+from fpn_det.ops.coder import stage_coder
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
-from fpn_det.schema.model import TITLES, ModelSettings
+from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import Checkpoint, checkpoint_from, find_misfits, parse
 from fpn_det.weights.importers import published
-from fpn_det.weights.importers.class_layers import CLASS_LAYERS, SCORES, by_class, layer_of
+from fpn_det.weights.importers.class_layers import BOXES, CLASS_LAYERS, SCORES, by_class, layer_of
 from fpn_det.weights.importers.conventions import (
     NORM_EPS,
     Conventions,
@@ -28,6 +29,7 @@ from fpn_det.weights.importers.layouts import DETECTRON2, FIRST_FC, MMDETECTION,
 from fpn_det.weights.importers.mmdetection import mmdetection_conventions
 from fpn_det.weights.importers.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
 from fpn_det.weights.importers.unpickling import load_inert
+from fpn_det.weights.stages import in_stage
 from fpn_det.weights.transfer import values_of, with_values
 
 log = logging.getLogger(__name__)
@@ -84,13 +86,19 @@ def import_model(model: Foreign, asked: ConvertSettings, told: dict[str, Any]) -
             raise UserError(f"{key}={value} does not fit {model.path}, which has {shown[key]}. Leave the key out.")
     values = conventions.keys | {"model.backbone.stride_in_1x1": conventions.style.stride_in_1x1} | shown | told
     settings = with_values(Settings(), values, model.path)
+    if model.has_rpn and settings.model.box_stages != max(model.stages, 1):
+        raise UserError(
+            f"model.roi.cascade_ious={settings.model.roi.cascade_ious} does not fit {model.path}, which has "
+            f"{model.stages} box head(s). Leave the key out. To change their number, train with init= and that key."
+        )
 
     weights = _gather(model, settings.model, rows)
     _fold_conventions(weights, conventions)
+    _fold_box_stds(weights, conventions.box_stds)
     if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
         raise UserError(f"{model.path} has numbers that are not finite, in {broken[0]}. Use an earlier checkpoint.")
     log.info(
-        f"Read {model.path}: {model.layout.library}'s {TITLES[model.kind]} on {shown['model.backbone.name']}, with "
+        f"Read {model.path}: {model.layout.library}'s {settings.model.title} on {shown['model.backbone.name']}, with "
         f"{len(classes)} classes, {'BGR' if conventions.style.bgr else 'RGB'} input and a BatchNorm epsilon of "
         f"{conventions.norm_eps:g}."
     )
@@ -122,11 +130,12 @@ def _gather(model: Foreign, settings: ModelSettings, rows: list[str]) -> Weights
         )
 
     for name, weight in weights.items():
+        role = in_stage(name, 0)
         try:
-            if name == FIRST_FC:  # they flatten a RoI channel by channel, and we pixel by pixel
+            if role == FIRST_FC:  # they flatten a RoI channel by channel, and we pixel by pixel
                 weights[name] = weight.unflatten(1, (settings.neck.channels, -1)).mT.flatten(1)
-            elif layer_of(name) in CLASS_LAYERS:
-                weights[name] = _class_rows(name, weight, rows, model)
+            elif layer_of(role) in CLASS_LAYERS and not (layer_of(role) == BOXES and settings.roi.class_agnostic):
+                weights[name] = _class_rows(role, weight, rows, model)
             elif name.startswith(("rpn.head.objectness.", "rpn.head.deltas.")) and model.layout is DETECTRON2:
                 weights[name] = weight.unflatten(0, (sizes, ratios, -1)).transpose(0, 1).flatten(0, 2)
         except (RuntimeError, IndexError) as error:
@@ -144,6 +153,17 @@ def _class_rows(name: str, weight: torch.Tensor, rows: list[str], model: Foreign
         return weight[[*used, *unused, model.first_id - 1]]
     outputs = by_class(name, weight, model.anchors)  # for each row, or the same for all
     return outputs.expand(-1, model.first_id + len(rows), *outputs.shape[2:])[:, used].flatten(0, 2)
+
+
+def _fold_box_stds(weights: Weights, box_stds: Sequence[Sequence[float]]) -> None:
+    """Scale each stage's deltas so that our box coder makes the same boxes of them."""
+    for stage, stds in enumerate(box_stds):
+        coder = stage_coder(stage)
+        gains = torch.tensor(stds) * torch.tensor([coder.shift_weight] * 2 + [coder.scale_weight] * 2)
+        layer = in_stage(BOXES, stage)
+        gains = gains.repeat(len(weights[f"{layer}.bias"]) // 4)
+        weights[f"{layer}.weight"] = gains[:, None] * weights[f"{layer}.weight"]
+        weights[f"{layer}.bias"] = gains * weights[f"{layer}.bias"]
 
 
 def _fold_conventions(weights: Weights, conventions: Conventions) -> None:
