@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from fpn_det.errors import UserError
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.outputs import ClassOutput, output_weights
+from fpn_det.models.stage_weights import with_stages
 from fpn_det.models.weight_groups import Component, components_of, owner_of
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.weights.checkpoint import Checkpoint, find_misfits, parse
 from fpn_det.weights.importers.layouts import Weights
-from fpn_det.weights.stages import with_stages
 
 log = logging.getLogger(__name__)
 

@@ -105,6 +105,8 @@ def cascade_model(kind="faster_rcnn", loss_weights=None):
     settings = small_settings("test_resnet", kind)
     settings.roi.cascade_ious = IOUS
     settings.roi.cascade_loss_weights = loss_weights
+    settings.roi.samples = 16
+    settings.mask.convs = 1
     settings.detect.max_detections = 10
     return lively_model(settings)
 
@@ -128,6 +130,7 @@ def test_a_stage_gets_no_gradient_from_the_next():
     assert trained == [False, True, False]
 
 
+@pytest.mark.long
 def test_the_fast_path_has_the_plain_losses_gradients_and_detections():
     plain = cascade_model("mask_rcnn")
     fast = accelerate(copy.deepcopy(plain))

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from fpn_det.errors import UserError
+from fpn_det.models.stage_weights import in_stage
 from fpn_det.weights.importers.class_layers import ANCHOR_SCORES, BOXES, SCORES
 from fpn_det.weights.importers.layouts import FIRST_FC, LAYOUTS, TORCHVISION, Layout, Weights
 from fpn_det.weights.importers.unpickling import Inert, as_tensor
-from fpn_det.weights.stages import in_stage
 
 log = logging.getLogger(__name__)
 

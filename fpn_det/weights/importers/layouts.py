@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fpn_det.weights.stages import in_stage, stage_of
+from fpn_det.models.stage_weights import in_stage, stage_of
 
 Weights = dict[str, Tensor]
 

@@ -10,6 +10,7 @@ import torch
 
 from fpn_det.errors import UserError
 from fpn_det.models.build import build_model
+from fpn_det.models.stage_weights import in_stage
 from fpn_det.ops.coder import stage_coder
 from fpn_det.schema import Settings
 from fpn_det.schema.conversion import ConvertSettings
@@ -29,7 +30,6 @@ from fpn_det.weights.importers.layouts import DETECTRON2, FIRST_FC, MMDETECTION,
 from fpn_det.weights.importers.mmdetection import mmdetection_conventions
 from fpn_det.weights.importers.naming import UNUSED, classes_of, name_retinanet_rows, name_rows
 from fpn_det.weights.importers.unpickling import load_inert
-from fpn_det.weights.stages import in_stage
 from fpn_det.weights.transfer import values_of, with_values
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The weights of a cascade's stages, which count from 0. A single box head is stage 0."""
+"""The weights of a cascade's stages by name. Stages count from 0, and a single box head is stage 0."""
 
 import re
 
