@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from operator import attrgetter, getitem
 from pathlib import Path
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fpn_det.errors import UserError
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.models.outputs import ClassOutput, output_weights
+from fpn_det.models.stage_weights import with_stages
 from fpn_det.models.weight_groups import Component, components_of, owner_of
 from fpn_det.records import Classes
 from fpn_det.schema import Settings
@@ -69,6 +70,8 @@ def adopt_weights(model: nn.Module, settings: Settings, classes: Classes, source
     ours = components_of(settings.model)
     theirs = components_of(source.model_settings)
     shared = shared_components(settings.model, source)
+    stages = source.model_settings.box_stages
+    source = replace(source, model=with_stages(source.model, stages, settings.model.box_stages))
 
     def in_shared(weights: Weights, components: list[Component]) -> Weights:
         names = (name for name in weights if not name.endswith("num_batches_tracked"))  # frozen BatchNorm has none
