@@ -17,6 +17,7 @@ from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nearest import with_nearest
 from fpn_det.schema.anchors import RetinaSettings
 from fpn_det.schema.model import ModelSettings
 from fpn_det.structures import Batch, Detections, Images, Proposals
@@ -64,7 +65,7 @@ class RetinaNet(PyramidDetector):
         self.settings = settings
         self.coder = BoxCoder()
         self.top_candidates = TopCandidates()
-        self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
+        self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=not settings.nearest_anchors)
         self.class_loss = FocalLoss(settings.focal_alpha, settings.focal_gamma)
         self.box_loss = BoxLoss(self.coder, settings.box_weight, settings.box_loss, settings.smooth_l1_beta)
 
@@ -80,7 +81,11 @@ class RetinaNet(PyramidDetector):
     def losses(self, pyramid: list[Tensor], batch: Batch) -> dict[str, Tensor]:
         """Each image's losses are divided by its number of positive anchors."""
         anchors, _ = self.anchors.over(pyramid, batch.images)
-        target, positive, negative = self.matcher(anchors, batch.targets)
+        matches = self.matcher(anchors, batch.targets)
+        if self.settings.nearest_anchors:
+            candidates = self.anchors.around(batch.targets.boxes, pyramid, batch.images)
+            matches = with_nearest(matches, anchors, candidates, batch.targets, self.settings.nearest_anchors)
+        target, positive, negative = matches
         labels = torch.where(positive, take(batch.targets.labels, target), -1)
         share = 1 / (len(positive) * positive.sum(1, keepdim=True).clamp(min=1).to(anchors.dtype))
         logits, deltas = self.head(pyramid)

@@ -14,6 +14,7 @@ from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.boxes import clip_boxes, full_precision, is_larger, take
 from fpn_det.ops.coder import BoxCoder
 from fpn_det.ops.matching import Matcher
+from fpn_det.ops.nearest import with_nearest
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.sampling import sample_matches
 from fpn_det.schema.anchors import RPNSettings
@@ -69,8 +70,8 @@ class RPN(nn.Module):
         self.anchors = anchors
         self.settings = settings
         self.coder = BoxCoder()
-        self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=True)
-        self.box_loss = BoxLoss(self.coder, settings.box_weight, "l1", settings.smooth_l1_beta)
+        self.matcher = Matcher(settings.positive_iou, settings.negative_iou, keep_best=not settings.nearest_anchors)
+        self.box_loss = BoxLoss(self.coder, settings.box_weight, settings.box_loss, settings.smooth_l1_beta)
         self.nms = NMS(settings.nms_iou)
 
     def forward(self, pyramid: Sequence[Tensor], batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
@@ -78,6 +79,9 @@ class RPN(nn.Module):
         settings = self.settings
         anchors, counts = self.anchors.over(pyramid, batch.images)
         matches = self.matcher(anchors, batch.targets)
+        if settings.nearest_anchors:
+            candidates = self.anchors.around(batch.targets.boxes, pyramid, batch.images)
+            matches = with_nearest(matches, anchors, candidates, batch.targets, settings.nearest_anchors)
         sample = sample_matches(matches, batch.seeds, settings.samples, settings.positive_fraction)
         outputs, sampled = self.head.with_sample(pyramid, sample.chosen)
         objects = take(batch.targets.boxes, sample.target)

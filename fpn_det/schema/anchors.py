@@ -7,6 +7,8 @@ from annotated_types import Ge, Le, Len, MinLen
 
 from fpn_det.schema.section import Count, Fraction, NonNegative, Positive, Section
 
+NearestCount = Annotated[int, Ge(0), Le(9)]
+
 
 @dataclass
 class AnchorSettings(Section):
@@ -39,6 +41,8 @@ class RPNSettings(Section):
     """An anchor is an object from this IoU up, or when it is an object's best."""
     negative_iou: Fraction = 0.3
     """An anchor is background below this IoU."""
+    nearest_anchors: NearestCount = 0
+    """For tiny objects: each object gets this many anchors by distance (RFLA), in place of its best by IoU. 0: off."""
     samples: Count = 256
     """Anchors per image in the loss."""
     positive_fraction: Fraction = 0.5
@@ -55,6 +59,8 @@ class RPNSettings(Section):
     """NMS threshold among the proposals of one level."""
     min_side: NonNegative = 0.0
     """A proposal's sides must exceed this."""
+    box_loss: Literal["l1", "giou"] = "l1"
+    """L1 on the deltas, or the generalised IoU, which measures an error against the object and not the anchor."""
     smooth_l1_beta: NonNegative = 0.0
     """Where the box loss turns from quadratic to linear; 0 is plain L1."""
     box_weight: NonNegative = 1.0
@@ -74,6 +80,8 @@ class RetinaSettings(Section):
     """An anchor is an object from this IoU up, or when it is an object's best."""
     negative_iou: Fraction = 0.4
     """An anchor is background below this IoU."""
+    nearest_anchors: NearestCount = 0
+    """For tiny objects: each object gets this many anchors by distance (RFLA), in place of its best by IoU. 0: off."""
     focal_alpha: Fraction = 0.25
     """The weight of objects in the focal loss. Background has the rest."""
     focal_gamma: NonNegative = 2.0
