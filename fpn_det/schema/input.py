@@ -1,15 +1,21 @@
-"""Settings of what the network is given: sizes, tiles and pixel values."""
+"""Settings of what the network is given: sizes, tiles, pixel values, and images that are mixed."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Gt, Le, Len, MinLen
 
-from fpn_det.schema.section import Count, Section
+from fpn_det.schema.section import Count, Fraction, Section
 
 LARGEST_SIDE = 8192
 
 Side = Annotated[int, Ge(32), Le(LARGEST_SIDE)]
+Factors = Annotated[list[Annotated[float, Ge(0.1), Le(10)]], Len(2, 2)]
+
+
+def _check_order(name: str, factors: list[float] | None) -> None:
+    if factors and factors[0] > factors[1]:
+        raise ValueError(f"{name} needs the smaller factor first")
 
 
 @dataclass
@@ -46,3 +52,18 @@ class InputSettings(Section):
     @property
     def inference_side(self) -> int:
         return self.test_side or max(self.short_sides)
+
+
+@dataclass
+class MixSettings(Section):
+    mosaic: Fraction = 0.0
+    """The chance that a training image is a mosaic of four. The group `augment=mosaic` turns it on."""
+    copy_paste: Fraction = 0.0
+    """The chance that objects of another image are pasted over it. Only a model that learns masks does this."""
+    zoom: Factors = field(default_factory=lambda: [0.5, 1.5])
+    """Each image of a mosaic, and each that is pasted from, is zoomed by a factor between these."""
+    until: Fraction = 0.9
+    """Both stop at this fraction of the run, so that it ends on images like those that the model will meet."""
+
+    def __post_init__(self) -> None:
+        _check_order("zoom", self.zoom)

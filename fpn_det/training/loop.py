@@ -51,13 +51,15 @@ class Loop:
         self.tensors: tuple[dict[str, Tensor], dict[str, Any]] | None = None  # of this step, on the CPU
         self.saved_step = self.state.step
         self.saved_at = self.state.seconds
+        self.latest_progress = 0.0
 
     def run(self) -> None:
         state = self.state
         first_step = state.step
         forecast = Forecast(self.step.device.type == "cpu", sum(weight.numel() for weight in self.step.weights))
         interruption = Interruption(lambda: log.warning(f"Stopped at step {state.step}. Run it again to continue."))
-        with self.monitor, interruption, self.saver, closing(self.data.stream(state.step)) as data:
+        stream = self.data.stream(state.step, self.progress_at)
+        with self.monitor, interruption, self.saver, closing(stream) as data:
             while True:
                 state.seconds, signal = largest(self.clock(), interruption.number)
                 progress = self.progress()
@@ -99,9 +101,14 @@ class Loop:
         overhead = state.startup_seconds + self.validation.expected_seconds(state)
         return self.length.progress(state.step, state.seconds - state.startup_seconds, overhead)
 
+    def progress_at(self, step: int) -> float:
+        """The progress at a coming step: exact where the length is in steps, and else as the clock last gave it."""
+        return max(step / self.length.steps, self.latest_progress)
+
     def take_step(self, data: Iterator[list[Batch]], progress: float) -> None:
         started = self.clock()
         self.tensors = None
+        self.latest_progress = progress
         batches = next(data)
         torch.manual_seed(int(batches[0].seeds[0]))  # for dropout, should a backbone have any
         factor = rate_factor(self.train.schedule, self.state.step, progress)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fpn_det.errors import UserError
 from fpn_det.masks.rle import Patch
-from fpn_det.masks.warp import coordinate_map, follow_map
+from fpn_det.masks.warp import coordinate_map, follow_map, resize_patch
 
 MIN_VISIBILITY = 0.1  # a box of which a crop leaves less is a sliver, not an object
 # These read or redraw the values of a mask, and what they are handed is a map of coordinates.
@@ -37,6 +37,13 @@ class Sample(NamedTuple):
         moved = list(map(move, self.masks, self.boxes))
         left = [bool(new.pixels.any()) or not old.pixels.size for old, new in zip(self.masks, moved, strict=True)]
         return self._replace(masks=moved).select(np.flatnonzero(left))
+
+    def resized(self, height: int, width: int) -> "Sample":
+        before = self.image.shape[:2]
+        boxes = self.boxes * np.array([width / before[1], height / before[0]] * 2, np.float32)
+        image = np.asarray(cv2.resize(self.image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+        sample = self._replace(image=image, boxes=boxes).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
+        return sample.move_masks(lambda patch, _: resize_patch(patch, before, (height, width)))
 
 
 class Augmenter:

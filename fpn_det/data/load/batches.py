@@ -1,9 +1,8 @@
-"""Records become batches: read, augment, resize and pad."""
+"""Records become batches: read, augment, mix, resize and pad."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,18 +10,18 @@ from numpy.typing import NDArray
 from fpn_det.data.images import read_image
 from fpn_det.data.load.augment import Augmenter, Sample
 from fpn_det.data.load.image_cache import DecodedImages
+from fpn_det.data.load.mixer import Mixer, Partners
 from fpn_det.data.load.sampler import Draw
 from fpn_det.data.tiles import Tiles
 from fpn_det.data.torch_datasets.reader import ItemImages
 from fpn_det.errors import UserError
 from fpn_det.masks.rle import Patch, decode
-from fpn_det.masks.warp import resize_patch
 from fpn_det.ops.resize import COARSEST_STRIDE, padded_shape, resized_shape
 from fpn_det.records import Record, Split
 from fpn_det.schema.input import InputSettings
 from fpn_det.structures import Batch, Images, Masks, Targets
 
-AUGMENTATION, SIDE, SAMPLING, SHIFT, ITEM = range(5)  # what a stream of random numbers is for
+AUGMENTATION, SIDE, SAMPLING, SHIFT, ITEM, PARTNERS, MIXING = range(7)  # what a stream of random numbers is for
 
 
 @dataclass
@@ -40,6 +39,7 @@ class Batcher:
     spread: Callable[..., Iterator[Sample]] = map  # or a thread pool's, to read several images at once
     reading: InputSettings = field(default_factory=InputSettings)  # for its bands and its range
     new_views: bool = False  # let a torch-style data set transform each draw anew, as for training
+    mixer: Mixer | None = None
 
     def __call__(self, draws: Sequence[Draw], passes: Sequence[Sequence[int]]) -> list[Batch]:
         """One batch for each forward pass, which names its images by their positions in `draws`."""
@@ -48,10 +48,7 @@ class Batcher:
         shapes = [resized_shape(h, w, side, self.max_side) for (h, w), side in zip(sizes, sides, strict=True)]
         batches = []
         for positions in passes:
-            originals = self.spread(self._read, [draws[i] for i in positions])
-            samples = [
-                self._transform(sample, draws[i], sides[i]) for i, sample in zip(positions, originals, strict=True)
-            ]
+            samples = list(self._samples([draws[i] for i in positions], [sides[i] for i in positions]))
             found = [sample.image.shape[:2] for sample in samples]
             # Padding changes the features. With the whole step's padding, the update is the same however the step is
             # divided. A crop makes that shape unknowable, and then each pass has its own.
@@ -73,7 +70,8 @@ class Batcher:
         return self([Draw(0, image)], [[0]])[0]
 
     def _rng(self, draw: Draw, purpose: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*draw, purpose)))
+        key = draw.epoch, draw.image, draw.repeat, purpose
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
 
     def _side(self, draw: Draw) -> int:
         return int(self._rng(draw, SIDE).choice(self.short_sides))
@@ -109,21 +107,30 @@ class Batcher:
         sample = Sample(np.array(image[y1:y2, x1:x2]), pieces.astype(np.float32), labels, masks)
         return sample.move_masks(lambda patch, _: patch.cut(x1, y1, x2, y2))
 
-    def _transform(self, sample: Sample, draw: Draw, side: int) -> Sample:
+    def _partners(self, draw: Draw) -> Partners:
+        return self.mixer.partners(draw, self._rng(draw, PARTNERS)) if self.mixer and draw.mixed else Partners()
+
+    def _samples(self, draws: Sequence[Draw], sides: Sequence[int]) -> Iterator[Sample]:
+        partners = list(map(self._partners, draws))
+        groups = [[draw, *own.mosaic, *own.donors] for draw, own in zip(draws, partners, strict=True)]
+        originals = self.spread(self._read, [draw for group in groups for draw in group])
+        for group, own, side in zip(groups, partners, sides, strict=True):
+            samples = [self._augment(next(originals), draw) for draw in group]
+            if self.mixer and len(samples) > 1:
+                yield self.mixer(samples, own, side, self.max_side, self._rng(group[0], MIXING))
+            else:
+                yield resize_sample(samples[0], side, self.max_side)
+
+    def _augment(self, sample: Sample, draw: Draw) -> Sample:
         try:
-            augmented = self.augment(sample, self._rng(draw, AUGMENTATION))
+            return self.augment(sample, self._rng(draw, AUGMENTATION))
         except UserError as error:
             raise UserError(f"{self.split[draw.image].path}: {error}") from error
-        return resize_sample(augmented, side, self.max_side)
 
 
 def resize_sample(sample: Sample, short_side: int, max_side: int) -> Sample:
-    image, boxes, labels, masks = sample
-    height, width = resized_shape(image.shape[0], image.shape[1], short_side, max_side)
-    boxes = boxes * np.array([width / image.shape[1], height / image.shape[0]] * 2, np.float32)
-    resized = np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
-    sample = Sample(resized, boxes, labels, masks).select(np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1)))
-    return sample.move_masks(lambda patch, _: resize_patch(patch, image.shape[:2], (height, width)))
+    height, width, _ = sample.image.shape
+    return sample.resized(*resized_shape(height, width, short_side, max_side))
 
 
 def _masks(record: Record, rows: slice | NDArray[np.int64] = slice(None)) -> list[Patch] | None:

@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 from fpn_det.data.load.augment import Augmenter
 from fpn_det.data.load.batches import Batcher
 from fpn_det.data.load.image_cache import DecodedImages
+from fpn_det.data.load.mixer import Mixer
+from fpn_det.data.load.repeats import repeat_factors
 from fpn_det.data.load.sampler import Draw, Sampler
 from fpn_det.data.sizes import count_shapes, largest_input
 from fpn_det.data.tiles import Tiles, in_tiles
@@ -55,7 +57,10 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         self.has_files = whole.source is None
         self.decoded = DecodedImages(whole, sizes) if self.has_files and whole is not split else None
         drawn = np.unique(split.owners[split.is_target]) if train.skip_empty_images else None
-        self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn)
+        repeats = repeat_factors(split, train.repeat_threshold) if train.repeat_threshold else None
+        self.sampler = Sampler(split.sizes, train.batch_size, settings.seed, drawn, repeats)
+        self.mix = train.mix
+        mixes = self.mix.mosaic or self.mix.copy_paste
         multiple = COARSE_MULTIPLE if self.on_gpu and count_shapes(split, sizes) > FEW_SHAPES else COARSEST_STRIDE
         augment = Augmenter(train.augment, settings.model.has_masks)
         self.batcher = Batcher(
@@ -69,6 +74,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
             self.decoded,
             reading=sizes,
             new_views=True,
+            mixer=Mixer(self.mix, split, self.sampler, settings.model.has_masks) if mixes else None,
         )
         shares = np.array_split(np.arange(train.batch_size), world_size())
         share = shares[rank()]
@@ -84,8 +90,13 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         except UserError as error:
             return error  # raised in a worker, it would arrive with a traceback in its message
 
-    def stream(self, first_step: int = 0) -> Generator[list[Batch], None, None]:
-        """The batches of each step from `first_step` on, without end. Close it to stop the workers."""
+    def stream(
+        self, first_step: int = 0, progress: Callable[[int], float] = lambda _: 0.0
+    ) -> Generator[list[Batch], None, None]:
+        """The batches of each step from `first_step` on, without end. Close it to stop the workers.
+
+        `progress` tells how much of the run will be done at a step. With workers, it is asked a few steps ahead.
+        """
         workers = self._count_workers()
         opencv_threads = cv2.getNumThreads()
         start_method = START_METHOD if workers else None
@@ -97,7 +108,7 @@ class TrainingData(Dataset[list[Batch] | UserError]):
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=self.sampler.steps(first_step),
+            sampler=self._draws(first_step, progress),
             num_workers=workers,
             prefetch_factor=PREFETCH if workers else None,
             pin_memory=self.on_gpu,
@@ -120,6 +131,11 @@ class TrainingData(Dataset[list[Batch] | UserError]):
                 steps._shutdown_workers()  # type: ignore[attr-defined]  # now, as they ignore the signal at exit
             if self.decoded:
                 self.decoded.clear()
+
+    def _draws(self, first_step: int, progress: Callable[[int], float]) -> Iterator[list[Draw]]:
+        for step, draws in enumerate(self.sampler.steps(first_step), first_step):
+            mixed = progress(step) < self.mix.until
+            yield [draw._replace(mixed=mixed) for draw in draws]
 
     def _count_workers(self) -> int:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
