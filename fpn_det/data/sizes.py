@@ -14,6 +14,9 @@ from fpn_det.schema.input import LARGEST_SIDE, InputSettings
 
 SLIP = 2  # pixels a side, in its own file, below which a box is taken for a slip of the mouse
 MOST_PIXELS = 4 * 800 * 1333  # four times the paper's input; past this, tiles are the way
+WORTHWHILE = 0.05  # the share of the objects that a change must help
+COMFORTABLE_SIDE = 32
+WORTH_SHRINKING = 0.75  # a factor nearer to 1 saves too little time
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Resized:
     @property
     def tiny(self) -> NDArray[np.bool_]:
         return self.sides < self.tiny_side
+
+    @property
+    def meant(self) -> NDArray[np.bool_]:
+        """Which are not slips of the mouse."""
+        return self.sides / self.scales >= SLIP
+
+    @property
+    def enlargement(self) -> float:
+        return float(np.median(self.scales))
 
 
 def resize_objects(split: Split, settings: InputSettings, first_level: int = 2) -> Resized:
@@ -92,7 +104,7 @@ def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
 
 def input_for_tiny(resized: Resized, settings: InputSettings) -> InputSettings | None:
     """A larger input or else smaller tiles, to save nine in ten of the tiny objects, slips of the mouse aside."""
-    real = resized.tiny & (resized.sides / resized.scales >= SLIP)
+    real = resized.tiny & resized.meant
     if not real.any():
         return None
     factor = resized.tiny_side / float(np.quantile(resized.sides[real], 0.1, method="lower"))
@@ -101,6 +113,12 @@ def input_for_tiny(resized: Resized, settings: InputSettings) -> InputSettings |
     own_side = np.quantile((resized.sides / resized.scales)[real], 0.1, method="lower")
     tile = min(settings.inference_side, settings.max_side) * own_side / resized.tiny_side
     return replace(settings, tile=max(int(tile // COARSEST_STRIDE), 1) * COARSEST_STRIDE)
+
+
+def shrinking_factor(resized: Resized) -> float:
+    """What undoes an enlargement of the images, as far as nearly all objects stay large. 1 where that is little."""
+    factor = max(0.99 / resized.enlargement, COMFORTABLE_SIDE / float(np.quantile(resized.sides, WORTHWHILE)))
+    return factor if factor <= WORTH_SHRINKING else 1.0
 
 
 def scale_input(resized: Resized, settings: InputSettings, factor: float) -> InputSettings | None:

@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpn_det.data.sizes import Resized, input_for_tiny, resize_objects, scale_input
+from fpn_det.data.sizes import (
+    COMFORTABLE_SIDE,
+    WORTHWHILE,
+    Resized,
+    input_for_tiny,
+    resize_objects,
+    scale_input,
+    shrinking_factor,
+)
 from fpn_det.data.tiles import in_tiles
 from fpn_det.data_check.fit import COVERED_IOU, Fit, best_anchors, objects_per_image
 from fpn_det.models.spec import DetectorSpec
@@ -15,8 +23,6 @@ from fpn_det.schema.anchors import AnchorSettings
 from fpn_det.schema.changes import overrides_between
 from fpn_det.schema.input import InputSettings
 
-WORTHWHILE = 0.05  # the share of the objects that a change must help
-COMFORTABLE_SIDE = 32
 FITTING_SAMPLE = 10_000
 FEWEST_STEPS = 500
 
@@ -45,13 +51,12 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
             cost = "by cutting the images into tiles, in training, evaluation and prediction alike"
         share = f"{objects.tiny.mean():.0%} of the objects are under {objects.tiny_side} px a side after resizing"
         return larger, f"{share}. This keeps most of them, {cost}."
-    enlarged = float(np.median(objects.scales))
-    factor = max(0.99 / enlarged, COMFORTABLE_SIDE / float(np.quantile(objects.sides, WORTHWHILE)))
+    factor = shrinking_factor(objects)
     why = (
-        f"The images are enlarged {enlarged:.1f} times, which takes time and adds no detail. "
+        f"The images are enlarged {objects.enlargement:.1f} times, which takes time and adds no detail. "
         f"At this size {1 - WORTHWHILE:.0%} of the objects still have {COMFORTABLE_SIDE} px a side or more."
     )
-    return (factor <= 0.75 and scale_input(objects, current, factor)) or current, why
+    return (factor < 1 and scale_input(objects, current, factor)) or current, why
 
 
 def _anchors(objects: Resized, current: AnchorSettings, levels: tuple[int, ...]) -> Suggestion | None:
@@ -93,7 +98,7 @@ def _roi_samples(train: Split, spec: DetectorSpec) -> Suggestion | None:
 def _length(train: Split, settings: Settings) -> Suggestion | None:
     epochs, batch = settings.train.epochs, settings.train.batch_size
     steps = math.ceil(math.ceil(len(train) / batch) * (epochs or 0))
-    if not 0 < steps < FEWEST_STEPS:
+    if not 0 < steps < FEWEST_STEPS or settings.train.min_steps:
         return None
     why = f"{epochs:g} epochs of {len(train):,} images are only {steps} steps, and the heads start from random weights."
     return Suggestion([f"train.max_steps={FEWEST_STEPS}"], why)

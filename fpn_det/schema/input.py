@@ -8,14 +8,10 @@ from annotated_types import Ge, Gt, Le, Len, MinLen
 from fpn_det.schema.section import Count, Fraction, Section
 
 LARGEST_SIDE = 8192
+SIDE_KEYS = "short_sides", "max_side", "test_side"  # what `auto_scale` scales
 
 Side = Annotated[int, Ge(32), Le(LARGEST_SIDE)]
 Factors = Annotated[list[Annotated[float, Ge(0.1), Le(10)]], Len(2, 2)]
-
-
-def _check_order(name: str, factors: list[float] | None) -> None:
-    if factors and factors[0] > factors[1]:
-        raise ValueError(f"{name} needs the smaller factor first")
 
 
 @dataclass
@@ -26,6 +22,8 @@ class InputSettings(Section):
     """An image is made smaller still when its long side would exceed this."""
     test_side: Side | None = None
     """The short side in evaluation and prediction. Unset: the largest of `short_sides`."""
+    auto_scale: Factors | None = None
+    """Training scales the sides to suit its objects, by a factor between these two. Setting a side turns it off."""
     extra_test_sides: list[Side] = field(default_factory=list)
     """Also detect at these short sides and merge the results: an image pyramid."""
     test_flip: bool = False
@@ -44,6 +42,8 @@ class InputSettings(Section):
     """The values of black and white in images of more than 8 bits. Unset: training takes them from its images."""
 
     def __post_init__(self) -> None:
+        if self.auto_scale and not self.auto_scale[0] <= 1 <= self.auto_scale[1]:
+            raise ValueError("auto_scale needs a factor of at most 1, and then one of at least 1")
         if self.bands and len(self.bands) not in (1, 3):
             raise ValueError("bands needs three numbers, for R, G and B, or one for grey")
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
@@ -66,4 +66,5 @@ class MixSettings(Section):
     """Both stop at this fraction of the run, so that it ends on images like those that the model will meet."""
 
     def __post_init__(self) -> None:
-        _check_order("zoom", self.zoom)
+        if self.zoom[0] > self.zoom[1]:
+            raise ValueError("zoom needs the smaller factor first")

@@ -13,7 +13,7 @@ from fpn_det.fast.accelerate import accelerate
 from fpn_det.ops.anchors import Anchors
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nearest import gaussian_distance, with_nearest
-from fpn_det.structures import Images, Targets
+from fpn_det.structures import Images, Targets, to_device
 from tests.models.small import lively_model, losses_and_gradients, random_batch, small_settings
 from tests.ops.random_boxes import random_boxes, random_targets, seeds
 
@@ -72,6 +72,13 @@ def test_a_tiny_object_beside_a_larger_one_gets_the_anchors_on_it():
     own = [EVERY[0, matches.positive[0] & (matches.target[0] == 0)] for matches in (by_iou, by_distance)]
     assert (centres(own[0]) - torch.tensor([42, 30])).abs().max() >= 6
     assert centres(own[1]).tolist() == [[40, 28], [44, 28], [40, 32], [44, 32]]
+
+
+def test_no_shape_depends_on_a_value():
+    """So a GPU need not wait for the host, and the step can be a CUDA graph."""
+    targets, anchors = to_device((random_targets(0, 2, 500), EVERY), torch.device("meta"))
+    candidates = ANCHORS.around(targets.boxes, PYRAMID, IMAGES)
+    assert with_nearest(Matcher(0.7, 0.3)(anchors, targets), anchors, candidates, targets, 4).target.is_meta
 
 
 @pytest.mark.parametrize("counts", [(5, 3), (0, 0)])

@@ -18,7 +18,7 @@ def mixed_steps(calls):
 
 def test_a_run_resumes_exactly_across_the_end_of_the_mixing(train, tmp_path):
     recipe = *OTHER_DETECTORS["mask_rcnn"], "augment=mosaic", "train.mix.until=0.75", "train.repeat_threshold=1"
-    recipe = *recipe, "train.max_steps=4"
+    recipe = *recipe, "train.max_steps=4", "fast=false"
     with watching_draws() as calls:
         train(tmp_path / "broken", *recipe, stop_at=2)
         train(tmp_path / "broken", *recipe)
@@ -29,5 +29,12 @@ def test_a_run_resumes_exactly_across_the_end_of_the_mixing(train, tmp_path):
 def test_the_mixing_also_ends_where_the_clock_ends_the_run(train, tmp_path):
     quarters = count()
     with watching_draws() as calls, mock.patch.object(Loop, "progress", lambda _: min(next(quarters) / 4, 1)):
-        train(tmp_path, "augment=mosaic", "train.mix.until=0.5", "train.max_steps=null", "train.max_minutes=60")
+        train(
+            tmp_path,
+            "augment=mosaic",
+            "train.mix.until=0.5",
+            "train.max_steps=null",
+            "train.max_minutes=60",
+            "fast=false",
+        )
     assert mixed_steps(calls) == [True, True, False, False]
