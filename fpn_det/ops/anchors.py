@@ -70,7 +70,7 @@ class Anchors(nn.Module):
         shapes = torch.arange(self.per_position, device=boxes.device)
         return (torch.cat(positions, 2)[..., None] * self.per_position + shapes).flatten(2)
 
-    def _steps(self, stride: int, padded: Shape, grid: Shape) -> Shape:
+    def _steps(self, stride: int, padded: Sequence[int], grid: Shape) -> Shape:
         return (padded[0] // grid[0], padded[1] // grid[1]) if self.like_torchvision else (stride, stride)
 
 

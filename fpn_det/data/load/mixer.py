@@ -52,7 +52,8 @@ class Mixer:
         def zoomed(sample: Sample) -> Zoomed:
             height, width, _ = sample.image.shape
             usual = max(resized_shape(height, width, short_side, max_side)) / max(height, width)
-            return sample, usual * rng.uniform(*self.settings.zoom)
+            least, most = self.settings.zoom
+            return sample, usual * rng.uniform(least, most)
 
         own = samples[0]
         shape = resized_shape(own.image.shape[0], own.image.shape[1], short_side, max_side)
