@@ -31,6 +31,7 @@ PLAIN_HEADS = {
     "model.rpn.box_weight": 1,
     "model.roi.box_weight": 1,
     "model.roi.box_loss": "l1",
+    "model.roi.cascade_ious": [],
     "model.roi.class_agnostic": False,
     "model.mask.class_agnostic": False,
     "model.retina.box_weight": 1,

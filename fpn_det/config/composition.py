@@ -14,16 +14,20 @@ from fpn_det.config.library import DEFAULT_PRESET, GROUPS, find, presets
 from fpn_det.config.reading import Assignment, Tree, assign, read_file
 from fpn_det.errors import UserError
 from fpn_det.schema.data import SPLITS
+from fpn_det.schema.input import SIDE_KEYS
 
 MAX_FILES = 100
 LENGTHS = [("train", "epochs"), ("train", "max_steps"), ("train", "max_minutes")]
+SIDES = [("input", name) for name in SIDE_KEYS]
 OWN_DATA = [("data", "root"), *(("data", split, "annotations") for split in SPLITS)]
 
 
 def displaced(layer: list[Assignment]) -> list[Assignment]:
     """The keys that a file or command line must unset in earlier layers, because they would otherwise override it."""
     given = {path for path, value in layer if value is not None}
-    unset = [Assignment(path, None) for path in LENGTHS if given.intersection(LENGTHS)]
+    unset = [Assignment(path, None) for path in [*LENGTHS, ("train", "min_steps")] if given.intersection(LENGTHS)]
+    if given.intersection(SIDES):
+        unset.append(Assignment(("input", "auto_scale"), None))
     if given.intersection(OWN_DATA):
         unset.append(Assignment(("data", "generated"), False))
     return unset

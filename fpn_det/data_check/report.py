@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fpn_det.data.auto_scale import with_input_size
 from fpn_det.data.dataset import ERRORS_SHOWN, Dataset, open_dataset
 from fpn_det.data.sizes import Resized, cure_for_tiny, resize_objects
 from fpn_det.data.verify.depth import describe_range, with_range
@@ -131,6 +132,7 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     train = dataset.splits.get("train")
     if train is not None:
         settings = replace(settings, input=_reading(settings, train, start))
+        settings = with_input_size(settings, train, start.input_settings if start and settings.resume else None)
         dataset = dataset.read_as(settings.input)
     report = Report(dataset, settings, arguments, list(dataset.problems))
     if train is None or not train.is_target.any():

@@ -14,7 +14,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 MODELS = (
-    "backbone box_head dense detector faster_rcnn fpn layers losses mask_head mask_rcnn resnet retinanet roi_head rpn"
+    "backbone box_head cascade dense detector faster_rcnn fpn layers losses mask_head mask_rcnn resnet retinanet "
+    "roi_head rpn"
 )
 OPS = "anchors boxes coder masks matching nms resize roi_align sampling"
 MODULES = [f"fpn_det.{folder}.{name}" for folder, names in (("models", MODELS), ("ops", OPS)) for name in names.split()]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Len, Lt
 
+from fpn_det.schema.input import MixSettings
 from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positive, Section
 
 Decay = Annotated[float, Ge(0), Lt(1)]
@@ -52,6 +53,8 @@ class TrainSettings(Section):
     """The run's length in optimiser steps."""
     max_minutes: Positive | None = None
     """The run's length in minutes, evaluation included."""
+    min_steps: Count | None = None
+    """On a small data set, `epochs` is raised to give this many steps. Setting any of the three limits unsets it."""
     batch_size: Count = 2
     """Images per optimiser step, over all processes."""
     micro_batch: Count | None = None
@@ -66,6 +69,8 @@ class TrainSettings(Section):
     """Draw one of `input.short_sides` for each image, not for each step. It costs more padding."""
     skip_empty_images: bool = False
     """Never draw an image, or a tile, that has no object to learn, as the published recipes do."""
+    repeat_threshold: Fraction = 0.0
+    """Repeat the images of a class that is in a smaller share of them, by sqrt(this / its share). LVIS uses 0.001."""
     eval_every_steps: Count | None = None
     """Unset: at each tenth of the run, or less often where evaluating would take over a tenth of the time."""
     eval_every_epochs: Count | None = None
@@ -82,3 +87,4 @@ class TrainSettings(Section):
     """Also send the settings and metrics to these trackers. Each needs the extra of its name."""
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    mix: MixSettings = field(default_factory=MixSettings)
