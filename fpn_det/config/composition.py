@@ -1,4 +1,4 @@
-"""Hydra composes a config file with all that it builds on."""
+"""Use Hydra to compose a config file with the files in its `defaults` list."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,16 +14,20 @@ from fpn_det.config.library import DEFAULT_PRESET, GROUPS, find, presets
 from fpn_det.config.reading import Assignment, Tree, assign, read_file
 from fpn_det.errors import UserError
 from fpn_det.schema.data import SPLITS
+from fpn_det.schema.input import SIDE_KEYS
 
 MAX_FILES = 100
 LENGTHS = [("train", "epochs"), ("train", "max_steps"), ("train", "max_minutes")]
+SIDES = [("input", name) for name in SIDE_KEYS]
 OWN_DATA = [("data", "root"), *(("data", split, "annotations") for split in SPLITS)]
 
 
 def displaced(layer: list[Assignment]) -> list[Assignment]:
-    """What a file or command line unsets in the layers below it, which would otherwise overrule it."""
+    """The keys that a file or command line must unset in earlier layers, because they would otherwise override it."""
     given = {path for path, value in layer if value is not None}
-    unset = [Assignment(path, None) for path in LENGTHS if given.intersection(LENGTHS)]
+    unset = [Assignment(path, None) for path in [*LENGTHS, ("train", "min_steps")] if given.intersection(LENGTHS)]
+    if given.intersection(SIDES):
+        unset.append(Assignment(("input", "auto_scale"), None))
     if given.intersection(OWN_DATA):
         unset.append(Assignment(("data", "generated"), False))
     return unset
@@ -31,6 +35,8 @@ def displaced(layer: list[Assignment]) -> list[Assignment]:
 
 def compose_files(file: Path | None, choices: dict[str, Path]) -> Tree:
     """Merge a file with its `defaults`, and then with the groups' options that the command line chose."""
+    if not file and not choices:  # as in `eval` and `predict`, which need not wait for Hydra to start
+        return {}
     store = _Store()
     defaults: list[Any] = [{f"/{store.ROOT}/{group}": None} for group in GROUPS]
     if file:
@@ -49,7 +55,7 @@ def compose_files(file: Path | None, choices: dict[str, Path]) -> Tree:
 
 
 class _Store:
-    """Files enter Hydra's store under numbers: we read them ourselves, and two of one name cannot hide each other."""
+    """Files that we read ourselves and put in Hydra's store under numbers, so that equal names cannot clash."""
 
     ROOT = "fpn_det"
 
@@ -60,10 +66,10 @@ class _Store:
     def add(self, file: Path, group: str = "", trail: tuple[Path, ...] = ()) -> str:
         """Store a file and those that it lists. Returns its name for a `defaults` list."""
         if file.resolve() in trail:
-            raise UserError(f"{file} builds on itself through `defaults` in {trail[-1]}. Remove one of the two entries")
+            raise UserError(f"{file} includes itself through `defaults` in {trail[-1]}. Remove one of the two entries")
         self.files.append(file.resolve())
         if len(self.files) > MAX_FILES:
-            raise UserError(f"{trail[0]} builds on more than {MAX_FILES} files. List each of them once")
+            raise UserError(f"{trail[0]} includes more than {MAX_FILES} files. List each of them once")
         name = f"file{len(self.files)}"
         trail = (*trail, file.resolve())
 
@@ -102,7 +108,7 @@ def _split_defaults(listed: Any, file: Path) -> tuple[list[Path | None], dict[st
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra has one global instance, which the calling program may be using."""
+    """Use a separate Hydra instance, because the calling program may be using the global one."""
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
