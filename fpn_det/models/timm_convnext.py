@@ -5,7 +5,7 @@ against ours, and a network is left as it is unless the two agree.
 """
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm import layers
@@ -24,10 +24,9 @@ def adopt_convnext(network: nn.Module) -> None:
         return
     for path, block in blocks.items():
         network.set_submodule(path, _ours(block))
-    layer: Any
     for layer in network.modules():
         if type(layer) is layers.LayerNorm2d:  # in the stem, and between the stages
-            layer.__class__ = LayerNorm2d
+            cast(Any, layer).__class__ = LayerNorm2d
 
 
 def _is_usual(block: Any) -> bool:
