@@ -100,7 +100,7 @@ def build_backbone(settings: BackboneSettings, custom: CustomSettings | None = N
     frozen_norm = (settings.norm or norm) == "frozen"
     if custom and custom.backbone:
         return Backbone(custom_body(Custom(custom, "backbone")), frozen_stages, frozen_norm)
-    return Backbone(settings.name, frozen_stages, frozen_norm, settings.stride_in_1x1)
+    return Backbone(settings.name, frozen_stages, frozen_norm, settings.stride_in_1x1, settings.drop_path)
 
 
 def build_neck(settings: ModelSettings, channels: Sequence[int], strides: Sequence[int]) -> tuple[nn.Module, int]:

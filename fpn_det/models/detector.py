@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fpn_det.models.backbone import Backbone
 from fpn_det.models.dense import TopCandidates
+from fpn_det.models.drop_path import with_dropping
 from fpn_det.models.spec import DetectorSpec
 from fpn_det.ops.boxes import is_larger, take
 from fpn_det.ops.nms import NMS
@@ -66,7 +67,8 @@ class PyramidDetector(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses, in training and in evaluation mode alike."""
-        return self.losses(self.pyramid(batch.images), batch)
+        pyramid = with_dropping(self.backbone.drop_paths, batch.seeds, lambda: self.pyramid(batch.images))
+        return self.losses(pyramid, batch)
 
     @torch.no_grad()
     def propose_and_detect(self, images: Images) -> tuple[Proposals, Detections]:

@@ -99,13 +99,14 @@ class ModelSettings(Section):
         built_in = not custom.detector  # a detector from outside may read any section
         neck = f"model.neck.kind={self.neck.kind}"
         conv5_lacks = "roi.convs roi.norm roi.fcs roi.hidden custom.box_head custom.roi_head"
+        own_backbone_lacks = "backbone.name backbone.stride_in_1x1 backbone.drop_path"
         rules = [
             (self.choice, built_in and not self.has_rpn, "rpn. custom.rpn_head"),
             (self.choice, built_in and not self.has_box_head, "roi. custom.box_head custom.roi_head"),
             (self.choice, not self.has_masks, "mask. custom.mask_head"),
             (self.choice, self.has_rpn, "retina. custom.retina_head"),
             (self.choice, not built_in, "custom.rpn_head custom.box_head custom.roi_head custom.retina_head"),
-            (f"model.custom.backbone={custom.backbone}", custom.backbone, "backbone.name backbone.stride_in_1x1"),
+            (f"model.custom.backbone={custom.backbone}", custom.backbone, own_backbone_lacks),
             (f"model.custom.roi_head={custom.roi_head}", custom.roi_head, "custom.box_head roi.cascade_"),
             ("model.roi.cascade_ious=[]", not self.is_cascade, "roi.cascade_loss_weights roi.cascade_average"),
             ("model.roi.cascade_ious", self.is_cascade, "roi.positive_iou"),

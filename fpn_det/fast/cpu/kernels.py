@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.fast.cpu.ops import boxes as box_kernels
+from fpn_det.fast.cpu.ops.convnext.branch import AddBranch
+from fpn_det.fast.cpu.ops.convnext.depthwise import Depthwise
+from fpn_det.fast.cpu.ops.convnext.gelu import Gelu, gelu
+from fpn_det.fast.cpu.ops.convnext.layer_norm import LayerNorm
+from fpn_det.fast.cpu.ops.convnext.patches import is_patchwise, patches
 from fpn_det.fast.cpu.ops.convolution import Pointwise, choose, prepare
 from fpn_det.fast.cpu.ops.convolve import Convolve, keep
 from fpn_det.fast.cpu.ops.focal import Focal
@@ -17,8 +22,8 @@ from fpn_det.fast.cpu.ops.norm import Normalise, has_narrow_groups
 from fpn_det.fast.cpu.ops.taps import SumTaps
 from fpn_det.fast.cpu.pool import empty_planes, has_room
 from fpn_det.fast.derived import Convolution
-from fpn_det.fast.kernels import TORCH, KernelError, Kernels
-from fpn_det.fast.layout import MULTIPLE
+from fpn_det.fast.kernels import TORCH, KernelError, Kernels, epilogue, is_depthwise
+from fpn_det.fast.layout import MULTIPLE, pixels
 from fpn_det.fast.taps import Taps
 from fpn_det.models.losses import FocalLoss
 from fpn_det.ops.matching import Matcher
@@ -47,6 +52,12 @@ def or_torch(method: Method) -> Method:
 class CpuKernels(Kernels):
     @or_torch
     def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
+        if is_depthwise(x, layer) and not layer.groups % MULTIPLE:
+            x = x.contiguous(memory_format=torch.channels_last)
+            return epilogue(Depthwise.apply(x, layer.weight, layer.bias), addend, relu)
+        if addend is None and is_patchwise(x, layer):
+            y = self.linear(patches(x, *layer.stride), pixels(layer.weight).flatten(1), layer.bias, relu)
+            return y.permute(0, 3, 1, 2)
         if (algorithm := choose(layer, x.shape)) is None:
             return super().convolve(x, layer, addend, relu)
         filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
@@ -88,6 +99,27 @@ class CpuKernels(Kernels):
         if has_narrow_groups(layer) and x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last):
             return Normalise.apply(x, layer.weight, layer.bias, layer.num_groups, layer.eps)
         return super().group_norm(x, layer)
+
+    @or_torch
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if len(weight) % MULTIPLE or len(weight) != x.shape[-1]:
+            return super().layer_norm(x, weight, bias, eps)
+        return LayerNorm.apply(x.contiguous(), weight, bias, eps)
+
+    @or_torch
+    def gelu(self, x: Tensor, bias: Tensor) -> Tensor:
+        if len(bias) % MULTIPLE or x.dtype != torch.float32:
+            return super().gelu(x, bias)
+        x = x.contiguous()
+        learns = torch.is_grad_enabled() and (x.requires_grad or bias.requires_grad)
+        return Gelu.apply(x, bias) if learns else gelu(x, bias, out=x)
+
+    @or_torch
+    def add_branch(self, x: Tensor, y: Tensor, bias: Tensor, gamma: Tensor, scales: Tensor | None) -> Tensor:
+        if len(bias) % MULTIPLE or x.shape != y.shape:
+            return super().add_branch(x, y, bias, gamma, scales)
+        scales = x.new_ones(1) if scales is None else scales.to(x.dtype)
+        return AddBranch.apply(x.contiguous(), y.contiguous(), bias, gamma, scales)
 
     def keep(self, x: Tensor) -> Tensor:
         return keep(x)

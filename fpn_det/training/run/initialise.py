@@ -16,6 +16,7 @@ from fpn_det.records import Classes, Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import describe_changes
 from fpn_det.schema.model import DETECTOR_KEYS
+from fpn_det.training.optim.backbone_rates import with_backbone_rates
 from fpn_det.weights.checkpoint import Checkpoint
 from fpn_det.weights.imagenet import load_imagenet_weights
 from fpn_det.weights.importers.layouts import Weights
@@ -52,7 +53,7 @@ def follow_init(
 def fit_to_data_and_device(
     settings: Settings, train: Split, val: Split, device: torch.device, saved: Settings | None
 ) -> Settings:
-    """Raise the caps on boxes to suit the data, and fix the size of a forward pass, once for the whole run.
+    """Raise the caps on boxes to suit the data, and fix the size of a forward pass and the backbone's learning rates.
 
     The splits are in tiles, where the run has them.
     """
@@ -63,12 +64,13 @@ def fit_to_data_and_device(
     fitting = max(pixels // largest_input(train, settings.input), 1)
     micro_batch = settings.train.micro_batch or (saved and saved.train.micro_batch) or fitting
     cap = max(train.detection_cap, detection_cap(val, settings.input, settings.eval.max_detections))
+    optim = with_backbone_rates(settings.train.optim, settings.model, saved.train.optim if saved else None)
     return replace(
         settings,
         init=settings.init or (saved.init if saved and settings.resume else None),
         resume=None,
         model=with_detection_cap(settings.model, cap),
-        train=replace(settings.train, micro_batch=min(micro_batch, settings.train.batch_size)),
+        train=replace(settings.train, micro_batch=min(micro_batch, settings.train.batch_size), optim=optim),
     )
 
 
