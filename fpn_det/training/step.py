@@ -12,6 +12,7 @@ from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.gpu import support as gpu
 from fpn_det.fast.gpu.capture import can_capture, pools_by_torchvision, repeatable, with_room
 from fpn_det.fast.gpu.graphs import Graphs, with_fallback
+from fpn_det.fast.precision import computing_in, has_bfloat16_kernels, pick_precision
 from fpn_det.schema.training import TrainSettings
 from fpn_det.structures import Batch
 from fpn_det.training.gradients import FlatGradients, Gradients
@@ -23,14 +24,7 @@ from fpn_det.training.parallel import with_shared_statistics
 from fpn_det.training.prefetch import Prefetch
 
 GRADIENT_NORM = "gradient_norm"
-
-
-def pick_precision(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+CPU_BFLOAT16 = "cpu_bfloat16"  # in a checkpoint: whether the last step was on the CPU's bfloat16 kernels
 
 
 class TrainStep:
@@ -48,7 +42,8 @@ class TrainStep:
         self.weights = list(self.optimizer.weights.values())
         self.peak_rate = peak_rate(train.optim, train.batch_size)
         self.average = MovingAverage(model, train.ema_decay)
-        self.precision = pick_precision(train.precision, device)
+        self.bfloat16_kernels = has_bfloat16_kernels(model, device)
+        self.precision = pick_precision(train.precision, device, self.bfloat16_kernels)
         self.scaler = LossScaler(device) if self.precision == torch.float16 else None
 
         on_gpu = gpu.runs_on(device)
@@ -80,14 +75,11 @@ class TrainStep:
         return report
 
     def _pass(self, batch: Batch) -> dict[str, Tensor]:
-        with self.autocast():
+        with computing_in(self.precision, self.device, self.bfloat16_kernels):
             losses = self.network(batch)
         values = torch.stack(list(losses.values())) * (len(batch.seeds) / self.train.batch_size)
         self.gradients.backward(values.sum() * self.scaler.scale if self.scaler else values.sum())
         return dict(zip(losses, values.detach() * world_size(), strict=True))
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.precision, self.precision != torch.float32, cache_enabled=False)
 
     def _update(self, lr: float) -> Tensor:
         # What changes from step to step comes as tensors, or it would be a constant of the graph.
@@ -117,6 +109,7 @@ class TrainStep:
             "weights": on_cpu(self.average.current),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict() if self.scaler else {},
+            CPU_BFLOAT16: self.bfloat16_kernels and self.precision == torch.bfloat16,
         }
 
     def load_state_dict(self, inference_weights: dict[str, Tensor], state: dict[str, Any], step: int) -> None:
@@ -128,3 +121,5 @@ class TrainStep:
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+        if self.train.precision == "auto" and self.bfloat16_kernels:  # whatever `auto` means for a new run by now
+            self.precision = torch.bfloat16 if state.get(CPU_BFLOAT16) else torch.float32

@@ -16,6 +16,7 @@ from fpn_det.drawing import to_jpeg
 from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
 from fpn_det.evaluation.metrics.scoring import Metrics
 from fpn_det.fast.gpu.graphs import make_room, with_fallback
+from fpn_det.fast.precision import pick_precision
 from fpn_det.files import atomic_write
 from fpn_det.inference.instances import SplitInstances
 from fpn_det.inference.loading import open_detector
@@ -23,7 +24,6 @@ from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
 from fpn_det.training.run.state import RunState
-from fpn_det.training.step import pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
 
 EVALUATIONS = 10  # in a run, at most

@@ -63,7 +63,8 @@ def test_matmul(seed, dtype, batch, lengths, flags):
     scale, bias = torch.randn(2, n, dtype=dtype)
     expected = left @ right * scale + bias * with_bias + addend * with_addend
     left, right = left.mT.contiguous().mT if left_turned else left, right.mT.contiguous().mT if right_turned else right
-    result = matmul(left, right, Epilogue(scale, bias if with_bias else None, addend if with_addend else None, relu))
+    epilogue = Epilogue(scale, bias if with_bias else None, addend if with_addend else None, relu)
+    result = matmul(left, right, epilogue=epilogue)
     assert_same([result], [expected.relu() if relu else expected])
 
 

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import torch
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
@@ -60,7 +61,8 @@ def _helper(function: Any) -> Any:
                 return Value(builder, raw)
             array = context.make_array(kind)(context, builder, raw)
             shape, strides = (cgutils.unpack_tuple(builder, part) for part in (array.shape, array.strides))
-            return Array(builder, array.data, context.get_data_type(kind.dtype), shape, strides)
+            dtype = getattr(torch, str(kind.dtype))
+            return Array(builder, array.data, dtype, context.get_data_type(kind.dtype), shape, strides)
 
         condition = function(*stand_in(signature.args[0], packed[0]))
         return cgutils.false_bit if condition is None else condition.raw

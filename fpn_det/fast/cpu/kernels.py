@@ -12,10 +12,12 @@ from fpn_det.fast.cpu.ops import boxes as box_kernels
 from fpn_det.fast.cpu.ops.convolution import Pointwise, choose, prepare
 from fpn_det.fast.cpu.ops.convolve import Convolve, keep
 from fpn_det.fast.cpu.ops.focal import Focal
+from fpn_det.fast.cpu.ops.formats import Format
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.norm import Normalise, has_narrow_groups
 from fpn_det.fast.cpu.ops.taps import SumTaps
 from fpn_det.fast.cpu.pool import empty_planes, has_room
+from fpn_det.fast.cpu.support import rounds
 from fpn_det.fast.derived import Convolution
 from fpn_det.fast.kernels import TORCH, KernelError, Kernels
 from fpn_det.fast.layout import MULTIPLE
@@ -47,7 +49,7 @@ def or_torch(method: Method) -> Method:
 class CpuKernels(Kernels):
     @or_torch
     def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
-        if (algorithm := choose(layer, x.shape)) is None:
+        if (algorithm := choose(layer, x.shape, rounds(x))) is None:
             return super().convolve(x, layer, addend, relu)
         filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
         return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, algorithm, filters)
@@ -59,7 +61,8 @@ class CpuKernels(Kernels):
             return super().linear(x, weight, bias, relu)
         rows = x.reshape(-1, inputs, 1, 1)
         weight = weight[..., None, None]
-        y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
+        algorithm = Pointwise(1, Format.BFLOAT16 if rounds(x) else Format.EXACT)
+        y = Convolve.apply(rows, weight, bias, None, None, relu, algorithm, prepare(algorithm, weight))
         return y.view(*x.shape[:-1], outputs)
 
     @or_torch

@@ -28,10 +28,21 @@ def channels_per_thread(channels: int) -> int:
 
 @dataclass(frozen=True)
 class Value:
-    """An integer, a condition or a vector of floats."""
+    """A number, a condition or a vector."""
 
     builder: ir.IRBuilder
     raw: Any
+
+    @staticmethod
+    def call(name: str, like: "Value", *arguments: "Value") -> "Value":
+        """One of LLVM's intrinsics, whose result has the type of `like`."""
+        signature = ir.FunctionType(like.raw.type, [argument.raw.type for argument in arguments])
+        function = like.builder.module.declare_intrinsic(name, fnty=signature)
+        return Value(like.builder, like.builder.call(function, [argument.raw for argument in arguments]))
+
+    @property
+    def lanes(self) -> int:
+        return self.raw.type.count
 
     def __add__(self, other: "Value | float") -> "Value":
         return self._arithmetic("add", other)
@@ -41,6 +52,9 @@ class Value:
 
     def __mul__(self, other: "Value | float") -> "Value":
         return self._arithmetic("mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self._arithmetic("div", other)
 
     def __and__(self, other: "Value | int") -> "Value":
         return Value(self.builder, self.builder.and_(self.raw, self._raw(other)))
@@ -56,11 +70,38 @@ class Value:
     def any(self) -> "Value":
         """Whether some lane is not zero. NaN is not zero."""
         lanes = self.builder.fcmp_unordered("!=", self.raw, self._raw(0.0))
-        bits = ir.IntType(self.raw.type.count)
+        bits = ir.IntType(self.lanes)
         return Value(self.builder, self.builder.icmp_unsigned("!=", self.builder.bitcast(lanes, bits), bits(0)))
 
     def at_most(self, limit: "Value") -> "Value":
         return Value(self.builder, self.builder.select(self.is_index_of(limit).raw, self.raw, limit.raw))
+
+    def maximum(self, other: "Value") -> "Value":
+        """Of floats. Where either is NaN, the result is `other`."""
+        is_larger = self.builder.fcmp_ordered(">", self.raw, other.raw)
+        return Value(self.builder, self.builder.select(is_larger, self.raw, other.raw))
+
+    def sqrt(self) -> "Value":
+        """Of float32."""
+        vector = f"v{self.lanes}" if isinstance(self.raw.type, ir.VectorType) else ""
+        return Value.call(f"llvm.sqrt.{vector}f32", self, self)
+
+    def over_lanes(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Reduce a vector to one number, by combining its halves again and again."""
+        if self.lanes == 1:
+            return Value(self.builder, self.builder.extract_element(self.raw, WORD(0)))
+        half = self.lanes // 2
+        low, high = (self.shuffled(self, range(first, first + half)) for first in (0, half))
+        return combine(low, high).over_lanes(combine)
+
+    def as_integers(self, bits: int) -> "Value":
+        """The same whole vector, read as integers of this size."""
+        kind = ir.VectorType(ir.IntType(bits), VECTOR_BYTES * 8 // bits)
+        return Value(self.builder, self.builder.bitcast(self.raw, kind))
+
+    def to_floats(self) -> "Value":
+        """A vector of integers, converted to float32."""
+        return Value(self.builder, self.builder.sitofp(self.raw, ir.VectorType(ir.FloatType(), self.lanes)))
 
     def rectified(self, condition: "Value") -> "Value":
         """ReLU if the condition holds. NaN stays NaN, so that a diverging run is noticed."""
@@ -100,6 +141,13 @@ class Value:
         with cgutils.for_range(self.builder, self.raw) as loop:
             yield Value(self.builder, loop.index)
 
+    @contextmanager
+    def steps(self, step: int) -> Iterator["Value"]:
+        """`for ... in range(0, self, step)`, at run time."""
+        count = self.builder.udiv((self + (step - 1)).raw, self._raw(step))
+        with Value(self.builder, count).times() as index:
+            yield index * step
+
     def _raw(self, other: "Value | float") -> Any:
         return other.raw if isinstance(other, Value) else self.raw.type(other)
 
@@ -116,7 +164,7 @@ class Register:
         with like.builder.goto_entry_block():
             self.builder = like.builder
             self.slot = like.builder.alloca(like.vector)
-        self.set(Value(self.builder, like.vector(0.0)))
+        self.set(Value(self.builder, like.vector(None)))
 
     def get(self) -> Value:
         return Value(self.builder, self.builder.load(self.slot))
@@ -132,10 +180,13 @@ Index = tuple[Value | int, ...]
 class Array:
     """Indexing reads or writes one vector along the last axis, which must be dense. Bounds are not checked."""
 
-    def __init__(self, builder: ir.IRBuilder, data: Any, item: ir.Type, shape: list[Any], strides: list[Any]) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, data: Any, dtype: torch.dtype, item: ir.Type, shape: list[Any], strides: list[Any]
+    ) -> None:
         self.builder = builder
         self.data = data
-        self.item_bytes = 4 if item == ir.FloatType() else 8
+        self.dtype = dtype
+        self.item_bytes = dtype.itemsize
         self.shape, self.strides = ([Value(builder, raw) for raw in part] for part in (shape, strides))
         self.lanes = VECTOR_BYTES // self.item_bytes
         self.vector = ir.VectorType(item, self.lanes)
@@ -148,6 +199,19 @@ class Array:
 
     def element(self, *index: Value | int) -> Value:
         return Value(self.builder, self.builder.load(self._address(index, self.vector.element)))
+
+    def set_element(self, index: Index, value: Value) -> None:
+        self.builder.store(value.raw, self._address(index, self.vector.element))
+
+    def first_lanes(self, count: Value, index: Index) -> Value:
+        """A vector of float32 of which only `count` lanes are read, or none if that is negative. The rest are zero."""
+        builder = self.builder
+        integer = ir.IntType(32)
+        counts = Value(builder, builder.trunc(count.raw, integer)).in_every_lane(self.lanes)
+        mask = builder.icmp_signed("<", counts.raw.type(list(range(self.lanes))), counts.raw)
+        arguments = self._address(index, self.vector), integer(self.item_bytes), mask, self.vector(None)
+        values = [Value(builder, raw) for raw in arguments]
+        return Value.call(f"llvm.masked.load.v{self.lanes}f32.p0", values[-1], *values)
 
     def prefetch(self, *index: Value | int) -> None:
         """Start fetching into the cache. Any index is harmless."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fpn_det.fast.cpu.ops.epilogue import Epilogue
+from fpn_det.fast.cpu.ops.formats import Format
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.tiles import INPUT, TILE_SIDES, list_tiles, to_pixels, to_points
 from fpn_det.fast.cpu.ops.winograd import Winograd
@@ -23,6 +24,7 @@ from fpn_det.fast.layout import MULTIPLE, pixels, rows
 READ_COST = 25  # for each weight that is read
 TRANSFORM_COST = 35  # for each transformed weight that has to be made first
 PIXEL_COST = 40  # for each transformed input or output
+ROUNDED_COST = 0.6  # of a multiplication in 16 bits
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,22 @@ class Pointwise:
     """A 1x1 convolution, or a linear layer, is one matrix product."""
 
     stride: int = 1
+    format: Format = Format.EXACT
 
     def prepare(self, weight: Tensor) -> Tensor:
         return rows(weight)
 
     def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
-        matmul(rows(self._read(x)), filters.T, epilogue, rows(y))
+        matmul(rows(self._read(x)), filters.T, self.format, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
-            matmul(rows(dy).T, rows(self._read(x)), out=rows(dweight))
+            matmul(rows(dy).T, rows(self._read(x)), self.format, out=rows(dweight))
         if dx is not None and self.stride == 1:
-            matmul(rows(dy), filters, out=rows(dx))
+            matmul(rows(dy), filters, self.format, out=rows(dx))
         elif dx is not None:
-            dx.zero_()[:, :: self.stride, :: self.stride].copy_(matmul(rows(dy), filters).view(*dy.shape[:3], -1))
+            dread = matmul(rows(dy), filters, self.format)
+            dx.zero_()[:, :: self.stride, :: self.stride].copy_(dread.view(*dy.shape[:3], -1))
 
     def _read(self, x: Tensor) -> Tensor:
         if self.stride == 1:
@@ -57,18 +61,19 @@ class Direct:
     """A 3x3 convolution as one matrix product with all of its patches."""
 
     stride: int
+    format: Format = Format.EXACT
 
     def prepare(self, weight: Tensor) -> Tensor:
         return weight.flatten(1)
 
     def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
-        matmul(self._patches(x).flatten(1), filters.T, epilogue, rows(y))
+        matmul(self._patches(x).flatten(1), filters.T, self.format, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
-            matmul(rows(dy).T, self._patches(x).flatten(1), out=dweight.flatten(1))
+            matmul(rows(dy).T, self._patches(x).flatten(1), self.format, out=dweight.flatten(1))
         if dx is not None:
-            dpatches = matmul(rows(dy), filters).view(-1, 9, dx.shape[3])
+            dpatches = matmul(rows(dy), filters, self.format).view(-1, 9, dx.shape[3])
             centres = list_tiles(*dx.shape[:3], self.stride)
             to_pixels(1, INPUT, dpatches.transpose(0, 1), centres, dx.zero_(), Epilogue(addend=dx))
 
@@ -83,24 +88,30 @@ class Direct:
 Algorithm = Pointwise | Direct | Winograd
 
 
-def choose(layer: Convolution, shape: torch.Size) -> Algorithm | None:
-    """The cheapest algorithm for an input of this shape, or None to leave the layer to the library."""
+def choose(layer: Convolution, shape: torch.Size, rounds: bool) -> Algorithm | None:
+    """The cheapest algorithm for an input of this shape, or None to leave the layer to the library.
+
+    With `rounds`, its operands have 16 bits. Winograd's transforms magnify the rounding, too much for bfloat16's 8
+    digits, so there they are integers.
+    """
     outputs, inputs = layer.weight.shape[:2]
     if inputs % MULTIPLE or outputs % MULTIPLE or layer.groups > 1 or layer.dilation != (1, 1):
         return None
+    direct = Format.BFLOAT16 if rounds else Format.EXACT
     geometry = layer.weight.shape[2:], layer.padding, layer.stride
     if geometry in (((1, 1), (0, 0), (1, 1)), ((1, 1), (0, 0), (2, 2))):
-        return Pointwise(layer.stride[0])
+        return Pointwise(layer.stride[0], direct)
     if geometry == ((3, 3), (1, 1), (2, 2)):
-        return Direct(2)
+        return Direct(2, direct)
     if geometry != ((3, 3), (1, 1), (1, 1)):
         return None
     count, _, height, width = shape
-    per_tile = 1 + PIXEL_COST * (1 / inputs + 1 / outputs)
-    costs: dict[Algorithm, float] = {Direct(1): 9 * (count * height * width * per_tile + READ_COST)}
+    per_tile = (ROUNDED_COST if rounds else 1) + PIXEL_COST * (1 / inputs + 1 / outputs)
+    costs: dict[Algorithm, float] = {Direct(1, direct): 9 * (count * height * width * per_tile + READ_COST)}
     for side in TILE_SIDES:
         tiles = count * math.ceil(height / side) * math.ceil(width / side)
-        costs[Winograd(side)] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + layer.is_training * TRANSFORM_COST)
+        winograd = Winograd(side, Format.INT16 if rounds else Format.EXACT)
+        costs[winograd] = (side + 2) ** 2 * (tiles * per_tile + READ_COST + layer.is_training * TRANSFORM_COST)
     return min(costs, key=costs.__getitem__)
 
 

@@ -12,21 +12,38 @@ from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers, scratch
 from fpn_det.fast.cpu.ops.epilogue import Epilogue, EpilogueParts, constant, finish
+from fpn_det.fast.cpu.ops.formats import Format, format_of, multiply_add
+from fpn_det.fast.cpu.ops.packing import (
+    STEP,
+    copy_across,
+    copy_along,
+    measure_across,
+    measure_along,
+    turn_across,
+    turn_along,
+)
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Place, Register, Value, unrolled
 from fpn_det.fast.layout import MULTIPLE
 
 ROWS = 6  # a tile is ROWS x VECTORS registers: 24 of AVX-512's 32, or 12 of AVX2's 16
 VECTORS = 4 if VECTOR_BYTES == 64 else 2
-DEPTH, WIDTH = 256, 256  # the packed block
+DEPTH, WIDTH = 256, 256  # the packed block, in words
 BAND = 48  # rows of a transposed left operand that are turned at once; ROWS and the lanes divide it
 PART_ROWS = 480  # enough rows to repay packing a block for them
 
 
-def matmul(left: Tensor, right: Tensor, epilogue: Epilogue | None = None, out: Tensor | None = None) -> Tensor:
+def matmul(
+    left: Tensor,
+    right: Tensor,
+    format: Format = Format.EXACT,
+    epilogue: Epilogue | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """[M, K] @ [K, N], or batches of them, and then the epilogue, whose addend may be `out`.
 
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
+    The operands are rounded to `format`, and the sums are not.
     """
     shape = (*left.shape[:-1], right.shape[-1])
     out = empty(left, *shape) if out is None else out
@@ -44,10 +61,15 @@ def matmul(left: Tensor, right: Tensor, epilogue: Epilogue | None = None, out: T
     blocks = c.shape[0] * math.ceil(shape[-1] / WIDTH)
     panel = VECTORS * VECTOR_BYTES // dtype.itemsize
     parts = _count_parts(shape[-2], blocks, threads)
+    word = format.value or dtype
+    per_word = 1 if format is Format.EXACT else 2
+    block_depth = 2 * DEPTH if format is Format.BFLOAT16 else DEPTH  # a longer line would leave its integers fewer bits
+    packed = scratch(word, threads * WIDTH // panel, DEPTH, panel)
     # The band is padded, or its rows would share sets of the cache.
-    space = scratch(dtype, threads * WIDTH // panel, DEPTH, panel), scratch(dtype, threads, BAND, DEPTH + MULTIPLE)
-    zeros = constant(0, shape[-1:], dtype)
-    _multiply(blocks * parts, a, b, c, *(epilogue or Epilogue()).filled(c), zeros, *space, a_turned, b_turned, parts)
+    band = scratch(word, threads, BAND, DEPTH + MULTIPLE) if a_turned or per_word > 1 else a
+    space = packed, band, scratch(dtype, threads, 2, BAND), scratch(dtype, threads, 2, WIDTH)
+    ending = *(epilogue or Epilogue()).filled(c), constant(0, shape[-1:], dtype)
+    _multiply(blocks * parts, a, b, c, *ending, *space, a_turned, b_turned, per_word, block_depth, parts)
     return out
 
 
@@ -71,12 +93,16 @@ def _multiply(
     relu: bool,
     zeros: Numbers,
     packed: Numbers,
-    turned: Numbers,
+    band: Numbers,
+    row_scales: Numbers,
+    column_scales: Numbers,
     a_turned: bool,
     b_turned: bool,
+    per_word: int,
+    block_depth: int,
     parts: int,
 ) -> None:
-    """One task is one part of the rows, by WIDTH columns, of one product."""
+    """One task is one part of the rows, by WIDTH columns, of one product. `band` is `a` itself, if that can be read."""
     _, rows, columns = out.shape
     depth = b.shape[2] if b_turned else b.shape[1]
     lanes = VECTOR_BYTES // out.itemsize
@@ -89,82 +115,91 @@ def _multiply(
     width = min(WIDTH, columns - left)
     bottom = min(top + part_rows, rows)
     mine = thread * (WIDTH // panel)
-    for near in range(0, depth, DEPTH):
-        deep = min(DEPTH, depth - near)
+    for near in range(0, depth, block_depth):
+        deep = min(block_depth, depth - near)
+        words = math.ceil(deep / per_word)
+        right = b, batch, left, near, deep, column_scales, thread
         if b_turned:
             for n in range(0, width, lanes):
-                for k in range(0, deep, lanes):
-                    _turn(b, (batch, left + n, near + k), packed, (mine + n // panel, k, n % panel))
+                for line in range(n, n + lanes):
+                    measure_along(right, line, packed)
+                for k in range(0, words, lanes):
+                    turn_along(right, n, k, packed, (mine + n // panel, k, n % panel))
         else:
-            for k in range(deep):
+            for n in range(0, width, lanes):
+                measure_across(right, n, packed)
+            for k in range(words):
                 for n in range(0, width, lanes):
-                    _copy(b, (batch, near + k, left + n), packed, (mine + n // panel, k, n % panel))
+                    copy_across(right, n, k, packed, (mine + n // panel, k, n % panel))
         # The first block adds the bias and the addend, later ones what is there, and the last applies ReLU.
         epilogue = scale, zeros if near else bias, out if near else addend, relu and near + deep == depth
-        for band in range(top, bottom, BAND):
-            end = min(band + BAND, bottom)
+        for first in range(top, bottom, BAND):
+            count = min(BAND, bottom - first)
+            block = a, batch, first, near, deep, row_scales, thread
             if a_turned:
-                for k in range(0, deep, lanes):
-                    for m in range(band, end, lanes):
-                        _turn(a, (batch, near + k, m), turned, (thread, m - band, k))
-            for m in range(band, end, ROWS):
-                source, start = (turned, (thread, m - band, 0)) if a_turned else (a, (batch, m, near))
+                for i in range(0, count, lanes):
+                    measure_across(block, i, band)
+                for k in range(0, words, lanes):
+                    for i in range(0, count, lanes):
+                        turn_across(block, i, k, band, (thread, i, k))
+            for i in range(0, count, ROWS):
+                m = first + i
+                if a_turned:  # the next band, of which each tile fetches a share
+                    tile = i // ROWS
+                    start = thread, i, 0
+                    ahead = near + tile % per_word, first + BAND + tile // per_word * lanes, 0, per_word, 0
+                else:  # the next tile's rows, in turn
+                    start = (thread, 0, 0) if per_word > 1 else (batch, m, near)
+                    ahead = m + ROWS, near, 7, 0, per_word
+                if per_word > 1 and not a_turned:
+                    for line in range(i, i + ROWS):
+                        measure_along(block, line, band)
+                    for line in range(i, i + ROWS):
+                        for k in range(0, words, lanes):
+                            copy_along(block, line, k, band, (thread, line - i, k))
                 for n in range(0, width, panel):
-                    _tile(source, start, packed, mine + n // panel, deep, out, (batch, m, left + n), end, epilogue)
-
-
-@unrolled
-def _copy(source: Array, start: Place, to: Array, place: Place) -> None:
-    batch, row, column = start
-    to[place] = source[start]
-    source.prefetch(batch, row + 8, column)
-
-
-@unrolled
-def _turn(source: Array, start: Place, to: Array, place: Place) -> None:
-    """Transpose a square of lanes x lanes, by zipping its halves again and again. Rows past the end repeat the last."""
-    batch, row, column = start
-    slot, i, j = place
-    lanes = source.lanes
-    half = source.lanes // 2
-    vectors = [source[batch, (row + r).at_most(source.shape[1] - 1), column] for r in range(lanes)]
-    for r in range(lanes):
-        source.prefetch(batch, row + lanes + r, column)
-    zips = [[first + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for first in (0, half)]
-    for _ in range(half.bit_length()):
-        vectors = [vectors[r].shuffled(vectors[r + half], order) for r in range(half) for order in zips]
-    for r, vector in enumerate(vectors):
-        to[slot, i + r, j] = vector
+                    operands = band, start, packed, mine + n // panel, words
+                    scales = row_scales, column_scales, (thread, i, n)
+                    _tile(operands, scales, a, ahead, out, (batch, m, left + n), first + count, epilogue)
 
 
 @unrolled
 def _tile(
+    operands: tuple[Array, Place, Array, Value, Value],
+    scales: tuple[Array, Array, Place],
     a: Array,
-    start: Place,
-    packed: Array,
-    panel: Value,
-    deep: Value,
+    ahead: tuple[Value, ...],
     out: Array,
     place: Place,
     end: Value,
     epilogue: EpilogueParts,
 ) -> None:
-    """ROWS rows of `a` times one packed panel. What lies outside `out`, or from row `end` on, is not stored."""
-    slot, row, near = start
+    """ROWS rows of the band times one packed panel. What lies outside `out`, or from row `end` on, is not stored.
+
+    Meanwhile the part of `a` that is needed next is fetched: `ahead` has its row and column, and how they advance.
+    """
+    band, (slot, row, near), packed, panel, words = operands
+    row_scales, column_scales, (thread, first_row, first_column) = scales
+    next_row, next_column, in_turn, down, along = ahead
     batch, m, n = place
     _, _, addend, _ = epilogue
-    rows = [(row + i).at_most(a.shape[1] - 1) for i in range(ROWS)]
+    format = format_of(packed)
+    rows = [(row + i).at_most(band.shape[1] - 1) for i in range(ROWS)]
     columns = range(0, VECTORS * out.lanes, out.lanes)
-    sums = {(i, j): Register(out) for i in range(ROWS) for j in columns}
+    sums = {(i, j): Register(packed if format is Format.INT16 else out) for i in range(ROWS) for j in columns}
     for i, j in sums:
         addend.prefetch(batch, m + i, n + j)
         out.prefetch(batch, m + i, n + j)
-    with deep.times() as k:
-        a.prefetch(slot, row + ROWS + (k & 7), near + k)  # the next tile's rows, in turn
+    with words.times() as k:
+        a.prefetch(batch, next_row + (k & in_turn) + k * down, next_column + k * along)
         right = {j: packed[panel, k, j] for j in columns}
-        left = [a.element(slot, i, near + k).in_every_lane(out.lanes) for i in rows]
+        left = [band.element(slot, i, near + k).in_every_lane(out.lanes) for i in rows]
         for (i, j), total in sums.items():
-            total.set(total.get() + left[i] * right[j])
+            total.set(multiply_add(total.get(), left[i], right[j], format))
     for (i, j), total in sums.items():
         with ((m + i).is_index_of(end) & (n + j).is_index_of(out.shape[2])).when():
-            out[batch, m + i, n + j] = finish(total.get(), epilogue, (batch, m + i, n + j))
+            result = total.get()
+            if format is Format.INT16:
+                row_step = row_scales.element(thread, STEP, first_row + i).in_every_lane(out.lanes)
+                result = result.to_floats() * row_step * column_scales[thread, STEP, first_column + j]
+            out[batch, m + i, n + j] = finish(result, epilogue, (batch, m + i, n + j))

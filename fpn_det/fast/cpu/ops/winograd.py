@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fpn_det.fast.cpu.ops.epilogue import Epilogue
+from fpn_det.fast.cpu.ops.formats import Format
 from fpn_det.fast.cpu.ops.matmul import matmul
 from fpn_det.fast.cpu.ops.tiles import FILTER, INPUT, OUTPUT, list_tiles, nonzero_tiles, to_pixels, to_points
 
@@ -28,6 +29,7 @@ class Winograd:
     """Stride 1 and padding 1, on [B, H, W, C] images and [out, 3, 3, in] filters."""
 
     side: int
+    format: Format = Format.EXACT
     stride: ClassVar[int] = 1
 
     def prepare(self, weight: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ class Winograd:
 
     def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
         for tiles in self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:])):
-            products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT)
+            products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT, self.format)
             to_pixels(self.side, OUTPUT, products, tiles, y, epilogue)
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
@@ -45,10 +47,10 @@ class Winograd:
         for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
-                to_pixels(self.side, INPUT, matmul(dproducts, filters), tiles, dx, Epilogue(addend=dx))
+                to_pixels(self.side, INPUT, matmul(dproducts, filters, self.format), tiles, dx, Epilogue(addend=dx))
             if dweight is not None:
                 so_far = Epilogue(addend=dfilters)
-                dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), so_far, dfilters)
+                dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), self.format, so_far, dfilters)
         if dweight is not None and dfilters is not None:
             to_pixels(self.side, FILTER, dfilters, list_tiles(dweight.shape[0], 1, 1, 1), dweight)
         elif dweight is not None:

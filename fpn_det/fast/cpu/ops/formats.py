@@ -1,0 +1,41 @@
+"""The number formats that a matrix product reads its operands in. Tensors in memory stay as they are.
+
+One instruction multiplies pairs of 16-bit numbers and adds both products to a 32-bit sum, at twice float32's speed. So
+a word of a packed operand holds two neighbours along the depth, which is the axis that the product sums over.
+"""
+
+from enum import Enum
+
+import torch
+
+from fpn_det.fast.cpu.simd import Array, Value
+
+# Adding it rounds a float32 to an integer, and leaves that in the low bits.
+ROUNDER = 1.5 * 2**23
+
+
+class Format(Enum):
+    """Each is known to the kernels by the type of its packed words."""
+
+    EXACT = None
+    BFLOAT16 = torch.uint32
+    INT16 = torch.int32  # each row on the left, and each column on the right, has a scale of its own
+
+
+def format_of(packed: Array) -> Format:
+    return Format(None if packed.dtype.is_floating_point else packed.dtype)
+
+
+def narrowed(low: Value, high: Value, format: Format) -> Value:
+    """Two vectors of float32, rounded to the nearest, as one vector of 16-bit numbers."""
+    if format is Format.BFLOAT16:
+        return Value.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", low.as_integers(16), high, low)
+    low, high = ((part + ROUNDER).as_integers(16) for part in (low, high))
+    return low.shuffled(high, range(0, 2 * low.lanes, 2))
+
+
+def multiply_add(total: Value, left: Value, right: Value, format: Format) -> Value:
+    if format is Format.EXACT:
+        return total + left * right
+    name = "llvm.x86.avx512bf16.dpbf16ps.512" if format is Format.BFLOAT16 else "llvm.x86.avx512.vpdpwssd.512"
+    return Value.call(name, total, total, left, right)
