@@ -71,8 +71,9 @@ class Validation:
     def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
         """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the metrics are the same."""
         make_room(self.device)
-        detector = open_detector(checkpoint, self.settings.device, self.settings.fast)
-        evaluation = evaluate_split(detector, self.split, self.settings.eval)
+        settings = self.settings
+        detector = open_detector(checkpoint, settings.device, settings.fast, precision=settings.inference_precision)
+        evaluation = evaluate_split(detector, self.split, settings.eval)
         on_first(lambda: self._draw(evaluation.predictions, picture))
         count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
         images = [i * len(self.tiles) // count for i in range(count)]

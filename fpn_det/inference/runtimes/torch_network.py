@@ -3,8 +3,9 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -12,13 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fpn_det.distributed import pick_device
+from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate, is_accelerated
+from fpn_det.fast.cpu.support import in_bfloat16
+from fpn_det.fast.precision import has_bfloat16_kernels, pick_precision
 from fpn_det.inference.detector import NetworkInput
 from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.forks import avoid_lost_threads
 from fpn_det.inference.runtimes.gpu_pass import GpuPass, Observer, Output
 from fpn_det.models.detector import PyramidDetector
 from fpn_det.ops.resize import padded_shape, resize, resized_shape, stack_images
+from fpn_det.schema import InferencePrecision
 from fpn_det.schema.input import InputSettings
 from fpn_det.structures import Detections
 from fpn_det.weights.checkpoint import Checkpoint
@@ -58,13 +63,25 @@ class ClassFilter(nn.Module):
 
 class TorchNetwork:
     def __init__(
-        self, model: PyramidDetector, input_settings: InputSettings, device: torch.device, num_classes: int, cap: int
+        self,
+        model: PyramidDetector,
+        input_settings: InputSettings,
+        device: torch.device,
+        num_classes: int,
+        cap: int,
+        precision: InferencePrecision = "auto",
     ) -> None:
         """Wrap a model that is already on `device`."""
+        if precision not in get_args(InferencePrecision):
+            raise UserError(f"precision is {precision!r}. Give one of: {', '.join(get_args(InferencePrecision))}.")
         self._model = model.eval()
         self.input_settings = input_settings
         self.device = device
-        self._gpu = GpuPass(model, device) if device.type == "cuda" and is_accelerated(model) else None
+        self.precision = precision
+        half = precision != "float32"
+        self._gpu = GpuPass(model, device, half) if device.type == "cuda" and is_accelerated(model) else None
+        has_kernels = has_bfloat16_kernels(model, device)
+        self._rounds = has_kernels and pick_precision(precision, device, has_kernels) == torch.bfloat16
         self.observer: Observer | None = None  # what it sees of an image becomes that result's `observation`
         self.cap = cap
         self.reads_ahead = device.type != "cpu"
@@ -80,7 +97,12 @@ class TorchNetwork:
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: Checkpoint, device: str | None, fast: bool, wanted: NDArray[np.bool_] | None = None
+        cls,
+        checkpoint: Checkpoint,
+        device: str | None,
+        fast: bool,
+        wanted: NDArray[np.bool_] | None = None,
+        precision: InferencePrecision = "auto",
     ) -> "TorchNetwork":
         chosen = pick_device(device)
         with torch.random.fork_rng([]):  # building a model draws from the caller's generator
@@ -90,10 +112,11 @@ class TorchNetwork:
         if wanted is not None:
             model.add_module("select", ClassFilter(model.select, torch.tensor(wanted, device=chosen)))
         cap = checkpoint.model_settings.detect.max_detections
-        return cls(model, checkpoint.input_settings, chosen, len(checkpoint.classes), cap)
+        return cls(model, checkpoint.input_settings, chosen, len(checkpoint.classes), cap, precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (pickle.dumps((self._model, self.input_settings, self.device, self.num_classes, self.cap)),)
+        arguments = self._model, self.input_settings, self.device, self.num_classes, self.cap, self.precision
+        return _restored, (pickle.dumps(arguments),)
 
     def run(self, inputs: Iterable[NetworkInput]) -> Iterator[Instances]:
         avoid_lost_threads()
@@ -148,9 +171,14 @@ class TorchNetwork:
         pixels = [item.pixels for item in batch]
         if self._gpu:
             return self._gpu.start(stack_images(pixels), self.observer)
-        if observer := self.observer:
-            return lambda: observer(self._model, stack_images(pixels))
-        return lambda: (*self._model.propose_and_detect(stack_images(pixels)), None)
+        observer = self.observer
+
+        def finish() -> Output:
+            images = stack_images(pixels)
+            with in_bfloat16() if self._rounds else nullcontext():
+                return observer(self._model, images) if observer else (*self._model.propose_and_detect(images), None)
+
+        return finish
 
 
 def _restored(pickled: bytes) -> TorchNetwork:

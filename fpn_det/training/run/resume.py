@@ -32,7 +32,7 @@ CORRECTED = {
 }
 # How the work is done and watched, not what is learned.
 SAFE = (
-    *("device", "fast", "data.workers", "train.micro_batch", "train.precision"),
+    *("device", "fast", "data.workers", "train.micro_batch", "train.precision", "inference_precision"),
     *("predict.", "export.", "train.trackers"),
     *("train.save_every", "train.log_every", "train.eval_every", "train.patience", "eval.proposals", "eval.scorer"),
     *("eval.report", "eval.compare", "eval.target_", "eval.store_"),

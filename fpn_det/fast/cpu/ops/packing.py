@@ -13,7 +13,7 @@ LARGEST_VALUE = 32_760
 TINY = 1e-36  # added to a sum of squares, so that a line of zeros has a scale too
 FACTOR, STEP = range(2)  # a line's scale: what its values are multiplied by, and the inverse
 
-# The operand, its batch, the first line, where the depth starts, its length, and [threads, 2, lines] scales with a thread.
+# The operand, its batch, the first line, the depth's start and length, the [threads, 2, lines] scales, and the thread.
 Block = tuple[Array, Value, Value, Value, Value, Array, Value]
 
 
@@ -26,7 +26,7 @@ def measure_along(block: Block, line: Value, packed: Array) -> None:
     row = (first + line).at_most(source.shape[1] - 1)
     squares = Register(source)
     with deep.steps(source.lanes) as k:
-        values = source[batch, row, near + k]
+        values = source.first_lanes(deep - k, (batch, row, near + k))
         squares.set(squares.get() + values * values)
     by_lane = squares.get()
     for kind, scale in enumerate(_scales(by_lane.over_lanes(Value.__add__), by_lane.over_lanes(Value.maximum))):

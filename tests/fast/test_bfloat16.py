@@ -1,0 +1,100 @@
+"""The CPU kernels in 16 bits, against the library in float64 and under autocast."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from fpn_det.fast.cpu import support
+from fpn_det.fast.cpu.ops.convolution import Direct, Pointwise, prepare
+from fpn_det.fast.cpu.ops.convolve import Convolve
+from fpn_det.fast.cpu.ops.epilogue import Epilogue
+from fpn_det.fast.cpu.ops.formats import Format
+from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.winograd import Winograd
+from tests.fast.test_kernels import assert_same, channels, sides
+from tests.ops.random_boxes import seeds
+
+pytestmark = pytest.mark.skipif(not support.has_bfloat16(), reason="this processor has no bfloat16 instructions")
+lengths = st.lists(st.integers(1, 600), min_size=3, max_size=3)
+
+
+def operands(seed, lengths, left_turned, right_turned):
+    """Each is surrounded by NaN, which shows any read outside it."""
+    torch.manual_seed(seed)
+    dense = left_turned, right_turned, True
+    m, k, n = (length + -length % 16 if whole else length for length, whole in zip(lengths, dense, strict=True))
+
+    def matrix(rows, columns, turned):
+        if turned:
+            return matrix(columns, rows, False).mT
+        return torch.full((2, rows + 1, columns + 16), torch.nan)[:, :rows, :columns].normal_()
+
+    return matrix(m, k, left_turned), matrix(k, n, right_turned)
+
+
+def error(result, exact):
+    return ((result - exact).norm() / exact.norm()).item()
+
+
+@given(seeds, lengths, st.booleans(), st.booleans())
+def test_a_bfloat16_product_is_that_of_the_rounded_operands(seed, lengths, left_turned, right_turned):
+    left, right = operands(seed, lengths, left_turned, right_turned)
+    product = left.bfloat16().float() @ right.bfloat16().float()
+    scale, bias = torch.randn(2, product.shape[2])
+    addend = torch.randn_like(product)
+    result = matmul(left, right, Format.BFLOAT16, Epilogue(scale, bias, addend, relu=True))
+    assert_same([result], [(product * scale + bias + addend).relu()])
+
+
+@given(seeds, lengths, st.booleans(), st.booleans(), st.sampled_from(["normal", "constant", "sparse"]))
+def test_an_integer_product_is_accurate_at_any_scale(seed, lengths, left_turned, right_turned, kind):
+    """Constant lines give the largest sums, and sparse ones the largest values."""
+    left, right = operands(seed, lengths, left_turned, right_turned)
+    for lines in left, right.mT:
+        if kind == "constant":
+            lines.fill_(1)
+        if kind == "sparse":
+            lines *= torch.rand(lines.shape) < 0.01
+        lines *= 10 ** torch.empty(*lines.shape[:2], 1).uniform_(-12, 12)
+    result = matmul(left, right, Format.INT16)
+    left, right = left.double(), right.double()
+    largest = left.norm(dim=2, keepdim=True) * right.norm(dim=1, keepdim=True)
+    assert ((result - left @ right).abs() <= 4e-4 * largest).all()
+
+
+@pytest.mark.parametrize("format", [Format.BFLOAT16, Format.INT16])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_value_that_is_not_finite_spoils_its_own_line(format, value, turned):
+    left, right = operands(0, [32, 48, 32], turned, turned)
+    left[0, 3, 5] = right[1, 40, 17] = value
+    assert_close(matmul(left, right, format).isfinite(), (left @ right).isfinite())
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [kind(stride, Format.BFLOAT16) for kind in (Pointwise, Direct) for stride in (1, 2)]
+    + [Winograd(side, Format.INT16) for side in (2, 4, 6)],
+    ids=str,
+)
+@given(seeds, sides, sides, channels, channels)
+def test_a_convolution_is_as_accurate_as_autocast_in_all_directions(algorithm, seed, height, width, inputs, outputs):
+    torch.manual_seed(seed)
+    side = 1 if isinstance(algorithm, Pointwise) else 3
+    x = torch.randn(2, inputs, height + 5, width + 5, requires_grad=True)
+    weight = torch.randn(outputs, inputs, side, side, requires_grad=True)
+    y = Convolve.apply(x, weight, None, None, None, False, algorithm, prepare(algorithm, weight))
+    dy = torch.randn_like(y)
+
+    def with_gradients(y):
+        return y, *torch.autograd.grad(y, [x, weight], dy.to(y.dtype))
+
+    exact, autocast = (
+        with_gradients(F.conv2d(x.to(dtype), weight.to(dtype), None, algorithm.stride, side // 2))
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    for ours, theirs, truth in zip(with_gradients(y), autocast, exact, strict=True):
+        assert 1e-5 < error(ours, truth) <= error(theirs, truth)
