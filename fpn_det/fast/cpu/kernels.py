@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fpn_det.fast.cpu.ops import boxes as box_kernels
-from fpn_det.fast.cpu.ops.convolution import Pointwise, choose, prepare
+from fpn_det.fast.cpu.ops.convolution import Algorithm, Pointwise, choose, prepare
 from fpn_det.fast.cpu.ops.convolve import Convolve, keep
 from fpn_det.fast.cpu.ops.focal import Focal
 from fpn_det.fast.cpu.ops.formats import Format
-from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.matmul import Packed, matmul, pack
 from fpn_det.fast.cpu.ops.norm import Normalise, has_narrow_groups
 from fpn_det.fast.cpu.ops.taps import SumTaps
 from fpn_det.fast.cpu.pool import empty_planes, has_room
@@ -46,12 +46,18 @@ def or_torch(method: Method) -> Method:
     return cast(Method, attempt)
 
 
+def _filters(layer: Convolution, algorithm: Algorithm) -> Tensor | Packed:
+    if algorithm.format is Format.EXACT or torch.is_grad_enabled() or layer.owner is None:
+        return layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
+    return layer.filters((algorithm, Packed), lambda: pack(prepare(algorithm, layer.weight), algorithm.format))
+
+
 class CpuKernels(Kernels):
     @or_torch
     def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
         if (algorithm := choose(layer, x.shape, rounds(x))) is None:
             return super().convolve(x, layer, addend, relu)
-        filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
+        filters = _filters(layer, algorithm)
         return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, algorithm, filters)
 
     @or_torch

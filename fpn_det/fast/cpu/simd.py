@@ -4,6 +4,7 @@ A function marked `@unrolled` runs once, when its caller is compiled, on stand-i
 Python loops and lists therefore vanish, and what remains is straight-line vector code with its values in registers.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -196,6 +197,12 @@ class Array:
 
     def __setitem__(self, index: Index, value: Value) -> None:
         self.builder.store(value.raw, self._address(index, self.vector), align=self.item_bytes)
+
+    def starting_at(self, *index: Value | int) -> "Array":
+        """With this place as its origin, and the same shape. Places a constant away then cost no arithmetic."""
+        moved = copy.copy(self)
+        moved.data = self._address(index, self.vector.element)
+        return moved
 
     def element(self, *index: Value | int) -> Value:
         return Value(self.builder, self.builder.load(self._address(index, self.vector.element)))

@@ -2,6 +2,7 @@
 
 An algorithm works on dense [B, H, W, C] images and [out, rows, columns, in] weights, and writes into given tensors.
 `backward` takes `x` to write `dweight`, and the prepared `filters` to write `dx`. Either pair may be None.
+The filters are the forward product's right operand, which `forward` also takes packed.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fpn_det.fast.cpu.ops.epilogue import Epilogue
 from fpn_det.fast.cpu.ops.formats import Format
-from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.matmul import Packed, matmul
 from fpn_det.fast.cpu.ops.tiles import INPUT, TILE_SIDES, list_tiles, to_pixels, to_points
 from fpn_det.fast.cpu.ops.winograd import Winograd
 from fpn_det.fast.cpu.pool import empty
@@ -35,18 +36,18 @@ class Pointwise:
     format: Format = Format.EXACT
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return rows(weight)
+        return rows(weight).T
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
-        matmul(rows(self._read(x)), filters.T, self.format, epilogue, rows(y))
+    def forward(self, x: Tensor, filters: Tensor | Packed, y: Tensor, epilogue: Epilogue) -> None:
+        matmul(rows(self._read(x)), filters, self.format, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
             matmul(rows(dy).T, rows(self._read(x)), self.format, out=rows(dweight))
         if dx is not None and self.stride == 1:
-            matmul(rows(dy), filters, self.format, out=rows(dx))
+            matmul(rows(dy), filters.T, self.format, out=rows(dx))
         elif dx is not None:
-            dread = matmul(rows(dy), filters, self.format)
+            dread = matmul(rows(dy), filters.T, self.format)
             dx.zero_()[:, :: self.stride, :: self.stride].copy_(dread.view(*dy.shape[:3], -1))
 
     def _read(self, x: Tensor) -> Tensor:
@@ -64,16 +65,16 @@ class Direct:
     format: Format = Format.EXACT
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return weight.flatten(1)
+        return weight.flatten(1).T
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
-        matmul(self._patches(x).flatten(1), filters.T, self.format, epilogue, rows(y))
+    def forward(self, x: Tensor, filters: Tensor | Packed, y: Tensor, epilogue: Epilogue) -> None:
+        matmul(self._patches(x).flatten(1), filters, self.format, epilogue, rows(y))
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         if dweight is not None:
             matmul(rows(dy).T, self._patches(x).flatten(1), self.format, out=dweight.flatten(1))
         if dx is not None:
-            dpatches = matmul(rows(dy), filters, self.format).view(-1, 9, dx.shape[3])
+            dpatches = matmul(rows(dy), filters.T, self.format).view(-1, 9, dx.shape[3])
             centres = list_tiles(*dx.shape[:3], self.stride)
             to_pixels(1, INPUT, dpatches.transpose(0, 1), centres, dx.zero_(), Epilogue(addend=dx))
 

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.ops.convolution import Algorithm, Pointwise, prepare
 from fpn_det.fast.cpu.ops.epilogue import Epilogue, pass_back
+from fpn_det.fast.cpu.ops.matmul import Packed
 from fpn_det.fast.cpu.pool import empty_planes, has_room
 from fpn_det.fast.layout import pixels, rows
 
@@ -25,7 +26,7 @@ class Convolve(torch.autograd.Function):
 
     An addend of half the height and width is doubled, by repeating its pixels. `filters` is
     `prepare(algorithm, weight)`. It can be several times the size of the weights and is quick to make, so the backward
-    pass makes it again unless memory is plentiful.
+    pass makes it again unless memory is plentiful. They may be packed only where no backward pass follows.
     """
 
     @staticmethod
@@ -38,7 +39,7 @@ class Convolve(torch.autograd.Function):
         scale: Tensor | None,
         relu: bool,
         algorithm: Algorithm,
-        filters: Tensor,
+        filters: Tensor | Packed,
     ) -> Tensor:
         y = _compute(algorithm, x, filters, Epilogue(scale, bias, addend, relu))
         ctx.algorithm = algorithm
@@ -95,8 +96,8 @@ def keep(x: Tensor) -> Tensor:
     return x
 
 
-def _compute(algorithm: Algorithm, x: Tensor, filters: Tensor, epilogue: Epilogue) -> Tensor:
-    y = empty_planes(x, x.shape[0], filters.shape[-2], *(math.ceil(side / algorithm.stride) for side in x.shape[2:]))
+def _compute(algorithm: Algorithm, x: Tensor, filters: Tensor | Packed, epilogue: Epilogue) -> Tensor:
+    y = empty_planes(x, x.shape[0], filters.shape[-1], *(math.ceil(side / algorithm.stride) for side in x.shape[2:]))
     out = pixels(y)
     addend = None if epilogue.addend is None else pixels(epilogue.addend)
     if addend is not None and addend.shape != out.shape:

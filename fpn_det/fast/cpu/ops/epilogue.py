@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
 from fpn_det.fast.cpu.pool import empty
-from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Value, unrolled
+from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Index, Value, unrolled
 
 TASK_ROWS = 64
 
@@ -40,7 +40,7 @@ def constant(value: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.full(shape[-1:], value, dtype=dtype, device="cpu").expand(shape)
 
 
-def finish(result: Value, epilogue: EpilogueParts, place: tuple[Value, ...]) -> Value:
+def finish(result: Value, epilogue: EpilogueParts, place: Index) -> Value:
     scale, bias, addend, relu = epilogue
     return (result * scale[place[-1:]] + bias[place[-1:]] + addend[place]).rectified(relu)
 

@@ -21,6 +21,10 @@ class Format(Enum):
     BFLOAT16 = torch.uint32
     INT16 = torch.int32  # each row on the left, and each column on the right, has a scale of its own
 
+    @property
+    def per_word(self) -> int:
+        return 1 if self is Format.EXACT else 2
+
 
 def format_of(packed: Array) -> Format:
     return Format(None if packed.dtype.is_floating_point else packed.dtype)

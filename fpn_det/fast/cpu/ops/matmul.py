@@ -6,6 +6,7 @@ result stays in registers.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,9 +34,31 @@ BAND = 48  # rows of a transposed left operand that are turned at once; ROWS and
 PART_ROWS = 480  # enough rows to repay packing a block for them
 
 
+class Packed(NamedTuple):
+    """A right operand with all of its blocks packed, to be read many times."""
+
+    shape: torch.Size
+    format: Format
+    blocks: Tensor
+    scales: Tensor
+
+
+def pack(right: Tensor, format: Format) -> Packed:
+    *batches, depth, columns = right.shape
+    count = math.prod(batches) * math.ceil(columns / WIDTH) * math.ceil(depth / _block_depth(format))
+    words = math.ceil(min(depth, _block_depth(format)) / format.per_word)
+    panel = VECTORS * VECTOR_BYTES // right.itemsize
+    panels = math.ceil(min(columns, WIDTH) / panel)
+    blocks = right.new_empty((count * panels, words + -words % MULTIPLE, panel), dtype=format.value)
+    packed = Packed(right.shape, format, blocks, right.new_empty(count, 2, WIDTH))
+    nothing = (constant(0, (*batches, 0, length), right.dtype) for length in (depth, columns))
+    _run(next(nothing), right, next(nothing), format, Epilogue(), packed, packs=True)
+    return packed
+
+
 def matmul(
     left: Tensor,
-    right: Tensor,
+    right: Tensor | Packed,
     format: Format = Format.EXACT,
     epilogue: Epilogue | None = None,
     out: Tensor | None = None,
@@ -45,8 +68,18 @@ def matmul(
     Either operand may be transposed in memory. N, and the dense axis of a transposed operand, divide by MULTIPLE.
     The operands are rounded to `format`, and the sums are not.
     """
+    out = empty(left, *left.shape[:-1], right.shape[-1]) if out is None else out
+    if isinstance(right, Packed):
+        _run(left, constant(0, right.shape, left.dtype), out, right.format, epilogue or Epilogue(), right, packs=False)
+    else:
+        _run(left, right, out, format, epilogue or Epilogue(), None, packs=True)
+    return out
+
+
+def _run(
+    left: Tensor, right: Tensor, out: Tensor, format: Format, epilogue: Epilogue, kept: Packed | None, packs: bool
+) -> None:
     shape = (*left.shape[:-1], right.shape[-1])
-    out = empty(left, *shape) if out is None else out
     a, b, c = (left, right, out) if len(shape) == 3 else (left[None], right[None], out[None])
     a_turned, b_turned = a.stride(2) != 1, b.stride(2) != 1
     a, b = a.mT if a_turned else a, b.mT if b_turned else b
@@ -58,19 +91,23 @@ def matmul(
 
     threads = torch.get_num_threads()
     dtype = left.dtype
+    word = format.value or dtype
     blocks = c.shape[0] * math.ceil(shape[-1] / WIDTH)
     panel = VECTORS * VECTOR_BYTES // dtype.itemsize
-    parts = _count_parts(shape[-2], blocks, threads)
-    word = format.value or dtype
-    per_word = 1 if format is Format.EXACT else 2
-    block_depth = 2 * DEPTH if format is Format.BFLOAT16 else DEPTH  # a longer line would leave its integers fewer bits
-    packed = scratch(word, threads * WIDTH // panel, DEPTH, panel)
+    parts = 1 if kept and packs else _count_parts(shape[-2], blocks, threads)
+    packed = kept.blocks if kept else scratch(word, threads * WIDTH // panel, DEPTH, panel)
+    column_scales = kept.scales if kept else scratch(dtype, threads, 2, WIDTH)
     # The band is padded, or its rows would share sets of the cache.
-    band = scratch(word, threads, BAND, DEPTH + MULTIPLE) if a_turned or per_word > 1 else a
-    space = packed, band, scratch(dtype, threads, 2, BAND), scratch(dtype, threads, 2, WIDTH)
-    ending = *(epilogue or Epilogue()).filled(c), constant(0, shape[-1:], dtype)
-    _multiply(blocks * parts, a, b, c, *ending, *space, a_turned, b_turned, per_word, block_depth, parts)
-    return out
+    band = scratch(word, threads, BAND, DEPTH + MULTIPLE) if a_turned or format is not Format.EXACT else a
+    ending = *epilogue.filled(c), constant(0, shape[-1:], dtype)
+    space = packed, band, scratch(dtype, threads, 2, BAND), column_scales
+    layout = a_turned, b_turned, bool(kept), packs, format.per_word, _block_depth(format)
+    _multiply(blocks * parts, a, b, c, *ending, *space, *layout, parts)
+
+
+def _block_depth(format: Format) -> int:
+    """In values. A longer line would leave its integers fewer digits."""
+    return 2 * DEPTH if format is Format.BFLOAT16 else DEPTH
 
 
 def _count_parts(rows: int, blocks: int, threads: int) -> int:
@@ -98,6 +135,8 @@ def _multiply(
     column_scales: Numbers,
     a_turned: bool,
     b_turned: bool,
+    is_kept: bool,
+    packs: bool,
     per_word: int,
     block_depth: int,
     parts: int,
@@ -114,18 +153,21 @@ def _multiply(
     top = task // blocks % parts * part_rows
     width = min(WIDTH, columns - left)
     bottom = min(top + part_rows, rows)
-    mine = thread * (WIDTH // panel)
     for near in range(0, depth, block_depth):
         deep = min(block_depth, depth - near)
         words = math.ceil(deep / per_word)
-        right = b, batch, left, near, deep, column_scales, thread
-        if b_turned:
+        slot = thread
+        if is_kept:
+            slot = (batch * blocks + task % blocks) * math.ceil(depth / block_depth) + near // block_depth
+        mine = slot * math.ceil(min(columns, WIDTH) / panel)
+        right = b, batch, left, near, deep, column_scales, slot
+        if packs and b_turned:
             for n in range(0, width, lanes):
                 for line in range(n, n + lanes):
                     measure_along(right, line, packed)
                 for k in range(0, words, lanes):
                     turn_along(right, n, k, packed, (mine + n // panel, k, n % panel))
-        else:
+        elif packs:
             for n in range(0, width, lanes):
                 measure_across(right, n, packed)
             for k in range(words):
@@ -159,14 +201,14 @@ def _multiply(
                             copy_along(block, line, k, band, (thread, line - i, k))
                 for n in range(0, width, panel):
                     operands = band, start, packed, mine + n // panel, words
-                    scales = row_scales, column_scales, (thread, i, n)
+                    scales = row_scales, (thread, i), column_scales, (slot, n)
                     _tile(operands, scales, a, ahead, out, (batch, m, left + n), first + count, epilogue)
 
 
 @unrolled
 def _tile(
     operands: tuple[Array, Place, Array, Value, Value],
-    scales: tuple[Array, Array, Place],
+    scales: tuple[Array, tuple[Value, Value], Array, tuple[Value, Value]],
     a: Array,
     ahead: tuple[Value, ...],
     out: Array,
@@ -179,17 +221,25 @@ def _tile(
     Meanwhile the part of `a` that is needed next is fetched: `ahead` has its row and column, and how they advance.
     """
     band, (slot, row, near), packed, panel, words = operands
-    row_scales, column_scales, (thread, first_row, first_column) = scales
+    row_scales, (row_slot, first_row), column_scales, (column_slot, first_column) = scales
     next_row, next_column, in_turn, down, along = ahead
     batch, m, n = place
-    _, _, addend, _ = epilogue
+    scale, bias, addend, relu = epilogue
+    rows_left = end - m
+    columns_left = out.shape[2] - n
+    out = out.starting_at(*place)
+    addend = addend.starting_at(*place)
+    epilogue = scale.starting_at(n), bias.starting_at(n), addend, relu
+    row_steps = row_scales.starting_at(row_slot, STEP, first_row)
+    column_steps = column_scales.starting_at(column_slot, STEP, first_column)
     format = format_of(packed)
     rows = [(row + i).at_most(band.shape[1] - 1) for i in range(ROWS)]
     columns = range(0, VECTORS * out.lanes, out.lanes)
     sums = {(i, j): Register(packed if format is Format.INT16 else out) for i in range(ROWS) for j in columns}
-    for i, j in sums:
-        addend.prefetch(batch, m + i, n + j)
-        out.prefetch(batch, m + i, n + j)
+    with rows_left.constant(ROWS).times() as each:
+        for j in columns:
+            addend.prefetch(0, each, j)
+            out.prefetch(0, each, j)
     with words.times() as k:
         a.prefetch(batch, next_row + (k & in_turn) + k * down, next_column + k * along)
         right = {j: packed[panel, k, j] for j in columns}
@@ -197,9 +247,10 @@ def _tile(
         for (i, j), total in sums.items():
             total.set(multiply_add(total.get(), left[i], right[j], format))
     for (i, j), total in sums.items():
-        with ((m + i).is_index_of(end) & (n + j).is_index_of(out.shape[2])).when():
+        with (m.constant(i).is_index_of(rows_left) & n.constant(j).is_index_of(columns_left)).when():
             result = total.get()
             if format is Format.INT16:
-                row_step = row_scales.element(thread, STEP, first_row + i).in_every_lane(out.lanes)
-                result = result.to_floats() * row_step * column_scales[thread, STEP, first_column + j]
-            out[batch, m + i, n + j] = finish(result, epilogue, (batch, m + i, n + j))
+                result = (
+                    result.to_floats() * row_steps.element(0, 0, i).in_every_lane(out.lanes) * column_steps[0, 0, j]
+                )
+            out[0, i, j] = finish(result, epilogue, (0, i, j))

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from fpn_det.fast.cpu.ops.epilogue import Epilogue
 from fpn_det.fast.cpu.ops.formats import Format
-from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.matmul import Packed, matmul, pack
 from fpn_det.fast.cpu.ops.tiles import FILTER, INPUT, OUTPUT, list_tiles, nonzero_tiles, to_pixels, to_points
 
 CHUNK_ELEMENTS = 2**21  # transformed at once, so that they stay in the last cache
-CHUNK_TILES = 192  # but no fewer than repay reading the filters
+CHUNK_TILES = 192  # but no fewer than repay reading the filters, and twice that at twice the speed
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,22 @@ class Winograd:
     stride: ClassVar[int] = 1
 
     def prepare(self, weight: Tensor) -> Tensor:
-        """-> [points, out, in]"""
-        return to_points(self.side, FILTER, weight, list_tiles(weight.shape[0], 1, 1, 1))
+        """-> [points, in, out]"""
+        return to_points(self.side, FILTER, weight, list_tiles(weight.shape[0], 1, 1, 1)).mT
 
-    def forward(self, x: Tensor, filters: Tensor, y: Tensor, epilogue: Epilogue) -> None:
-        for tiles in self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:])):
-            products = matmul(to_points(self.side, INPUT, x, tiles), filters.mT, self.format)
+    def forward(self, x: Tensor, filters: Tensor | Packed, y: Tensor, epilogue: Epilogue) -> None:
+        chunks = self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:]))
+        filters = self._for_reuse(filters, len(chunks))
+        for tiles in chunks:
+            products = matmul(to_points(self.side, INPUT, x, tiles), filters, self.format)
             to_pixels(self.side, OUTPUT, products, tiles, y, epilogue)
 
     def backward(self, dy: Tensor, x: Any, dweight: Tensor | None, filters: Any, dx: Tensor | None) -> None:
         dfilters = None
         inputs = (x if dx is None else dx.zero_()).shape[3]
-        for tiles in self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3])):
+        chunks = self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3]))
+        filters = None if dx is None else self._for_reuse(filters.mT, len(chunks))
+        for tiles in chunks:
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
                 to_pixels(self.side, INPUT, matmul(dproducts, filters, self.format), tiles, dx, Epilogue(addend=dx))
@@ -56,6 +60,12 @@ class Winograd:
         elif dweight is not None:
             dweight.zero_()
 
+    def _for_reuse(self, filters: Tensor | Packed, uses: int) -> Tensor | Packed:
+        """Rounded filters are half the size, which repays packing them if they are read several times."""
+        pays = self.format is not Format.EXACT and uses > 1
+        return pack(filters, self.format) if pays and isinstance(filters, Tensor) else filters
+
     def _chunks(self, tiles: Tensor, channels: int) -> Sequence[Tensor]:
-        count = math.ceil(tiles.shape[0] / max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES))
+        size = max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES * self.format.per_word)
+        count = math.ceil(tiles.shape[0] / size)
         return tiles.chunk(count) if count > 1 else [tiles] * count
