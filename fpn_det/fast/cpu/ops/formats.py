@@ -15,19 +15,26 @@ ROUNDER = 1.5 * 2**23
 
 
 class Format(Enum):
-    """Each is known to the kernels by the type of its packed words."""
+    """The type of its packed words, by which the kernels know it, and how many values deep a packed block is.
 
-    EXACT = None
-    BFLOAT16 = torch.uint32
-    INT16 = torch.int32  # each row on the left, and each column on the right, has a scale of its own
+    In a block of integers, each row on the left and each column on the right has a scale of its own, such that no sum
+    overflows. So half the depth leaves them another half a bit.
+    """
 
-    @property
-    def per_word(self) -> int:
-        return 1 if self is Format.EXACT else 2
+    EXACT = None, 256
+    BFLOAT16 = torch.uint32, 512
+    INT16 = torch.int32, 256
+    FINE_INT16 = torch.int32, 128
+
+    def __init__(self, word: torch.dtype | None, depth: int) -> None:
+        self.word = word
+        self.depth = depth
+        self.per_word = 1 if word is None else 2
 
 
 def format_of(packed: Array) -> Format:
-    return Format(None if packed.dtype.is_floating_point else packed.dtype)
+    """To the kernels, FINE_INT16 is INT16."""
+    return next((format for format in Format if format.word == packed.dtype), Format.EXACT)
 
 
 def narrowed(low: Value, high: Value, format: Format) -> Value:

@@ -38,7 +38,7 @@ class Winograd:
 
     def forward(self, x: Tensor, filters: Tensor | Packed, y: Tensor, epilogue: Epilogue) -> None:
         chunks = self._chunks(list_tiles(*x.shape[:3], self.side), max(filters.shape[1:]))
-        filters = self._for_reuse(filters, len(chunks))
+        filters = _for_reuse(filters, self.format, len(chunks))
         for tiles in chunks:
             products = matmul(to_points(self.side, INPUT, x, tiles), filters, self.format)
             to_pixels(self.side, OUTPUT, products, tiles, y, epilogue)
@@ -47,11 +47,13 @@ class Winograd:
         dfilters = None
         inputs = (x if dx is None else dx.zero_()).shape[3]
         chunks = self._chunks(nonzero_tiles(self.side, dy), max(inputs, dy.shape[3]))
-        filters = None if dx is None else self._for_reuse(filters.mT, len(chunks))
+        # The largest tile magnifies rounding most on the way to dx.
+        dx_format = Format.FINE_INT16 if (self.side, self.format) == (6, Format.INT16) else self.format
+        filters = None if dx is None else _for_reuse(filters.mT, dx_format, len(chunks))
         for tiles in chunks:
             dproducts = to_points(self.side, OUTPUT, dy, tiles)
             if dx is not None:
-                to_pixels(self.side, INPUT, matmul(dproducts, filters, self.format), tiles, dx, Epilogue(addend=dx))
+                to_pixels(self.side, INPUT, matmul(dproducts, filters, dx_format), tiles, dx, Epilogue(addend=dx))
             if dweight is not None:
                 so_far = Epilogue(addend=dfilters)
                 dfilters = matmul(dproducts.mT, to_points(self.side, INPUT, x, tiles), self.format, so_far, dfilters)
@@ -60,12 +62,13 @@ class Winograd:
         elif dweight is not None:
             dweight.zero_()
 
-    def _for_reuse(self, filters: Tensor | Packed, uses: int) -> Tensor | Packed:
-        """Rounded filters are half the size, which repays packing them if they are read several times."""
-        pays = self.format is not Format.EXACT and uses > 1
-        return pack(filters, self.format) if pays and isinstance(filters, Tensor) else filters
-
     def _chunks(self, tiles: Tensor, channels: int) -> Sequence[Tensor]:
         size = max(CHUNK_ELEMENTS // ((self.side + 2) ** 2 * channels), CHUNK_TILES * self.format.per_word)
         count = math.ceil(tiles.shape[0] / size)
         return tiles.chunk(count) if count > 1 else [tiles] * count
+
+
+def _for_reuse(filters: Tensor | Packed, format: Format, uses: int) -> Tensor | Packed:
+    """Rounded filters are half the size, which repays packing them if they are read several times."""
+    pays = format is not Format.EXACT and uses > 1
+    return pack(filters, format) if pays and isinstance(filters, Tensor) else filters
