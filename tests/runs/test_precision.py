@@ -1,6 +1,7 @@
 """bfloat16 on the CPU's kernels, from the settings to the metrics."""
 
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import fpn_det
 from fpn_det.errors import UserError
 from fpn_det.fast import precision
 from fpn_det.fast.cpu import support
+from fpn_det.inference.runtimes import torch_network
 from fpn_det.training.step import CPU_BFLOAT16
 from tests.runs.harness import assert_same_run, load
 
@@ -22,12 +24,17 @@ def scores(detector):
 
 
 @needs_bfloat16
-def test_a_run_goes_on_in_bfloat16_when_auto_no_longer_means_that(train, tmp_path, monkeypatch):
+def test_a_run_keeps_bfloat16_when_auto_changes_and_scores_as_eval_does(train, tmp_path, monkeypatch):
     short = "train.max_steps=2", "inference_precision=bfloat16"
     monkeypatch.setattr(precision, "AUTO_ON_CPU", torch.bfloat16)
     train(tmp_path / "broken", *short, stop_at=1)
     monkeypatch.setattr(precision, "AUTO_ON_CPU", torch.float32)
-    run = train(tmp_path / "broken", *short)
+    with mock.patch.object(torch_network, "in_bfloat16", wraps=support.in_bfloat16) as rounding:
+        run = train(tmp_path / "broken", *short)
+        validated = rounding.call_count
+        metrics = fpn_det.evaluate(run.last, ["eval.report=false", f"output={tmp_path / 'scores'}"])
+    assert rounding.call_count == 2 * validated > 0
+    assert metrics["AP"] == run.last_metrics["AP"]
     whole = train(tmp_path / "whole", *short, "train.precision=bfloat16")
     torch.testing.assert_close(load(run.last)["model"], load(whole.last)["model"], rtol=0, atol=0)
 
