@@ -119,7 +119,7 @@ def run(work: Workload) -> Turn:
 
 
 def load(work: Workload) -> Detector:
-    return fpn_det.load(work.folder / "ours.pt", work.device)
+    return fpn_det.load(work.folder / "ours.pt", work.device, precision=work.settings.inference_precision)
 
 
 def _data(work: Workload) -> TrainingData:

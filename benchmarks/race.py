@@ -109,6 +109,7 @@ def prepare(row: Row, folder: Path, device: str) -> Workload:
         f"train.batch_size={row.batch}",
         f"train.micro_batch={row.batch}",
         "train.optim.lr=1e-9",  # the two sides keep the same weights, and so the same proposals
+        *(f"{key}={row.tuned}" for key in ("train.precision", "inference_precision") if row.tuned),
         *row.overrides,
     ]
     settings = compose(MODELS[row.model][0], Overrides.read(overrides))

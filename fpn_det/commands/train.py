@@ -24,6 +24,7 @@ from fpn_det.errors import UserError
 from fpn_det.evaluation.summary import format_headline, format_scores
 from fpn_det.fast.accelerate import accelerate
 from fpn_det.fast.gpu.support import try_out
+from fpn_det.fast.precision import pick_precision
 from fpn_det.models.build import build_model
 from fpn_det.progress import show
 from fpn_det.schema import Settings
@@ -38,7 +39,7 @@ from fpn_det.training.run.initialise import initial_weights
 from fpn_det.training.run.plan import Plan, make_plan
 from fpn_det.training.run.resume import recipe_mark, restore_folder
 from fpn_det.training.run.state import RunState
-from fpn_det.training.step import TrainStep, pick_precision
+from fpn_det.training.step import TrainStep
 from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

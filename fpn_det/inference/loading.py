@@ -17,7 +17,7 @@ from fpn_det.files import user_path
 if TYPE_CHECKING:
     from fpn_det.inference.detector import Detector
     from fpn_det.inference.runtimes.exported import Exported
-    from fpn_det.schema import Settings
+    from fpn_det.schema import InferencePrecision, Settings
     from fpn_det.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ def load(
     runtime: str | None = None,
     classes: Sequence[str] | None = None,
     agnostic_nms: bool = False,
+    precision: "InferencePrecision" = "auto",
 ) -> "Detector":
     """Open a checkpoint or an exported .onnx as a detector, to be called on images.
 
@@ -43,9 +44,10 @@ def load(
         runtime: `openvino` or `onnxruntime`, for an exported file.
         classes: Report only the classes of these names. Labels still index all of the model's classes.
         agnostic_nms: Give an object one class: of overlapping detections, keep only the best.
+        precision: For a checkpoint: `auto`, `float32` or `bfloat16`, as the setting `inference_precision`.
     """
     with importing():
-        return open_detector(read_model(path), device, fast, runtime, classes, agnostic_nms)
+        return open_detector(read_model(path), device, fast, runtime, classes, agnostic_nms, precision)
 
 
 def read_model(path: str | Path) -> "Checkpoint | Exported":
@@ -68,6 +70,7 @@ def open_detector(
     runtime: str | None = None,
     classes: Sequence[str] | None = None,
     agnostic_nms: bool = False,
+    precision: "InferencePrecision" = "auto",
 ) -> "Detector":
     from fpn_det.inference.detector import Detector, Network, class_flags
     from fpn_det.inference.runtimes.exported import Exported, ExportedNetwork
@@ -80,7 +83,7 @@ def open_detector(
         from fpn_det.inference.runtimes.torch_network import TorchNetwork
 
         checkpoint = _with_room_for_second_classes(saved) if agnostic_nms else saved
-        network = TorchNetwork.from_checkpoint(checkpoint, device, fast, wanted)
+        network = TorchNetwork.from_checkpoint(checkpoint, device, fast, wanted, precision)
     return Detector(
         network, saved.input_settings, saved.model_settings, saved.classes, saved.thresholds, wanted, agnostic_nms
     )
@@ -101,7 +104,9 @@ def open_with_settings(
         saved = replace(saved, input_settings=settings.input)
     else:
         saved = apply_settings(saved, settings, detection_cap)
-    return open_detector(saved, settings.device, settings.fast, settings.export.runtime, classes, agnostic_nms)
+    runtime = settings.export.runtime
+    precision = settings.inference_precision
+    return open_detector(saved, settings.device, settings.fast, runtime, classes, agnostic_nms, precision)
 
 
 def apply_settings(saved: "Checkpoint", settings: "Settings", detection_cap: int = 0) -> "Checkpoint":

@@ -1,6 +1,7 @@
 """Every setting, as plain dataclasses."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fpn_det.schema.conversion import ConvertSettings
 from fpn_det.schema.data import DataSettings
@@ -13,6 +14,8 @@ from fpn_det.schema.section import Natural, Section
 from fpn_det.schema.selection import SelectSettings
 from fpn_det.schema.training import TrainSettings
 
+InferencePrecision = Literal["auto", "float32", "bfloat16"]
+
 
 @dataclass
 class Settings(Section):
@@ -24,6 +27,8 @@ class Settings(Section):
     """`cpu`, `cuda` or `cuda:1`. Unset: the best at hand."""
     fast: bool = True
     """Swap in the fast kernels. `false` runs the plain model, with the same results to rounding."""
+    inference_precision: InferencePrecision = "auto"
+    """`auto` is float32 on a CPU and float16 on a GPU. `bfloat16` is for CPUs that have it, and is `auto` elsewhere."""
     init: str | None = None
     """Start a new run from these weights: a checkpoint, or a file from torchvision, detectron2 or mmdetection."""
     resume: str | None = None

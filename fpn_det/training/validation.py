@@ -16,6 +16,7 @@ from fpn_det.drawing import to_jpeg
 from fpn_det.evaluation.evaluator import draw_samples, evaluate_split
 from fpn_det.evaluation.metrics.scoring import Metrics
 from fpn_det.fast.gpu.graphs import make_room, with_fallback
+from fpn_det.fast.precision import pick_precision
 from fpn_det.files import atomic_write
 from fpn_det.inference.instances import SplitInstances
 from fpn_det.inference.loading import open_detector
@@ -23,7 +24,6 @@ from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.structures import to_device
 from fpn_det.training.run.state import RunState
-from fpn_det.training.step import pick_precision
 from fpn_det.weights.checkpoint import Checkpoint
 
 EVALUATIONS = 10  # in a run, at most
@@ -71,8 +71,9 @@ class Validation:
     def __call__(self, checkpoint: Checkpoint, picture: Path) -> tuple[Metrics, float]:
         """Scores and loss. The model is built from the checkpoint as `eval` builds it, so the metrics are the same."""
         make_room(self.device)
-        detector = open_detector(checkpoint, self.settings.device, self.settings.fast)
-        evaluation = evaluate_split(detector, self.split, self.settings.eval)
+        settings = self.settings
+        detector = open_detector(checkpoint, settings.device, settings.fast, precision=settings.inference_precision)
+        evaluation = evaluate_split(detector, self.split, settings.eval)
         on_first(lambda: self._draw(evaluation.predictions, picture))
         count = min(int(np.clip(len(self.split) // 10, *LOSS_IMAGES)), len(self.split))
         images = [i * len(self.tiles) // count for i in range(count)]

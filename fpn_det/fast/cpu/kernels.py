@@ -14,13 +14,15 @@ from fpn_det.fast.cpu.ops.convnext.depthwise import Depthwise
 from fpn_det.fast.cpu.ops.convnext.gelu import Gelu, gelu
 from fpn_det.fast.cpu.ops.convnext.layer_norm import LayerNorm
 from fpn_det.fast.cpu.ops.convnext.patches import is_patchwise, patches
-from fpn_det.fast.cpu.ops.convolution import Pointwise, choose, prepare
+from fpn_det.fast.cpu.ops.convolution import Algorithm, Pointwise, choose, prepare
 from fpn_det.fast.cpu.ops.convolve import Convolve, keep
 from fpn_det.fast.cpu.ops.focal import Focal
-from fpn_det.fast.cpu.ops.matmul import matmul
+from fpn_det.fast.cpu.ops.formats import Format
+from fpn_det.fast.cpu.ops.matmul import Packed, matmul, pack
 from fpn_det.fast.cpu.ops.norm import Normalise, has_narrow_groups
 from fpn_det.fast.cpu.ops.taps import SumTaps
 from fpn_det.fast.cpu.pool import empty_planes, has_room
+from fpn_det.fast.cpu.support import rounds
 from fpn_det.fast.derived import Convolution
 from fpn_det.fast.kernels import TORCH, KernelError, Kernels, epilogue, is_depthwise
 from fpn_det.fast.layout import MULTIPLE, pixels
@@ -49,6 +51,12 @@ def or_torch(method: Method) -> Method:
     return cast(Method, attempt)
 
 
+def _filters(layer: Convolution, algorithm: Algorithm) -> Tensor | Packed:
+    if algorithm.format is Format.EXACT or torch.is_grad_enabled() or layer.owner is None:
+        return layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
+    return layer.filters((algorithm, Packed), lambda: pack(prepare(algorithm, layer.weight), algorithm.format))
+
+
 class CpuKernels(Kernels):
     @or_torch
     def convolve(self, x: Tensor, layer: Convolution, addend: Tensor | None, relu: bool) -> Tensor:
@@ -58,9 +66,9 @@ class CpuKernels(Kernels):
         if addend is None and is_patchwise(x, layer):
             y = self.linear(patches(x, *layer.stride), pixels(layer.weight).flatten(1), layer.bias, relu)
             return y.permute(0, 3, 1, 2)
-        if (algorithm := choose(layer, x.shape)) is None:
+        if (algorithm := choose(layer, x.shape, rounds(x))) is None:
             return super().convolve(x, layer, addend, relu)
-        filters = layer.filters(algorithm, lambda: prepare(algorithm, layer.weight), has_room())
+        filters = _filters(layer, algorithm)
         return Convolve.apply(x, layer.weight, layer.bias, addend, layer.scale, relu, algorithm, filters)
 
     @or_torch
@@ -70,7 +78,8 @@ class CpuKernels(Kernels):
             return super().linear(x, weight, bias, relu)
         rows = x.reshape(-1, inputs, 1, 1)
         weight = weight[..., None, None]
-        y = Convolve.apply(rows, weight, bias, None, None, relu, Pointwise(), prepare(Pointwise(), weight))
+        algorithm = Pointwise(1, Format.BFLOAT16 if rounds(x) else Format.EXACT)
+        y = Convolve.apply(rows, weight, bias, None, None, relu, algorithm, prepare(algorithm, weight))
         return y.view(*x.shape[:-1], outputs)
 
     @or_torch

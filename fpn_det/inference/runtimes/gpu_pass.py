@@ -25,11 +25,11 @@ Observer = Callable[[PyramidDetector, Images], Output]
 
 
 class GpuPass:
-    def __init__(self, model: PyramidDetector, device: torch.device) -> None:
+    def __init__(self, model: PyramidDetector, device: torch.device, half: bool = True) -> None:
         self.model = model
         self.device = device
-        self.half = True
-        self.graphs: Graphs[Any] = Graphs(device, can_capture(model, device, torch.float16))
+        self.half = half
+        self.graphs: Graphs[Any] = Graphs(device, can_capture(model, device, torch.float16 if half else torch.float32))
         self.nms = [module for module in model.modules() if isinstance(module, NMS)]
         self.lock = threading.Lock()
         self.stamp: list[Any] | None = None  # of the model that the graphs were captured from, once others can reach it
