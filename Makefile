@@ -9,7 +9,7 @@ else
 TORCH ?= 'torch<2.17' 'torchvision<0.30'
 endif
 
-.PHONY: demo test gpu lint keys originals install
+.PHONY: demo test gpu lint keys site originals install
 
 demo: install  ## Train and evaluate on generated images
 	$(BIN)/python tools/train.py demo output=runs/demo
@@ -33,8 +33,11 @@ lint: install  ## Check style, types and the order of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-keys: install  ## Write docs/keys.md from the schema
-	PYTHONUTF8=1 $(BIN)/python -m fpn_det.config.manual > docs/keys.md
+keys: install  ## Write the generated files in docs/: the keys, the commands, the API and the notebook
+	$(BIN)/python -m tools.manual
+
+site: install  ## Build the manual, and serve it on this machine
+	$(BIN)/mkdocs serve
 
 originals: install  ## Note that the fast path agrees with the model's code as it now is
 	$(BIN)/python -m fpn_det.fast.originals

@@ -7,7 +7,6 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fpn_det.config import manual
 from fpn_det.config.library import GROUPS, describe, options, presets
 from fpn_det.config.reading import read_file
 from fpn_det.config.settings import Overrides, compose
@@ -269,11 +268,6 @@ def test_the_callers_own_hydra_is_left_working():
     with hydra.initialize_config_dir(str(Path("app").resolve()), version_base="1.3"):
         assert make("laptop", "seed=2").seed == 2
         assert hydra.compose("config") == {"mine": 1}
-
-
-def test_the_manual_of_keys_is_current(pytestconfig):
-    written = (pytestconfig.rootpath / "docs/keys.md").read_text(encoding="utf-8")
-    assert written == manual.render(), "run `make keys`"
 
 
 @settings(max_examples=150)

@@ -16,41 +16,49 @@ import torch
 
 import fpn_det
 from fpn_det import api, cli
-from fpn_det.config.keys import all_keys, follow
-from fpn_det.data.generated import SHAPES, write_shapes
+from fpn_det.data import generated
+from fpn_det.data.generated import write_shapes
 from fpn_det.weights.checkpoint import read_checkpoint
 from tests.runs.harness import shrunk
 from tests.weights.peers import blank, small_peer
 
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
-LOOP = PROJECT / "docs" / "labelling.md"
+DOCS = PROJECT / "docs"
+README = PROJECT / "README.md"
+TUTORIAL = DOCS / "tutorial.md"
+LOOP = DOCS / "labelling.md"
 
 # What sets a machine up, needs a cluster or a download, or takes minutes by its nature.
-NOT_RUN = re.compile(r"^(make|pip|\.) |pytest|benchmark|finetune|torchvision:|ablate data")
-COMMAND = re.compile(r"(?:python|torchrun(?: --\S+)*) tools/(\w+)\.py(.*)|fpn-det (\w+)(.*)")
+NOT_RUN = re.compile(r"^(make|pip|\.) |benchmark|finetune|ablate data")
+COMMAND = re.compile(r"(?:fpn-det|torchrun(?: --\S+)* -m fpn_det) (.*)")
+
+needs_export = pytest.mark.skipif(sys.version_info < (3, 11), reason="the tutorial ends with an export")
 
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def commands(text):
+    return [line.partition("  #")[0].strip() for line in text.splitlines()]
+
+
 def run_line(line):
     """`torchrun` is left out: one process does the work."""
     if found := COMMAND.fullmatch(line):
-        name, words = filter(None, found.groups())
-        assert cli.main([name, *shlex.split(words, comments=True)]) == 0, line
+        assert cli.main(shlex.split(found[1])) == 0, line
         return
-    python, *words = shlex.split(line, comments=True)
+    python, *words = shlex.split(line)
     assert python == "python", line
     with mock.patch.object(sys, "argv", words), pytest.raises(SystemExit) as ended:
         runpy.run_path(words[0], run_name="__main__")
     assert ended.value.code == 0, line
 
 
-def run_page(page, start=None):
-    """A page's `train` commands are alternatives, so each finds its folder empty, and `start`'s runs are put back."""
-    names = {"fpn_det": fpn_det, "torch": torch, "frames": [cv2.imread("a.jpg")]}
+def run_page(page):
+    """A command that the tutorial has run in this folder is not run again."""
+    done = {line for language, text in blocks(TUTORIAL) if language == "sh" for line in commands(text)}
+    names = {"fpn_det": fpn_det, "torch": torch, "nn": torch.nn}
     for language, text in blocks(page):
         if named := re.match(r"# (\w+\.(py|yaml))", text):
             Path(named[1]).write_text(text)
@@ -60,53 +68,82 @@ def run_page(page, start=None):
         elif language == "yaml":
             Path("block.yaml").write_text(text)
             api.training_settings("block.yaml", ["data.root=cells"])
-        elif language in ("sh", "bash") and "#SBATCH" not in text:
-            for line in filter(None, (line.partition("  #")[0].strip() for line in text.splitlines())):
-                exported_already = start and line.startswith("fpn-det export") and line in PAGES[0].read_text("utf-8")
-                if NOT_RUN.search(line) or exported_already:
-                    continue
-                if start and re.search(r"\btrain(\.py)? ", line) and "resume=" not in line:
-                    shutil.rmtree("runs")
-                run_line(line)
-                for run in (start / "runs").iterdir() if start else ():
-                    if not Path("runs", run.name).exists():
-                        shutil.copytree(run, Path("runs", run.name))
+        elif language == "sh":
+            for line in commands(text):
+                if line not in done and not NOT_RUN.search(line):
+                    run_line(line)
+
+
+def few_shapes(root, splits, seed=0):
+    return write_shapes(
+        root, {split: min(count, 4 if split == "train" else 2) for split, count in splits.items()}, seed
+    )
 
 
 @pytest.fixture(scope="module")
-def after_readme(tmp_path_factory, one_thread):
-    """A user's folder once the README has been followed, with the other files that the manual speaks of."""
+def after_tutorial(tmp_path_factory, one_thread):
+    """The notebook, run in an empty folder. tests/test_docs.py checks that it is the tutorial."""
     folder = tmp_path_factory.mktemp("user")
+    cells = json.loads((DOCS / "tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
+    names = {}
+    with shrunk(folder), mock.patch.object(generated, "write_shapes", few_shapes):
+        for text in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
+            if text.startswith("!"):
+                for line in commands(text):
+                    run_line(line.removeprefix("!"))
+            else:
+                exec(text, names)
+    return folder, names
+
+
+@pytest.fixture(scope="module")
+def users_folder(after_tutorial, tmp_path_factory):
+    """That folder, with the other files that the manual speaks of."""
+    folder = shutil.copytree(after_tutorial[0], tmp_path_factory.mktemp("more") / "user")
     with shrunk(folder):
-        cells = write_shapes(Path("cells"), {"train": 4, "val": 2, "test": 1})
-        for labels in cells.rglob("*.json"):
-            labels.write_text(labels.read_text().replace(next(iter(SHAPES)), "Platelets"))
-        for name in "more", "other", "drone", "aquarium", "datasets/coco", "data/cells":
-            shutil.copytree(cells, name)
-        shutil.copytree(cells / "val", "photos")
-        shutil.copy(cells / "annotations" / "instances_val.json", ".")
-        picture = cv2.imread("photos/0001.jpg")
-        for name in "a.jpg", "photo.jpg", "slide.tif":
-            cv2.imwrite(name, picture)
+        for name in "more", "datasets/coco":
+            shutil.copytree("cells", name)
+        write_shapes(Path("held_back"), {"test": 1}, seed=2)
+        shutil.copytree("held_back", "cells", dirs_exist_ok=True)
+        shutil.copy("cells/annotations/instances_val.json", ".")
+        shutil.copy("cells/val/0001.jpg", "photo.jpg")
+        shutil.copy("runs/laptop-cells/best.pt", "sent.pt")
+        shutil.copy(next(Path("runs/eval").rglob("predictions.json")), "results.json")
         video = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 5, (64, 48))
-        video.write(cv2.resize(picture, (64, 48)))
+        video.write(cv2.resize(cv2.imread("photo.jpg"), (64, 48)))
         video.release()
         torch.save(blank(small_peer(classes=2)), "model_final.pth")
-
-        run_page(PAGES[0])
-        for name in "best.pt", "sent.pt", "other/best.pt":
-            shutil.copy("runs/laptop-cells/best.pt", name)
-        shutil.copy(next(Path("runs/eval").rglob("predictions.json")), "results.json")
     return folder
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the README ends with an export")
+@needs_export
+def test_the_tutorial_leaves_what_it_promises(after_tutorial):
+    folder, names = after_tutorial
+    promised = set(re.findall(r"`(runs/[^`]+)`", TUTORIAL.read_text(encoding="utf-8")))
+    assert promised and all((folder / path).exists() for path in promised)
+    assert names["detector"].thresholds == read_checkpoint(folder / "runs/laptop-cells/best.pt").thresholds is not None
+    assert len(names["results"]) == len(list((folder / "photos").rglob("*.jpg")))
+
+
+def has_examples(page):
+    is_generated = page.name in ("api.md", "commands.md")
+    return not is_generated and any(language in ("sh", "python", "yaml") for language, _ in blocks(page))
+
+
+@needs_export
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[1:] if blocks(page) and page != LOOP], ids=lambda page: page.name
+    "page",
+    [page for page in [README, *sorted(DOCS.glob("*.md"))] if has_examples(page) and page not in (TUTORIAL, LOOP)],
+    ids=lambda page: page.name,
 )
-def test_a_page_runs_after_the_readme(page, after_readme, tmp_path):
-    with shrunk(shutil.copytree(after_readme, tmp_path / "user")):
-        run_page(page, after_readme)
+def test_a_page_runs_after_the_tutorial(page, users_folder, tmp_path, monkeypatch):
+    # MLflow's default store needs its extra, which the tests do without.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setattr(generated, "SPLITS", {"train": 4, "val": 2})
+    monkeypatch.setattr(generated, "cache_folder", lambda: tmp_path / "cache")  # other tests need the full set
+    with shrunk(shutil.copytree(users_folder, tmp_path / "user")):
+        run_page(page)
 
 
 def correct_drafts(folder, truth):
@@ -140,21 +177,3 @@ def test_the_labelling_loop_runs_and_compares_on_images_that_neither_model_has_s
         assert compared == 4 + 2 + 6 - len(new.trained)
         assert json.loads(Path("comparison/report.json").read_text())["comparison"]["left_out"] == 0
         assert set(read_checkpoint("runs/third/best.pt").seen.trained.digests) == set(new.trained.digests)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_keys_files_and_links_exist(page):
-    text = page.read_text(encoding="utf-8")
-    if page.name != "coming-from.md":  # it also has the keys of other libraries
-        sections = "|".join({key.partition(".")[0] for key in all_keys() if "." in key})
-        for key in re.findall(rf"(?<=[` '])(?:{sections})(?:\.[a-z_0-9]+)+(?=[`=])", text):
-            if not key.endswith((".py", ".pt", ".onnx", ".yaml", ".json", ".txt")):
-                follow(key)
-    for path in re.findall(r"`((?:models|ops|fast|data|training|inference|export|tests)/[\w/]+\.py)`", text):
-        assert (PROJECT / "fpn_det" / path).exists() or (PROJECT / path).exists(), path
-    for target, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if heading:
-            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], heading
