@@ -58,7 +58,7 @@ def run_line(line):
 def run_page(page):
     """A command that the tutorial has run in this folder is not run again."""
     done = {line for language, text in blocks(TUTORIAL) if language == "sh" for line in commands(text)}
-    names = {"fpn_det": fpn_det, "torch": torch, "nn": torch.nn}
+    names = {"fpn_det": fpn_det, "torch": torch}
     for language, text in blocks(page):
         if named := re.match(r"# (\w+\.(py|yaml))", text):
             Path(named[1]).write_text(text)
@@ -97,9 +97,9 @@ def after_tutorial(tmp_path_factory, one_thread):
 
 
 @pytest.fixture(scope="module")
-def users_folder(after_tutorial, tmp_path_factory):
+def users_folder(after_tutorial):
     """That folder, with the other files that the manual speaks of."""
-    folder = shutil.copytree(after_tutorial[0], tmp_path_factory.mktemp("more") / "user")
+    folder, _ = after_tutorial
     with shrunk(folder):
         for name in "more", "datasets/coco":
             shutil.copytree("cells", name)
@@ -125,6 +125,14 @@ def test_the_tutorial_leaves_what_it_promises(after_tutorial):
     assert len(names["results"]) == len(list((folder / "photos").rglob("*.jpg")))
 
 
+def traced(path):
+    import onnx
+
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    return model
+
+
 def has_examples(page):
     is_generated = page.name in ("api.md", "commands.md")
     return not is_generated and any(language in ("sh", "python", "yaml") for language, _ in blocks(page))
@@ -142,6 +150,8 @@ def test_a_page_runs_after_the_tutorial(page, users_folder, tmp_path, monkeypatc
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setattr(generated, "SPLITS", {"train": 4, "val": 2})
     monkeypatch.setattr(generated, "cache_folder", lambda: tmp_path / "cache")  # other tests need the full set
+    # Tracing takes longer than all else here, and the pages export the tutorial's model. The export still checks it.
+    monkeypatch.setattr("fpn_det.deploy.graph.trace", lambda _: traced(users_folder / "cells.onnx"))
     with shrunk(shutil.copytree(users_folder, tmp_path / "user")):
         run_page(page)
 

@@ -19,8 +19,8 @@ INTRODUCTION = """\
 # Python API
 
 [Training from Python](python.md) and [Predicting](predict.md#from-python) have examples. `overrides` are
-[settings](keys.md): a dictionary with dotted or nested keys, or a list of `key=value` strings. `make keys` writes this page
-from the docstrings."""
+[settings](keys.md): a dictionary with dotted or nested keys, or a list of `key=value` strings. `make keys` writes
+this page from the docstrings."""
 # The classes that the functions return: where each comes from, and its public members.
 RETURNED = {
     Detector: ("`load` returns it.", "__call__ stream"),

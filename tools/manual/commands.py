@@ -8,9 +8,9 @@ from .markdown import code, page, table
 INTRODUCTION = """\
 # Commands, presets and groups
 
-`fpn-det train` can also be written `python -m fpn_det train`, or in a clone `python tools/train.py`, and likewise for the
-other commands. `CONFIG` is a preset or [your own YAML file](configuration.md#your-own-file). `fpn-det --version` prints the
-version. `make keys` writes this page from the source."""
+`fpn-det train` can also be written `python -m fpn_det train`, or in a clone `python tools/train.py`, and likewise for
+the other commands. `CONFIG` is a preset or [your own YAML file](configuration.md#your-own-file). `fpn-det --version`
+prints the version. `make keys` writes this page from the source."""
 
 
 def render() -> str:
