@@ -14,7 +14,6 @@ import cv2
 import pytest
 import torch
 
-import fpn_det
 from fpn_det import api, cli
 from fpn_det.data import generated
 from fpn_det.data.generated import write_shapes
@@ -58,7 +57,7 @@ def run_line(line):
 def run_page(page):
     """A command that the tutorial has run in this folder is not run again."""
     done = {line for language, text in blocks(TUTORIAL) if language == "sh" for line in commands(text)}
-    names = {"fpn_det": fpn_det, "torch": torch}
+    names = {}
     for language, text in blocks(page):
         if named := re.match(r"# (\w+\.(py|yaml))", text):
             Path(named[1]).write_text(text)
