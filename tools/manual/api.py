@@ -21,7 +21,7 @@ INTRODUCTION = """\
 [Training from Python](python.md) and [Predicting](predict.md#from-python) have examples. `overrides` are
 [settings](keys.md): a dictionary with dotted or nested keys, or a list of `key=value` strings. `make keys` writes
 this page from the docstrings."""
-# The classes that the functions return: where each comes from, and its public members.
+# The classes that the functions return: what to say where one has no docstring, and its public members.
 RETURNED = {
     Detector: ("`load` returns it.", "__call__ stream"),
     Instances: (
@@ -43,12 +43,13 @@ def render() -> str:
         signature = "" if is_exception else _signature(f"fpn_det.{name}", public)
         paragraphs += [f"## {name}", signature, _docstring(public)]
     for owner, (origin, members) in RETURNED.items():
-        paragraphs += [f"## {owner.__name__}", origin, _docstring(owner), *_members(owner, members.split())]
+        paragraphs += [f"## {owner.__name__}", _docstring(owner) or origin, *_members(owner, members.split())]
     return page(paragraphs)
 
 
 def _members(owner: type, names: list[str]) -> Iterator[str]:
-    """First the fields, and then the properties and methods."""
+    """Those that the class's docstring does not describe: first the fields, and then the properties and methods."""
+    names = [name for name in names if f"- `{name}`: " not in _docstring(owner)]
     fields = [name for name in names if name in inspect.get_annotations(owner)]
     if fields:
         yield code("python", (_field(owner, name) for name in fields))
@@ -79,7 +80,13 @@ def _docstring(owner: Any) -> str:
     text = inspect.cleandoc(owner.__doc__ or "")
     if inspect.isclass(owner) and text.startswith(f"{owner.__name__}("):
         return ""
-    text = re.sub(r"\n {8}", " ", text)
-    text = re.sub(r"^ {4}(\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    text = re.sub(r"^Args:$", "**Arguments**\n", text, flags=re.MULTILINE)
-    return re.sub(r"^(\w+):\n {4}", r"**\1:** ", text, flags=re.MULTILINE)
+    return re.sub(r"^(\w+):\n((?: {4}.*\n?)+)", _section, text, flags=re.MULTILINE).strip()
+
+
+def _section(found: re.Match[str]) -> str:
+    title, body = found.groups()
+    if title in ("Returns", "Yields"):
+        return f"**{title}:** {' '.join(body.split())}\n"
+    entries = re.sub(r"\n {5,}", " ", body)
+    items = re.sub(r"^ {4}([^:\n]+): ", r"- `\1`: ", entries, flags=re.MULTILINE)
+    return f"**{'Arguments' if title == 'Args' else title}**\n\n{items}"
