@@ -100,6 +100,7 @@ def race(row: Row, device: torch.device, repeats: int, data: Path | None = None)
 
 
 def prepare(row: Row, folder: Path, device: str) -> Workload:
+    precision = row.tuned or ("float32" if device == "cpu" else None)  # the same as torchvision's
     overrides = [
         f"data.root={folder}",
         f"device={device}",
@@ -109,7 +110,7 @@ def prepare(row: Row, folder: Path, device: str) -> Workload:
         f"train.batch_size={row.batch}",
         f"train.micro_batch={row.batch}",
         "train.optim.lr=1e-9",  # the two sides keep the same weights, and so the same proposals
-        *(f"{key}={row.tuned}" for key in ("train.precision", "inference_precision") if row.tuned),
+        *(f"{key}={precision}" for key in ("train.precision", "inference_precision") if precision),
         *row.overrides,
     ]
     settings = compose(MODELS[row.model][0], Overrides.read(overrides))
@@ -144,6 +145,8 @@ def prepare_run(row: Row, folder: Path, device: str, data: Path) -> Workload:
     settings.model = with_peer_conventions(settings.model)
     settings.data.workers = 0 if device == "cpu" else GPU_WORKERS
     settings.train.optim.name = "adamw"
+    if device == "cpu":
+        settings.train.precision = "float32"  # as on torchvision's side
     work = Workload(row, settings, folder, device, len(dataset.classes))
     for name in "train", "val":
         work.copy_split(name, dataset.splits[name])

@@ -1,4 +1,4 @@
-# A small model that learns a few hundred images in minutes on a CPU.
+# A small model that trains on a few hundred images in minutes on a CPU.
 defaults:
   - model: small
   - optim: muon

@@ -1,4 +1,4 @@
-# The laptop model, with a narrow mask head.
+# A small Mask R-CNN for instance segmentation on a CPU: the laptop model with a mask head.
 defaults:
   - laptop
 model:

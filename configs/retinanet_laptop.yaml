@@ -1,4 +1,4 @@
-# A small RetinaNet that learns a few hundred images in minutes on a CPU.
+# A small RetinaNet that trains on a few hundred images in minutes on a CPU.
 defaults:
   - laptop
 model:

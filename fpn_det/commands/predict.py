@@ -33,10 +33,19 @@ SKIPPED_SHOWN = 5
 
 @dataclass
 class Outcome:
+    """The result of `fpn_det.predict`.
+
+    Attributes:
+        output: The folder with the results.
+        images: The number of images and video frames that were processed.
+        detections: The number of detections by class name.
+        skipped: The error message for each file that could not be read, or not to its end.
+    """
+
     output: Path
-    images: int = 0  # and frames
-    detections: Counter[str] = field(default_factory=Counter)  # by class
-    skipped: dict[Path, str] = field(default_factory=dict)  # each file that could not be read, or not to its end
+    images: int = 0
+    detections: Counter[str] = field(default_factory=Counter)
+    skipped: dict[Path, str] = field(default_factory=dict)
 
     def skip(self, path: Path, message: str) -> None:
         self.skipped[path] = message
@@ -67,7 +76,7 @@ def open_for_prediction(saved: "Checkpoint | Exported", settings: Settings) -> D
     detect = settings.model.detect
     changed = (saved.input_settings, saved.model_settings) != (settings.input, settings.model)
     if asked is None and saved.thresholds and changed:
-        log.warning("The stored thresholds were chosen under other settings, so precision and recall will differ.")
+        log.warning("The stored thresholds were chosen with other settings, so precision and recall will differ.")
     if asked is not None and asked < detect.score_threshold:
         if isinstance(saved, Exported):
             log.warning(f"{saved.path} gives no score below {detect.score_threshold}, whatever predict.threshold is.")
@@ -133,10 +142,10 @@ def choose_threshold(detector: Detector, settings: PredictSettings) -> Threshold
     if settings.threshold is not None:
         return settings.threshold
     if detector.thresholds:
-        log.info("Keeping scores by the model's stored thresholds. predict.threshold sets one for all classes.")
+        log.info("Using the model's stored confidence thresholds. Set predict.threshold to use one for all classes.")
         return detector.thresholds
     usual = detector.model_settings.usual_threshold
-    log.info(f"Keeping scores from {usual} up. predict.threshold sets another.")
+    log.info(f"Using a confidence threshold of {usual}. Set predict.threshold to change it.")
     return usual
 
 

@@ -47,11 +47,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    """The result of `fpn_det.train`.
+
+    Attributes:
+        output: The run's folder.
+        last: The path of the latest checkpoint.
+        best: The path of the checkpoint with the best validation metric.
+        metrics: The validation metrics of `best`, with the keys of `metrics.json`.
+        last_metrics: The validation metrics of `last`.
+    """
+
     output: Path
     last: Path
     best: Path
-    metrics: dict[str, Any]  # of `best`, as in metrics.json
-    last_metrics: dict[str, Any]  # of `last`
+    metrics: dict[str, Any]
+    last_metrics: dict[str, Any]
 
 
 def run_training(
@@ -86,7 +96,10 @@ def _finished_state(plan: Plan, folder: RunFolder) -> RunState | None:
     saved = plan.saved
     if not (saved and saved.path == folder.last and plan.state.finished):
         return None
-    log.info(f"The run in {folder.path} has finished. To go on, make it longer; to start anew, change `output`.")
+    log.info(
+        f"The run in {folder.path} has finished. To train further, raise its epochs, steps or minutes. "
+        "To start a new run, change `output`."
+    )
     return on_first(lambda: restore_folder(saved, plan.state, folder))  # which writes only if best.pt is lost
 
 
@@ -109,7 +122,7 @@ def _set_up(
     processes = f" in {world_size()} processes" if world_size() > 1 else ""
     log.info(
         f"Training on {device.type}{processes}, into {folder.path}: "
-        f"{settings.train.batch_size} images a step, {plan.data.sampler.steps_per_epoch} steps an epoch, "
+        f"{settings.train.batch_size} images per step, {plan.data.sampler.steps_per_epoch} steps per epoch, "
         f"{settings.train.optim.name} at a peak learning rate of {step.peak_rate:.3g}."
     )
     template = Checkpoint(
@@ -146,9 +159,9 @@ def _run(loop: Loop) -> RunState:
     except torch.OutOfMemoryError as error:
         images = loop.train.micro_batch
         device = loop.step.device
-        cure = "Set it lower and run the command again: the batch size stays the same."
+        cure = "Lower it and run the command again. Gradient accumulation keeps the batch size the same."
         if images == 1:
-            cure = "Free the device, or start in another `output` with a smaller model or input.short_sides."
+            cure = "Free some of its memory, or start in another `output` with a smaller model or input.short_sides."
         raise UserError(f"{device} ran out of memory with train.micro_batch={images}. {cure}") from error
     return loop.state
 
@@ -190,7 +203,7 @@ def _origin(dataset: Dataset, device: torch.device) -> dict[str, Any]:
 
 
 def _describe_twins(plan: Plan) -> list[str]:
-    """A line to stand beside the scores, if this run or its first weights learned twins of the scored images."""
+    """A warning for the metrics, if this run or its initial weights were trained on duplicates of the scored images."""
     split = plan.settings.data.split
     twins = plan.dataset.twins[split]
     if split != "train":
@@ -198,7 +211,7 @@ def _describe_twins(plan: Plan) -> list[str]:
     if not twins.any():
         return []
     share = f"{twins.sum():,} of the {len(twins):,} {split} images"
-    return [f"The scores are flattered: {share} have a twin that was trained on."]
+    return [f"The metrics look better than they are: {share} have a duplicate that was trained on."]
 
 
 def _report(state: RunState, folder: RunFolder, caveats: list[str]) -> None:

@@ -88,7 +88,7 @@ def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) ->
         return None
     smallest = resized.sides.argmin()
     return (
-        f"{count:,} of {total:,} objects in {split.name} are under {resized.tiny_side} px a side after resizing, "
+        f"{count:,} of {total:,} objects in {split.name} are under {resized.tiny_side} px across after resizing, "
         f"down to {resized.sides[smallest]:.1f} px in {split[resized.images[smallest]].path}. "
         + cure_for_tiny(resized, settings)
     )
@@ -97,9 +97,9 @@ def tiny_objects(split: Split, settings: InputSettings, first_level: int = 2) ->
 def cure_for_tiny(resized: Resized, settings: InputSettings) -> str:
     larger = input_for_tiny(resized, settings)
     if larger is None:
-        return "They are kept, but are that small in their own files too: check that their boxes are meant."
+        return "They are kept, but they are this small in the original images too. Check that their boxes are correct."
     overrides = overrides_between("input", settings, larger)
-    return f"They are kept, but seldom found. To make nine in ten large enough, use {shlex.join(overrides)}"
+    return f"They are kept, but are rarely detected. To make 90% of them large enough, use {shlex.join(overrides)}"
 
 
 def input_for_tiny(resized: Resized, settings: InputSettings) -> InputSettings | None:

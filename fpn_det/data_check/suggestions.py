@@ -49,12 +49,12 @@ def _input_size(objects: Resized, current: InputSettings) -> tuple[InputSettings
         cost = f"at {(larger.inference_side / current.inference_side) ** 2:.1f} times the pixels in each step"
         if larger.tile:
             cost = "by cutting the images into tiles, in training, evaluation and prediction alike"
-        share = f"{objects.tiny.mean():.0%} of the objects are under {objects.tiny_side} px a side after resizing"
-        return larger, f"{share}. This keeps most of them, {cost}."
+        share = f"{objects.tiny.mean():.0%} of the objects are under {objects.tiny_side} px across after resizing"
+        return larger, f"{share}. This makes most of them large enough, {cost}."
     factor = shrinking_factor(objects)
     why = (
         f"The images are enlarged {objects.enlargement:.1f} times, which takes time and adds no detail. "
-        f"At this size {1 - WORTHWHILE:.0%} of the objects still have {COMFORTABLE_SIDE} px a side or more."
+        f"At this size {1 - WORTHWHILE:.0%} of the objects are still at least {COMFORTABLE_SIDE} px across."
     )
     return (factor < 1 and scale_input(objects, current, factor)) or current, why
 
@@ -79,7 +79,7 @@ def _anchors(objects: Resized, current: AnchorSettings, levels: tuple[int, ...])
     best = next(index for index, score in enumerate(scores) if score >= max(scores) - 0.02)
     if scores[best] - scores[0] < WORTHWHILE:
         return None
-    why = f"These anchors cover {scores[best]:.0%} of the objects at IoU {COVERED_IOU}, in place of {scores[0]:.0%}."
+    why = f"These anchors cover {scores[best]:.0%} of the objects at IoU {COVERED_IOU}, instead of {scores[0]:.0%}."
     return Suggestion(overrides_between("model.anchors", current, candidates[best]), why)
 
 
@@ -91,7 +91,10 @@ def _roi_samples(train: Split, spec: DetectorSpec) -> Suggestion | None:
     room = int(samples * spec.positive_fraction)
     if not 0 < room < usual:
         return None
-    why = f"Half the images have {usual} objects or more, and the box head trains on at most {room} an image in a step."
+    why = (
+        f"Half the images have {usual} objects or more, but the box head is trained on at most {room} per image in "
+        "each step."
+    )
     return Suggestion([f"{key}={samples * math.ceil(usual / room)}"], why)
 
 

@@ -10,7 +10,7 @@ from fpn_det.fast.accelerate import is_accelerated
 from fpn_det.fast.cpu import support as cpu
 from fpn_det.fast.gpu import support as gpu
 
-AUTO_ON_CPU = torch.float32  # what `auto` means, in training and at inference, where the CPU kernels have bfloat16
+AUTO_ON_CPU = torch.bfloat16  # what `auto` means in training, where the CPU kernels have it
 
 
 def has_bfloat16_kernels(model: nn.Module, device: torch.device) -> bool:

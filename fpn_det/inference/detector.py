@@ -59,6 +59,17 @@ class Network(Protocol):
 
 
 class Detector:
+    """A trained model with its preprocessing. `fpn_det.load` returns one.
+
+    Call it on images to get a list with one `Instances` for each, or use `stream` for videos, cameras and large
+    folders. Bounding boxes are always in pixels of the original image.
+
+    Attributes:
+        classes: The model's classes. `classes.names` has their names, in the order of the labels.
+        thresholds: The confidence threshold of each class, if `eval` stored them with the model, and else None.
+            They apply only if you pass them, as in `detector(images, threshold=detector.thresholds)`.
+    """
+
     def __init__(
         self,
         network: Network,
@@ -69,11 +80,12 @@ class Detector:
         wanted: NDArray[np.bool_] | None = None,
         agnostic_nms: bool = False,
     ) -> None:
-        """
+        """Use `fpn_det.load` to create a detector.
+
         Args:
-            thresholds: Those stored with the model, one for each class. They apply only when passed to a call.
-            wanted: For each class, whether to report it. By default all are.
-            agnostic_nms: Of overlapping detections keep only the best, whatever their classes.
+            thresholds: The confidence thresholds stored with the model, one for each class.
+            wanted: For each class, whether to report it. By default all are reported.
+            agnostic_nms: Of overlapping detections, keep only the most confident, whatever their classes.
         """
         self.network = network
         self.input_settings = input_settings
@@ -87,6 +99,7 @@ class Detector:
 
     @property
     def model(self) -> "PyramidDetector":
+        """The PyTorch model inside. A detector that was loaded from an `.onnx` file has none."""
         if (model := getattr(self.network, "model", None)) is None:
             raise UserError("An exported file holds no torch model. Load the checkpoint that it was made from.")
         return model
@@ -97,23 +110,40 @@ class Detector:
         return not self.input_settings.tile and len(self._augmentations) == 1
 
     def __call__(self, images: Source, threshold: Threshold = 0.0, keep_images: bool = False) -> Results:
-        """A list with a result for each image. The arguments are those of `stream`, but for a camera."""
+        """Detect objects in images.
+
+        Args:
+            images: One image, any iterable or batch of images, or the path of a folder or a video. An image is a path,
+                a file's bytes, a PIL image, a uint8 RGB `[H, W, C]` array, or a `[C, H, W]` tensor of uint8 or of
+                floats from 0 to 1. Grey and RGBA images work too. Do not resize or normalise them.
+            threshold: The confidence threshold: one number from 0 to 1, or one for each class. By default you get every
+                detection above the model's own minimum score, which is usually 0.05.
+            keep_images: Keep each image's pixels as its result's `image`, so that `draw()` needs no argument.
+
+        Returns:
+            A list with one `Instances` for each image or video frame, even if you give a single image.
+        """
         if is_camera(images):
-            raise UserError(f"A camera has no last frame. Loop over detector.stream({images}).")
+            raise UserError(
+                "A camera's stream never ends, so it cannot be returned as a list. "
+                f"Loop over detector.stream({images})."
+            )
         # Nothing but a notebook displays a result, and so nothing else pays for the picture.
         return Results(self.stream(images, threshold, previews=_is_interactive(), keep_images=keep_images))
 
     def stream(
         self, images: Source, threshold: Threshold = 0.0, previews: bool = False, keep_images: bool = False
     ) -> Iterator[Instances]:
-        """Results in the order of the images, in constant memory however many there are.
+        """Detect objects and yield the results one at a time, so that memory use stays constant.
 
         Args:
-            images: One image, any iterable or batch of them, the path of a folder or a video, or a camera's number.
-                An image is a path, a file's bytes, a PIL image, an [H, W, C] array or a [C, H, W] tensor.
-            threshold: The lowest score to keep, or one such score for each class.
-            previews: Keep a small picture with each result, for a notebook to show.
-            keep_images: Keep each image's pixels, as its result's `image`.
+            images: Anything that calling the detector takes, or a camera's number, such as 0.
+            threshold: The confidence threshold: one number from 0 to 1, or one for each class.
+            previews: Keep a small picture with each result, for a notebook to display.
+            keep_images: Keep each image's pixels as its result's `image`.
+
+        Yields:
+            One `Instances` for each image or frame, in order.
         """
         lowest = self._lowest_scores(threshold)
         frames = read_source(images, self.network.reads_ahead, self.input_settings)
@@ -186,7 +216,7 @@ class Detector:
         if not tile and max(height, width) > LARGEST_WHOLE:
             tile = min(sizes.inference_side, sizes.max_side)
             self._say_once(
-                f"This model has no input.tile, so images over {LARGEST_WHOLE:,} px a side are cut into tiles of "
+                f"This model has no input.tile, so images over {LARGEST_WHOLE:,} px on a side are cut into tiles of "
                 f"{tile} px, at their own resolution. For objects that are larger there than in training, set a "
                 "larger input.tile."
             )
@@ -233,7 +263,7 @@ class Detector:
 
     def _warn_of_cap(self) -> None:
         self._say_once(
-            f"Some images reach the cap of {self.model_settings.detect.max_detections} detections, and may have more "
+            f"Some images reach the limit of {self.model_settings.detect.max_detections} detections, and may have more "
             "objects. Raise model.detect.max_detections."
         )
 

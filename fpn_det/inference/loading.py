@@ -35,15 +35,19 @@ def load(
     agnostic_nms: bool = False,
     precision: "InferencePrecision" = "auto",
 ) -> "Detector":
-    """Open a checkpoint or an exported .onnx as a detector, to be called on images.
+    """Load a checkpoint or an exported `.onnx` file as a detector that you can call on images.
 
     Args:
-        path: The file.
-        device: Such as `cpu` or `cuda:1`. By default the best at hand.
-        fast: Use the fast kernels, which compute the same.
-        runtime: `openvino` or `onnxruntime`, for an exported file.
-        classes: Report only the classes of these names. Labels still index all of the model's classes.
-        agnostic_nms: Give an object one class: of overlapping detections, keep only the best.
+        path: The model's file, such as `runs/cells/best.pt` or `cells.onnx`.
+        device: The device, such as `"cpu"`, `"cuda"` or `"cuda:1"`. The default is a GPU if there is one. An `.onnx`
+            file runs on the CPU.
+        fast: Use the fast kernels. They give the same results, apart from rounding.
+        runtime: The library that runs an `.onnx` file: `"openvino"` or `"onnxruntime"`.
+        classes: Report only the classes with these names. Labels still index all of the model's classes.
+        agnostic_nms: Use class-agnostic non-maximum suppression (NMS), so that each object gets only one class.
+
+    Returns:
+        A `Detector`. Use it as in `[found] = detector(["a.jpg"])`.
         precision: For a checkpoint: `auto`, `float32` or `bfloat16`, as the setting `inference_precision`.
     """
     with importing():
@@ -134,13 +138,13 @@ def _refuse_changes(saved: "Exported", settings: "Settings", detection_cap: int)
     changes += overrides_between("model", saved.model_settings, settings.model)
     if fixed := " ".join(change for change in changes if not change.startswith(ABOVE_THE_GRAPH)):
         raise UserError(
-            f"{saved.path} has its sizes and its model built in, so {fixed} cannot apply. "
+            f"{saved.path} has its sizes and its model built in, so {fixed} cannot be applied. "
             "Use the checkpoint, or export it again with that setting."
         )
     if detection_cap > max(most := saved.model_settings.detect.max_detections, COCO_DETECTION_CAP):
         log.warning(
-            f"{saved.path} gives at most {most} detections in one pass, and this data calls for {detection_cap}. "
-            f"To make room, export it again with model.detect.max_detections={detection_cap}."
+            f"{saved.path} gives at most {most} detections in one pass, and this data needs {detection_cap}. "
+            f"To allow more, export it again with model.detect.max_detections={detection_cap}."
         )
 
 

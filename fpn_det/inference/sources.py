@@ -115,10 +115,10 @@ def read_frames(
         yield MediaFrame(frame.pixels, image.path, media=image)
         if (pages := count_pages(image.path)) > 1:
             cure = "Save each page as a file."
-            skip(image.path, f"{image.path}: only the first of its {pages:,} pages has a result. {cure}")
+            skip(image.path, f"{image.path}: only the first of its {pages:,} pages was processed. {cure}")
         elif (frames := _count_frames(image.path)) > 1:
             cure = "Convert it to a video, or save each frame as a picture."
-            skip(image.path, f"{image.path}: only the first of its {frames:,} frames has a result. {cure}")
+            skip(image.path, f"{image.path}: only the first of its {frames:,} frames was processed. {cure}")
     for video in (each for each in media if each.is_video):
         reader = VideoReader(video.path)
         share = min(frame_step / reader.length, 1) if reader.length else 0

@@ -155,7 +155,7 @@ def build_roi_head(settings: ModelSettings, backbone: Backbone, width: int, num_
     pool = build_pool(settings, roi.pool_size)
     if settings.proposals_only:
         if num_classes > 1:
-            raise UserError("model.kind=rpn finds objects but cannot name them. Add data.one_class=true.")
+            raise UserError("model.kind=rpn finds objects but does not classify them. Add data.one_class=true.")
         return ProposalsOnly(pool, nn.Identity(), roi)
     if settings.custom.roi_head:
         custom = Custom(settings.custom, "roi_head")

@@ -11,9 +11,23 @@ from fpn_det.schema.pyramid import Norm
 
 
 class FPN(nn.Module):
-    """Turn a backbone's maps C2..C5, finest first, into P2..P5 of one width, and P6 and P7 on request.
+    """A Feature Pyramid Network (Lin et al., 2017), as a module that works with any backbone.
 
-    The last three arguments are the paper's ablations (section 5.1.1).
+    Call it on a list of the backbone's feature maps C2 to C5, each `[B, C, H, W]`, with the highest resolution first.
+    It returns the list P2 to P5 at the same resolutions, each with `out_channels` channels, followed by P6 and P7 if
+    you ask for them.
+
+    Args:
+        in_channels_list: The number of channels of each input map, such as `[256, 512, 1024, 2048]`.
+        out_channels: The number of channels of every output map.
+        upsample: The interpolation in the top-down path.
+        p6: How to add P6: by subsampling P5 (`"subsample"`), or by a strided convolution of P5 (`"conv"`) or of C5
+            (`"c5"`). None adds no P6.
+        norm: The normalisation after each convolution: `"frozen"` BatchNorm, `"batch"`, `"group"` or None.
+        p7: Also add P7, as in RetinaNet. It needs `p6`.
+        top_down: False removes the top-down path. This and the next two are the paper's ablations (section 5.1.1).
+        lateral: False removes the lateral connections.
+        finest_only: Return only the level with the highest resolution.
     """
 
     def __init__(

@@ -18,7 +18,17 @@ _offered: dict[str, type[nn.Module]] = {}
 
 
 def part(module: Part) -> Part:
-    """Offer a class to the `model.custom` keys, under its own name."""
+    """A class decorator that registers your own backbone, neck, head or detector.
+
+    After that, a `model.custom` key can select the class by its name, as in `model.custom.box_head=MyHead`. A
+    checkpoint stores only the name, so import the file that defines the class before you load one.
+
+    Args:
+        module: A subclass of `torch.nn.Module`.
+
+    Returns:
+        The same class, unchanged.
+    """
     _offered[module.__name__] = module
     return module
 

@@ -20,19 +20,19 @@ InferencePrecision = Literal["auto", "float32", "bfloat16"]
 @dataclass
 class Settings(Section):
     output: str | None = None
-    """The folder to write. Unset: `runs/<preset>-<data name>`."""
+    """The folder or file to write. For training, the default is `runs/<preset>-<data name>`."""
     seed: Natural = 0
-    """Decides the initial weights, the order of the images, augmentation and sampling."""
+    """The random seed for the initial weights, the order of the images, augmentation and sampling."""
     device: str | None = None
-    """`cpu`, `cuda` or `cuda:1`. Unset: the best at hand."""
+    """`cpu`, `cuda` or a numbered GPU such as `cuda:1`. The default is a GPU if there is one."""
     fast: bool = True
-    """Swap in the fast kernels. `false` runs the plain model, with the same results to rounding."""
+    """Use the fast kernels. `false` runs the plain PyTorch model, with the same results apart from rounding."""
     inference_precision: InferencePrecision = "auto"
     """`auto` is float32 on a CPU and float16 on a GPU. `bfloat16` is for CPUs that have it, and is `auto` elsewhere."""
     init: str | None = None
-    """Start a new run from these weights: a checkpoint, or a file from torchvision, detectron2 or mmdetection."""
+    """Fine-tune: start a new run from a checkpoint, or from torchvision, detectron2 or mmdetection weights."""
     resume: str | None = None
-    """Continue from this checkpoint. Needless when `output` already holds the run."""
+    """Resume training from this checkpoint. It is not needed if `output` already holds the run."""
     data: DataSettings = field(default_factory=DataSettings)
     input: InputSettings = field(default_factory=InputSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -45,4 +45,4 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         if self.eval.proposals and not self.model.has_rpn:
-            raise ValueError(f"eval.proposals scores an RPN, and {self.model.choice} has none")
+            raise ValueError(f"eval.proposals measures the recall of an RPN, but {self.model.choice} has none")

@@ -17,29 +17,29 @@ Factors = Annotated[list[Annotated[float, Ge(0.1), Le(10)]], Len(2, 2)]
 @dataclass
 class InputSettings(Section):
     short_sides: Annotated[list[Side], MinLen(1)] = field(default_factory=lambda: [640, 672, 704, 736, 768, 800])
-    """Each training image is resized so that its short side is one of these."""
+    """The image size in training: each image is resized so that its short side is one of these, in pixels."""
     max_side: Side = 1333
-    """An image is made smaller still when its long side would exceed this."""
+    """The limit on the long side after resizing. An image that would exceed it is made smaller."""
     test_side: Side | None = None
-    """The short side in evaluation and prediction. Unset: the largest of `short_sides`."""
+    """The short side in evaluation and prediction. The default is the largest of `short_sides`."""
     auto_scale: Factors | None = None
     """Training scales the sides to suit its objects, by a factor between these two. Setting a side turns it off."""
     extra_test_sides: list[Side] = field(default_factory=list)
-    """Also detect at these short sides and merge the results: an image pyramid."""
+    """Multi-scale test-time augmentation: also detect at these short sides, and merge the results."""
     test_flip: bool = False
-    """Also detect in the mirror image and merge the results."""
+    """Test-time augmentation: also detect in the horizontally flipped image, and merge the results."""
     tile: Annotated[int, Ge(32)] | None = None
-    """Cut larger images into tiles of this many of their own pixels a side. Each is resized as an image would be."""
+    """Cut large images into square tiles of this many original pixels. Each tile is then resized like an image."""
     tile_overlap: Annotated[float, Gt(0), Le(0.5)] = 0.2
-    """The least share of a tile's side that its neighbour also sees."""
+    """The minimum overlap between neighbouring tiles, as a fraction of a tile's side."""
     rounding: Literal["down", "nearest", "torchvision"] = "down"
-    """How a resized side becomes whole pixels at inference. Imported weights bring their library's rule."""
+    """How a resized side is rounded to whole pixels at inference. Imported weights use their library's rule."""
     antialias: bool = False
-    """Smooth an image while shrinking it at inference, as detectron2 does."""
+    """Use antialiasing when an image is made smaller at inference, as detectron2 does."""
     bands: Annotated[list[Count], MinLen(1)] | None = None
-    """The bands of a file that become R, G and B, counted from 1, or one band for grey. Unset: the first three."""
+    """The bands (channels) to read as R, G and B, counted from 1, or one for grey. The default is the first three."""
     pixel_range: Annotated[list[float], Len(2, 2)] | None = None
-    """The values of black and white in images of more than 8 bits. Unset: training takes them from its images."""
+    """The values of black and white in images of more than 8 bits. By default they come from the training images."""
 
     def __post_init__(self) -> None:
         if self.auto_scale and not self.auto_scale[0] <= 1 <= self.auto_scale[1]:

@@ -15,53 +15,53 @@ TITLES = {"faster_rcnn": "Faster R-CNN", "mask_rcnn": "Mask R-CNN", "retinanet":
 @dataclass
 class DetectSettings(Section):
     score_threshold: Fraction = 0.05
-    """A detection's score must exceed this."""
+    """The minimum confidence of a detection, also when computing mAP. To filter results, use `predict.threshold`."""
     nms_iou: Fraction = 0.5
-    """NMS threshold among the detections of one class."""
+    """The IoU threshold of non-maximum suppression (NMS) among the detections of one class."""
     min_side: NonNegative = 0.0
-    """A detection's sides must exceed this."""
+    """A detection is kept only if its width and height exceed this many pixels."""
     max_detections: Count = 100
-    """Detections per image. This cap and those before it rise by themselves for data with more objects."""
+    """The most detections per image. For crowded data, this and the limits on proposals are raised automatically."""
 
 
 @dataclass
 class ArgumentSettings(Section):
     backbone: dict[str, Any] = field(default_factory=dict)
-    """Further keyword arguments for the class that `model.custom.backbone` names."""
+    """Extra keyword arguments for the class that `model.custom.backbone` names."""
     neck: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.neck`."""
+    """Extra keyword arguments for the class that `model.custom.neck` names."""
     rpn_head: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.rpn_head`."""
+    """Extra keyword arguments for the class that `model.custom.rpn_head` names."""
     box_head: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.box_head`."""
+    """Extra keyword arguments for the class that `model.custom.box_head` names."""
     roi_head: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.roi_head`."""
+    """Extra keyword arguments for the class that `model.custom.roi_head` names."""
     mask_head: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.mask_head`."""
+    """Extra keyword arguments for the class that `model.custom.mask_head` names."""
     retina_head: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.retina_head`."""
+    """Extra keyword arguments for the class that `model.custom.retina_head` names."""
     detector: dict[str, Any] = field(default_factory=dict)
-    """The same for `model.custom.detector`."""
+    """Extra keyword arguments for the class that `model.custom.detector` names."""
 
 
 @dataclass
 class CustomSettings(Section):
     backbone: str | None = None
-    """The name of a class of yours, marked with `@fpn_det.part`, to stand in for `model.backbone.name`."""
+    """The name of your own class, marked with `@fpn_det.part`, to use instead of `model.backbone.name`."""
     neck: str | None = None
-    """The same for `FPN`."""
+    """The name of your own class to use instead of `FPN`."""
     rpn_head: str | None = None
-    """The same for `RPNHead`."""
+    """The name of your own class to use instead of `RPNHead`."""
     box_head: str | None = None
-    """The same for `BoxHead`."""
+    """The name of your own class to use instead of `BoxHead`."""
     roi_head: str | None = None
-    """The same for `RoIHead`: the whole second stage, with its sampling and its losses."""
+    """The name of your own class to use instead of `RoIHead`: the whole second stage, with its sampling and losses."""
     mask_head: str | None = None
-    """The same for `MaskHead`."""
+    """The name of your own class to use instead of `MaskHead`."""
     retina_head: str | None = None
-    """The same for `RetinaHead`."""
+    """The name of your own class to use instead of `RetinaHead`."""
     detector: str | None = None
-    """The same for `model.kind`: all that comes after the pyramid."""
+    """The name of your own detector class, which replaces `model.kind`: everything after the pyramid."""
     arguments: ArgumentSettings = field(default_factory=ArgumentSettings)
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ class CustomSettings(Section):
 @dataclass
 class ModelSettings(Section):
     kind: Literal["faster_rcnn", "mask_rcnn", "retinanet", "rpn"] = "faster_rcnn"
-    """The detector; the presets choose a pyramid and anchors to suit. `rpn` is the first stage alone, for one class."""
+    """The kind of detector. `mask_rcnn` does instance segmentation. `rpn` is the first stage alone, for one class."""
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     neck: NeckSettings = field(default_factory=NeckSettings)
     anchors: AnchorSettings = field(default_factory=AnchorSettings)

@@ -18,15 +18,15 @@ class BackboneSettings(Section):
     name: str = "resnet50.tv_in1k"
     """A timm model with features at strides 4 to 32. The part after the dot picks its ImageNet weights."""
     pretrained: bool = True
-    """Start from ImageNet weights, not from random ones."""
+    """Start the backbone from weights pretrained on ImageNet, instead of random weights."""
     weights: str | None = None
-    """A local file of those weights (.safetensors or .pth), in place of the download."""
+    """A local file of the pretrained weights (.safetensors or .pth), to use instead of downloading them."""
     frozen_stages: Annotated[int, Ge(0), Le(5)] | None = None
-    """Early stages that do not train: 1 is the stem, 2 the stem and C2. Unset: 2 when pretrained, else 0."""
+    """How many early stages to freeze: 1 is the stem, 2 the stem and C2. The default is 2 if pretrained, else 0."""
     norm: Literal["frozen", "batch"] | None = None
-    """BatchNorm keeps its statistics and scales (`frozen`) or trains (`batch`). Unset: frozen when pretrained."""
+    """Whether the backbone's BatchNorm is `frozen` or is trained (`batch`). By default it is frozen if pretrained."""
     stride_in_1x1: bool = False
-    """A ResNet bottleneck strides in its first convolution, as detectron2's weights expect, not in its second."""
+    """Put the stride of a ResNet bottleneck in its 1x1 convolution, as detectron2's weights expect, not in its 3x3."""
     drop_path: Annotated[float, Ge(0), Lt(1)] | None = None
     """Stochastic depth: how often an image skips the last block; earlier ones less. Unset: 0.1 for Swin, else 0."""
 
@@ -34,17 +34,17 @@ class BackboneSettings(Section):
 @dataclass
 class NeckSettings(Section):
     kind: Literal["fpn", "no_top_down", "no_lateral", "finest", "c4", "c5"] = "fpn"
-    """The pyramid, or one of the paper's ablations: without a part, P2 alone, or the backbone's C4 or C5 alone."""
+    """The feature pyramid (`fpn`), or one of the paper's ablations: without one path, or only P2, C4 or C5."""
     channels: Count = 256
-    """The width of every pyramid level."""
+    """The number of channels of every pyramid level."""
     upsample: Literal["nearest", "bilinear"] = "nearest"
-    """How the top-down path enlarges a map."""
+    """The interpolation with which the top-down path upsamples a feature map."""
     first_level: Literal[2, 3] = 2
-    """The pyramid is P2 to P6, or P3 to P7 as in RetinaNet."""
+    """The first pyramid level: 2 gives P2 to P6, and 3 gives P3 to P7, as in RetinaNet."""
     p6: Literal["subsample", "conv", "c5"] = "subsample"
-    """P6 is every second pixel of P5, or a 3x3 convolution with stride 2 of P5 (`conv`) or of C5. P7 follows suit."""
+    """How P6 and P7 are made: by subsampling P5, or by a 3x3 convolution with stride 2 of P5 (`conv`) or of C5."""
     norm: Norm | None = None
-    """Follow each convolution with BatchNorm that is `frozen` or trains (`batch`), or with `group` normalisation."""
+    """The normalisation after each convolution: `frozen` BatchNorm, trained BatchNorm (`batch`) or `group`."""
 
     @property
     def levels(self) -> tuple[int, ...]:

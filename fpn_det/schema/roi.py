@@ -12,37 +12,37 @@ from fpn_det.schema.section import Count, Fraction, Natural, NonNegative, Positi
 @dataclass
 class RoISettings(Section):
     pool_size: Count = 7
-    """RoIAlign's output is this many bins a side."""
+    """The height and width of RoIAlign's output for each region of interest (RoI)."""
     sampling_ratio: Natural = 2
-    """RoIAlign averages this many points a side in each bin. 0, for imported weights, takes one for each pixel."""
+    """RoIAlign's sampling points per bin, along each side. 0 adapts to the RoI's size, for imported weights."""
     aligned: bool = True
-    """Pixel centres lie at half-integers. `false` is the older RoIAlign that torchvision's weights expect."""
+    """Put pixel centres at half-integers. `false` is the older RoIAlign that torchvision's weights expect."""
     canonical_side: Positive = 224.0
-    """A box of this side is pooled from P4; half of it from P3, and so on."""
+    """A box of this size in pixels is pooled from P4, one of half this size from P3, and so on."""
     head: Literal["fc", "conv5"] = "fc"
-    """Fully connected layers, or the backbone's last stage, which needs `model.neck.kind=c4`."""
+    """The box head: fully connected layers, or the backbone's last stage, which needs `model.neck.kind=c4`."""
     convs: Annotated[int, Ge(0), Le(8)] = 0
-    """3x3 convolutions before the fully connected layers."""
+    """The number of 3x3 convolutions before the fully connected layers."""
     norm: Norm | None = None
-    """The normalisation after each of those."""
+    """The normalisation after each of the head's convolutions."""
     fcs: Annotated[int, Ge(1), Le(2)] = 2
-    """Fully connected layers."""
+    """The number of fully connected layers."""
     hidden: Count = 1024
-    """Their width."""
+    """The number of units in each fully connected layer."""
     class_agnostic: bool = False
-    """One box for all classes, so that a rare class learns it from the others."""
+    """Predict one box for all classes, so that rare classes share the box regression of the others."""
     unused_classes: Natural = 0
     """Further outputs that take part in the softmax and are never reported, as in torchvision's COCO weights."""
     positive_iou: Fraction = 0.5
-    """A RoI is an object from this IoU up, and background below."""
+    """A RoI is positive if its IoU with an object is at least this, and is background otherwise."""
     samples: Count = 512
-    """RoIs per image in the loss."""
+    """The number of RoIs per image that are sampled for the loss."""
     positive_fraction: Fraction = 0.25
-    """The most of those that may be objects."""
+    """The largest fraction of the sampled RoIs that may be positive."""
     box_loss: Literal["l1", "giou"] = "l1"
-    """L1 on the deltas, or the generalised IoU of the boxes, which suits a `box_weight` of about 10."""
+    """The box regression loss: L1 on the deltas, or generalised IoU (GIoU), which suits a `box_weight` of about 10."""
     smooth_l1_beta: NonNegative = 0.0
-    """Where the L1 loss turns from quadratic to linear; 0 is plain L1."""
+    """The beta of the smooth L1 box loss, where it changes from quadratic to linear. 0 gives plain L1."""
     box_weight: NonNegative = 1.0
     """The weight of the box loss."""
     cascade_ious: Annotated[list[Fraction], MaxLen(5)] = field(default_factory=list)
@@ -64,16 +64,19 @@ class RoISettings(Section):
 @dataclass
 class MaskSettings(Section):
     pool_size: Count = 14
-    """RoIAlign's output for the mask head. A mask is twice as many pixels a side."""
+    """The height and width of RoIAlign's output for the mask head. A predicted mask is twice that size."""
     convs: Annotated[int, Ge(1), Le(8)] = 4
-    """3x3 convolutions in the head."""
+    """The number of 3x3 convolutions in the mask head."""
     channels: Count = 256
-    """Their width."""
+    """The number of channels of the mask head's convolutions."""
     norm: Norm | None = None
-    """The normalisation after each of those."""
+    """The normalisation after each of the mask head's convolutions."""
     class_agnostic: bool = False
-    """One mask for all classes, so that a rare class learns it from the others."""
+    """Predict one mask for all classes, so that rare classes share what is learned from the others."""
     predictor_std: Positive | None = None
-    """The deviation of the last layer's first weights. Unset: 1 / sqrt(`channels`), which suits short runs."""
+    """The standard deviation of the last layer's initial weights.
+
+    The default is 1 / sqrt(`channels`), for short runs.
+    """
     paste: Literal["exact", "torchvision"] = "exact"
-    """How a mask is laid over the image. `torchvision` first cuts its box to whole pixels."""
+    """How a mask is pasted into the image. `torchvision` first truncates its box to whole pixels."""

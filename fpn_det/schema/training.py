@@ -14,11 +14,14 @@ Decay = Annotated[float, Ge(0), Lt(1)]
 @dataclass
 class OptimSettings(Section):
     name: Literal["sgd", "adamw", "muon"] = "sgd"
-    """`muon` is AdamW, with Muon for most hidden layers. The group `optim=` also sets a learning rate."""
+    """The optimiser.
+
+    `muon` is Muon for most hidden layers and AdamW for the rest. The group `optim=` also sets `lr`.
+    """
     lr: Positive = 0.02
     """The peak learning rate for a batch of `lr_batch_size` images."""
     lr_batch_size: Count = 16
-    """For another `train.batch_size` the learning rate is scaled: in proportion for SGD, else by the square root."""
+    """The batch size that `lr` is for. For another, it is scaled linearly for SGD, and else by the square root."""
     backbone_lr_factor: NonNegative | None = None
     """The backbone learns at this multiple of the learning rate. Unset: 0.3 for pretrained ConvNeXt or Swin, else 1."""
     layer_decay: Annotated[float, Gt(0), Le(1)] | None = None
@@ -30,21 +33,21 @@ class OptimSettings(Section):
     betas: Annotated[list[Decay], Len(2, 2)] = field(default_factory=lambda: [0.9, 0.999])
     """AdamW's decay rates for the mean and the square of the gradient."""
     weight_decay: NonNegative = 1e-4
-    """L2 decay for SGD, decoupled decay for AdamW."""
+    """Weight decay: L2 regularisation for SGD, and decoupled for AdamW."""
     decay_norms: bool = False
-    """Also decay the scales and shifts of normalisation layers."""
+    """Also apply weight decay to the weights and biases of normalisation layers."""
     clip_norm: Positive | None = None
-    """Scale the whole gradient down to this norm where it is larger."""
+    """Gradient clipping: scale the whole gradient down to this norm if it is larger."""
 
 
 @dataclass
 class ScheduleSettings(Section):
     decay: Literal["cosine", "step"] = "cosine"
-    """The learning rate falls to zero along half a cosine, or to a tenth at each of `drops`."""
+    """The learning rate schedule: cosine decay to zero, or division by 10 at each of `drops`."""
     drops: list[Fraction] = field(default_factory=lambda: [2 / 3, 8 / 9])
-    """Where `step` decay drops, as fractions of the run."""
+    """When `step` decay lowers the learning rate, as fractions of the run's length."""
     warmup_steps: Natural = 1000
-    """The learning rate rises linearly from a thousandth over this many steps."""
+    """The warm-up steps, over which the learning rate rises linearly from a thousandth of its peak."""
     warmup_fraction: Fraction = 0.1
     """The warm-up ends at this fraction of the run, if that comes sooner."""
 
@@ -52,43 +55,55 @@ class ScheduleSettings(Section):
 @dataclass
 class TrainSettings(Section):
     epochs: Positive | None = None
-    """The run's length in passes over the data. The first of the three limits to be met ends it; with none, 12."""
+    """The number of epochs.
+
+    Training ends when this, `max_steps` or `max_minutes` is reached. If none is set, it runs for 12 epochs.
+    """
     max_steps: Count | None = None
-    """The run's length in optimiser steps."""
+    """The maximum number of optimiser steps."""
     max_minutes: Positive | None = None
-    """The run's length in minutes, evaluation included."""
+    """The maximum training time in minutes, including evaluation."""
     min_steps: Count | None = None
     """On a small data set, `epochs` is raised to give this many steps. Setting any of the three limits unsets it."""
     batch_size: Count = 2
-    """Images per optimiser step, over all processes."""
+    """The number of images per optimiser step. In multi-GPU training, it is the total over all GPUs."""
     micro_batch: Count | None = None
-    """The most images in one forward pass. Unset: settled from the input size and the device, and saved."""
+    """The most images per forward pass, with gradient accumulation. By default it is chosen to suit the device."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float32 on a CPU, and on a GPU bfloat16, or float16 with a loss scaler where it has none."""
+    """Mixed precision. `auto` is bfloat16 on a GPU that has it, or else float16 with loss scaling.
+
+    On a CPU it is bfloat16 where the fast kernels can use AVX-512 BF16, and float32 elsewhere.
+    """
     ema_decay: Decay = 0.9998
-    """Evaluate and save a moving average of the weights, over at most the last tenth of the steps. 0 turns it off."""
+    """The decay of the exponential moving average (EMA) of the weights, which is evaluated and saved.
+
+    It averages over at most the last tenth of the steps. 0 turns it off.
+    """
     augment: list[dict[str, Any]] = field(default_factory=lambda: [{"name": "HorizontalFlip", "p": 0.5}])
-    """albumentations transforms, each a `name` and its arguments, applied before resizing. Group: `augment=`."""
+    """Data augmentation before resizing: albumentations transforms, each a `name` and its arguments. See `augment=`."""
     size_per_image: bool = False
-    """Draw one of `input.short_sides` for each image, not for each step. It costs more padding."""
+    """Choose one of `input.short_sides` for each image, instead of for each step. This needs more padding."""
     skip_empty_images: bool = False
-    """Never draw an image, or a tile, that has no object to learn, as the published recipes do."""
+    """Do not train on images or tiles without objects. The published recipes skip them."""
     repeat_threshold: Fraction = 0.0
     """Repeat the images of a class that is in a smaller share of them, by sqrt(this / its share). LVIS uses 0.001."""
     eval_every_steps: Count | None = None
-    """Unset: at each tenth of the run, or less often where evaluating would take over a tenth of the time."""
+    """Validate every this many steps.
+
+    By default it is ten times per run, or fewer if that takes over 10% of the time.
+    """
     eval_every_epochs: Count | None = None
-    """Evaluate at the end of every so many epochs. Beside `eval_every_steps`, both apply."""
+    """Validate every this many epochs. If `eval_every_steps` is also set, both apply."""
     patience: Count | None = None
-    """Stop early after this many evaluations in a row without a better score."""
+    """Early stopping: stop after this many evaluations in a row without a better validation metric."""
     save_every_minutes: Positive = 10.0
-    """Save by the clock, besides before each evaluation and on a signal."""
+    """Save a checkpoint every this many minutes. One is also saved before each evaluation and on Ctrl-C or SIGTERM."""
     save_every_steps: Count | None = None
-    """Also save at every multiple of this step."""
+    """Also save a checkpoint every this many steps."""
     log_every_steps: Count = 20
-    """Steps that each row of `metrics.jsonl` averages."""
+    """Log every this many steps. Each row of `metrics.jsonl` is their average."""
     trackers: list[Literal["mlflow", "wandb"]] = field(default_factory=list)
-    """Also send the settings and metrics to these trackers. Each needs the extra of its name."""
+    """Also log to MLflow or Weights & Biases. Each needs its extra, as in `pip install '.[mlflow]'`."""
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     mix: MixSettings = field(default_factory=MixSettings)

@@ -89,7 +89,10 @@ class Loop:
                     self.take_step(data, progress)
 
             if out_of_patience and progress < 1:
-                log.info(f"Stopping early: {state.evaluations_since_best} evaluations in a row were no better.")
+                log.info(
+                    "Stopping early: the validation metric has not improved in the last "
+                    f"{state.evaluations_since_best} evaluations."
+                )
             state.finished = True
             self.save(wait=True)
 

@@ -32,7 +32,8 @@ def load_imagenet_weights(backbone: Backbone, settings: BackboneSettings) -> Non
         raise UserError(
             f"The ImageNet weights of {settings.name} could not be read from {file or 'huggingface.co'} "
             f"({in_brief(error)}). "
-            "Give a file of them with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
+            "Give a local file with model.backbone.weights=FILE, or start from random weights with "
+            "model.backbone.pretrained=false."
         ) from error
     for part in backbone.body, backbone.last_stage:
         part.load_state_dict({key: trained[key] for key in part.state_dict()})
@@ -44,7 +45,8 @@ def _load_custom(network: Any, file: Path | None) -> None:
     if not (file or hasattr(network, "pretrained_weights")):
         raise UserError(
             f"model.backbone.pretrained is true, and {name} has no method pretrained_weights. "
-            "Give its state dict with model.backbone.weights=FILE, or go without: model.backbone.pretrained=false."
+            "Give its state dict with model.backbone.weights=FILE, or start from random weights with "
+            "model.backbone.pretrained=false."
         )
     try:
         trained = _read_state_dict(file) if file else network.pretrained_weights()
@@ -54,7 +56,8 @@ def _load_custom(network: Any, file: Path | None) -> None:
         source = file or "its method pretrained_weights"
         raise UserError(
             f"The weights of {name} could not be read from {source} ({in_brief(error)}). "
-            "Give a state dict that has each of its layers, or go without: model.backbone.pretrained=false."
+            "Give a state dict that has each of its layers, or start from random weights with "
+            "model.backbone.pretrained=false."
         ) from error
 
 

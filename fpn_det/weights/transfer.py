@@ -90,10 +90,13 @@ def adopt_weights(model: nn.Module, settings: Settings, classes: Classes, source
     if misfits := find_misfits(copied, given) + [name for name in given if name not in fresh]:
         raise UserError(
             f"The weights of init={source.path} do not fit the model that was asked for: {differences or misfits[0]}. "
-            "Leave out those keys, or the preset that sets them, and the weights bring their own architecture."
+            "Remove those keys, or the preset that sets them, to use the architecture of these weights."
         )
     if differences:
-        log.warning(f"The weights of init={source.path} will have to adapt to what was asked for: {differences}.")
+        log.warning(
+            f"The weights of init={source.path} were trained with other settings, and will have to adapt: "
+            f"{differences}."
+        )
     if ours != theirs:
         fates = {
             "Kept": [component.name for component in shared],
@@ -101,7 +104,7 @@ def adopt_weights(model: nn.Module, settings: Settings, classes: Classes, source
             "Left out": [component.name for component in theirs if component not in shared],
         }
         log.info(
-            f"{source.path} has {source.model_settings.choice}, and this run {settings.model.choice}. "
+            f"{source.path} has {source.model_settings.choice}, and this run has {settings.model.choice}. "
             + " ".join(f"{fate}: {', '.join(names)}." for fate, names in fates.items() if names)
         )
     return fresh | {name: given[name] for name in copied} | _class_rows(class_layers, fresh, classes, source)
@@ -146,7 +149,10 @@ def _class_rows(layers: dict[str, ClassOutput], fresh: Weights, classes: Classes
         elif not output.class_agnostic:
             ours[:, new] = theirs[:, old]
     if layers and len(new) < len(classes):
-        message = f"{source.path} knows other classes, so {len(classes) - len(new)} of {len(classes)} start anew."
+        message = (
+            f"{source.path} was trained on other classes, so {len(classes) - len(new)} of {len(classes)} classes "
+            "start from random weights."
+        )
         if new:
             kept = [classes.names[row] for row in new]
             shown = kept if len(kept) <= CLASSES_NAMED else [*kept[:CLASSES_NAMED], "..."]

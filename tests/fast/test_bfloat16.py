@@ -95,14 +95,19 @@ def test_a_value_that_is_not_finite_spoils_its_own_line(format, value, turned):
     + [Winograd(side, Format.INT16) for side in (2, 4, 6)],
     ids=str,
 )
+@pytest.mark.parametrize("signed", [False, True])
 @few
 @example(0, 7, 7, 256, 256)
 @given(seeds, sides, sides, channels, channels)
-def test_a_convolution_is_as_accurate_as_autocast_in_all_directions(algorithm, seed, height, width, inputs, outputs):
-    """On rectified maps. On signed white noise of 256 channels, the output of F(6x6) has 1.05 times that error."""
+def test_a_convolution_is_as_accurate_as_autocast_in_all_directions(
+    algorithm, signed, request, seed, height, width, inputs, outputs
+):
+    if signed and algorithm == Winograd(6, Format.INT16):
+        request.applymarker(pytest.mark.xfail(reason="on 256 channels it has 1.05 times that error", strict=True))
     torch.manual_seed(seed)
     side = 1 if isinstance(algorithm, Pointwise) else 3
-    x = torch.randn(2, inputs, height + 5, width + 5).relu().requires_grad_()
+    noise = torch.randn(2, inputs, height + 5, width + 5)
+    x = (noise if signed else noise.relu()).requires_grad_()
     weight = torch.randn(outputs, inputs, side, side, requires_grad=True)
     y = Convolve.apply(x, weight, None, None, None, False, algorithm, prepare(algorithm, weight))
     dy = torch.randn_like(y)

@@ -145,4 +145,4 @@ def test_predict_names_the_further_pages_of_a_tiff(run, tmp_path, caplog):
     first, *others = (Image.new("RGBA", (64, 48), (n, n, n, 90)) for n in range(3))
     first.save(tmp_path / "scan.tif", save_all=True, append_images=others)
     assert main(["predict", str(run.best), str(tmp_path / "scan.tif"), f"output={tmp_path / 'out'}"]) == 2
-    assert "scan.tif: only the first of its 3 pages has a result" in caplog.text
+    assert "scan.tif: only the first of its 3 pages was processed" in caplog.text

@@ -57,7 +57,7 @@ def test_best_continues_the_run_too(train, stopped, unbroken, tmp_path):
 
 def test_resume_does_not_overwrite_another_run(train, stopped, unbroken):
     before = contents(stopped)
-    with pytest.raises(UserError, match="holds another run"):
+    with pytest.raises(UserError, match="holds a different run"):
         train(stopped, f"resume={unbroken / 'last.pt'}")
     assert contents(stopped) == before
 
@@ -159,7 +159,7 @@ def test_a_run_moves_between_the_fast_and_the_plain_path(train, stopped, unbroke
 def test_a_new_length_redraws_the_schedule(train, unbroken, tmp_path, messages):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     run = train(folder, "train.max_steps=15")
-    assert "redrawn from step 10 on" in messages.text
+    assert "recomputed from step 10 on" in messages.text
     assert load(run.last)["step"] == 15
     assert rows(folder)[:10] == rows(unbroken)
     rates = {row["step"]: row["lr"] for row in rows(folder) if "lr" in row}

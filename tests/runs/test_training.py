@@ -114,7 +114,7 @@ def test_a_value_that_is_not_finite_is_named_and_never_saved(train, shapes, tmp_
     assert all(weight.isfinite().all() for weight in saved["model"].values())
 
 
-@pytest.mark.parametrize(("images", "cure"), [(2, "Set it lower"), (1, "smaller model")])
+@pytest.mark.parametrize(("images", "cure"), [(2, "Lower it"), (1, "smaller model")])
 def test_running_out_of_memory_gets_a_cure_that_can_be_followed(train, tmp_path, images, cure):
     with (
         mock.patch.object(TrainStep, "__call__", side_effect=torch.OutOfMemoryError),
@@ -310,7 +310,7 @@ def test_twins_are_counted_beside_the_score(train, tmp_path):
     run = train(tmp_path / "run", f"data.root={root}", "train.max_steps=1")
     before, _, after = (run.output / "log.txt").read_text().partition("Best:")
     assert "0001.jpg: this val image looks the same as the train image" in before
-    assert "1 of the 3 val images have a twin" in after
+    assert "1 of the 3 val images have a duplicate" in after
     assert fpn_det.evaluate(run.last, [f"output={tmp_path / 'eval'}"])["unseen"]["images"] == 2
     assert set(load(run.last)["seen"]["trained"]) == {"digests", "sources"}  # nothing that shows an image
 

@@ -77,7 +77,7 @@ def test_a_foreign_file_brings_its_architecture_and_the_run_resumes(train, tmp_p
 )
 def test_a_clash_with_what_was_asked_for_is_an_error(train, tmp_path, config, key, words):
     torch.save(peers.blank(peers.small_peer()), tmp_path / "theirs.pth")
-    with pytest.raises(UserError, match=f"do not fit.*{words}.*Leave out"):
+    with pytest.raises(UserError, match=f"do not fit.*{words}.*Remove those keys"):
         train(config, f"init={tmp_path / 'theirs.pth'}", key)
     assert not (tmp_path / "run" / "config.yaml").exists()
 
@@ -163,7 +163,7 @@ def test_another_kind_of_detector_gives_the_parts_that_both_have(old, new, tmp_p
     settings, first = follow_init(asked, ["model.kind"], None)
     weights = initial_weights(build_model(settings.model, 1), settings, classes, first)
     anew = {name.split(".")[0] for name, weight in weights.items() if (weight != 7).any()}
-    assert settings.model.kind == new and (f"model.kind={old}, and this run model.kind={new}" in caplog.text) == (
+    assert settings.model.kind == new and (f"model.kind={old}, and this run has model.kind={new}" in caplog.text) == (
         old != new
     )
     if theirs.has_rpn == settings.model.has_rpn:

@@ -67,7 +67,8 @@ class Augmenter:
         labelled = np.asarray(result["bboxes"], np.float32).reshape(-1, 6)
         if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise UserError(
-                "train.augment must leave an 8-bit RGB image. Remove Normalize and the like: the model does that."
+                "train.augment must return an 8-bit RGB image. Remove Normalize and similar transforms: "
+                "the model does that."
             )
         kept = sample.select(labelled[:, 5].astype(np.int64))._replace(image=image, boxes=labelled[:, :4])
         return kept.move_masks(lambda patch, box: follow_map(patch, result["mask"], box))
@@ -99,7 +100,7 @@ def _build(spec: Any, masks: bool) -> Any:
     }
     _require_known(name, known, "albumentations has no transform")
     if masks and name in NOT_WITH_MASKS:
-        raise UserError(f"train.augment: {name} cannot be used with a model that learns masks. Remove it.")
+        raise UserError(f"train.augment: {name} cannot be used with an instance segmentation model. Remove it.")
     for argument in arguments:
         _require_known(str(argument), inspect.signature(known[name]).parameters, f"{name} has no argument")
     try:

@@ -95,7 +95,10 @@ class Batcher:
         if isinstance(tiles.whole.source, ItemImages) and self.new_views:
             whole = tiles.whole.source.draw(index, self._rng(draw, ITEM))
             if whole.image.shape[:2] != (record.height, record.width):
-                raise UserError(f"{record.path} changes its size, and input.tile needs one. Remove that transform.")
+                raise UserError(
+                    f"{record.path} changes its size between reads, but input.tile needs a fixed size. "
+                    "Remove that transform."
+                )
             _, rows, pieces = tile.pieces(whole.boxes)
             image, _, labels, masks = whole.select(rows)
         else:

@@ -51,7 +51,7 @@ def _compile(function: Callable[..., None], kinds: tuple[Kind, ...], file: Path)
         with suppress(OSError):
             if not file.parent.exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                log.info("Compiling kernels for this processor. That takes some seconds, this once.")
+                log.info("Compiling kernels for this processor. This takes a few seconds, and happens only once.")
             stack.enter_context(FileLock(file.parent / "lock"))  # of many processes, one compiles
         code = _read(file) or compile_worker(function, kinds)
         with suppress(OSError):

@@ -132,7 +132,10 @@ def _describe(device: torch.device) -> str:
 
 def _run_trial(device: torch.device, dtype: torch.dtype) -> Verdict:
     precision = str(dtype).removeprefix("torch.")
-    log.info(f"Compiling and checking the {precision} kernels for this GPU. That takes up to a minute, this once.")
+    log.info(
+        f"Compiling and checking the {precision} kernels for this GPU. "
+        "This takes up to a minute, and happens only once."
+    )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         child = subprocess.run(

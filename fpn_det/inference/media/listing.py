@@ -73,7 +73,12 @@ def _files_in(folder: Path) -> list[str]:
     if others := [file for file in files if not kinds[file]]:
         examples = {os.path.splitext(file)[1].lower(): os.path.relpath(file, folder) for file in others}  # noqa: PTH122
         some = ", ".join(list(examples.values())[:OTHERS_SHOWN])
-        log.info(as_text(f"Passed over in {folder}, as neither pictures nor videos: {len(others):,}, such as {some}"))
+        log.info(
+            as_text(
+                f"Files in {folder} that were skipped because they are not images or videos: "
+                f"{len(others):,}, such as {some}"
+            )
+        )
     return [file for file in files if kinds[file]]
 
 

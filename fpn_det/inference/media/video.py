@@ -50,8 +50,8 @@ class VideoReader:
             raise UserError(f"{self.path}: no frame can be read. Replace the file, or convert it to H.264 in MP4.")
         if self._broke_off(number, seconds):
             raise UserError(
-                f"{self.path}: the video breaks off after {number:,} of its {self.length:,} frames. "
-                "Those have their results. Copy the file again."
+                f"{self.path}: the video ends after only {number:,} of its {self.length:,} frames. "
+                "The results for those frames were kept. Copy the file again."
             )
 
     def _broke_off(self, frames: int, seconds: float) -> bool:
@@ -113,4 +113,4 @@ class VideoWriter:
     def close(self) -> None:
         self._writer.release()
         if VideoReader(self.path).length != self.written:  # OpenCV reports no failure to write
-            raise OSError("the video did not come out whole")
+            raise OSError("the video was not written completely")

@@ -16,7 +16,7 @@ from fpn_det.distributed import pick_device
 from fpn_det.errors import UserError
 from fpn_det.fast.accelerate import accelerate, is_accelerated
 from fpn_det.fast.cpu.support import in_bfloat16
-from fpn_det.fast.precision import has_bfloat16_kernels, pick_precision
+from fpn_det.fast.precision import has_bfloat16_kernels
 from fpn_det.inference.detector import NetworkInput
 from fpn_det.inference.instances import Instances
 from fpn_det.inference.runtimes.forks import avoid_lost_threads
@@ -80,8 +80,8 @@ class TorchNetwork:
         self.precision = precision
         half = precision != "float32"
         self._gpu = GpuPass(model, device, half) if device.type == "cuda" and is_accelerated(model) else None
-        has_kernels = has_bfloat16_kernels(model, device)
-        self._rounds = has_kernels and pick_precision(precision, device, has_kernels) == torch.bfloat16
+        # Not by default, so that a checkpoint gives the detections of its export, and of the library it came from.
+        self._rounds = precision == "bfloat16" and has_bfloat16_kernels(model, device)
         self.observer: Observer | None = None  # what it sees of an image becomes that result's `observation`
         self.cap = cap
         self.reads_ahead = device.type != "cpu"

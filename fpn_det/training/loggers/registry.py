@@ -21,7 +21,10 @@ def require_loggers(settings: Settings, callbacks: Sequence[Callback]) -> None:
     for name in settings.train.trackers:
         spec = find_spec(name)
         if not (spec and spec.origin):  # a folder of that name, such as W&B leaves behind, has no origin
-            raise UserError(f"train.trackers names {name}, which is not installed. Run: pip install 'fpn-det[{name}]'")
+            raise UserError(
+                f"train.trackers names {name}, which is not installed. "
+                f"Run this in the project's folder: pip install '.[{name}]'"
+            )
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise UserError("`callbacks` must be a list of functions, such as [print].")
 

@@ -37,7 +37,7 @@ def open_data(
 
 def _allow_truncated(dataset: Dataset) -> Dataset:
     """Release 0.1.0 let such files pass, and its runs need them to continue. The fingerprint refuses a new one."""
-    action = "Used as it is, since the run began with it. Replace it before the next run."
+    action = "It is used unchanged, because the run started with it. Replace it before the next run."
     problems = [
         replace(problem, severity="warning", action=action)
         if (problem.kind, problem.severity) == ("truncated_image", "error")
@@ -63,6 +63,7 @@ def warn_of_lost_classes(init: Checkpoint, dataset: Dataset) -> None:
     lost = set(init.classes.names) - set(dataset.classes.names)
     if init.history.is_run and 0 < len(lost) < len(init.classes):
         log.warning(
-            f"The new model will not detect {some_names(lost)}, which {init.path} does and this data does not label. "
+            f"The new model will not detect {some_names(lost)}, which {init.path} detects but this data does not "
+            "label. "
             "To keep a class, add a root that labels it: data.root=[OLD,NEW]."
         )

@@ -64,7 +64,9 @@ class RunFolder:
                 )
             return checkpoint
         if damaged:
-            raise UserError(f"{damaged[0]} is damaged, and there is no whole one beside it. Choose another `output`.")
+            raise UserError(
+                f"{damaged[0]} is damaged, and there is no intact checkpoint in its folder. Choose another `output`."
+            )
         if not (self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER)):
             for path in filter(Path.exists, (self.path / name for name in REWRITTEN)):
                 raise UserError(f"{path} is not from a run, and would be overwritten. Choose another `output`.")

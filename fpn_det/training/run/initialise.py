@@ -46,7 +46,7 @@ def follow_init(
         )
     settings = adopt_architecture(asked, init, chosen)
     if taken := describe_changes(asked, settings):
-        log.info(f"To suit init: {'; '.join(taken.values())}.")
+        log.info(f"These settings were changed to match the init weights: {'; '.join(taken.values())}.")
     return settings, init
 
 

@@ -47,7 +47,7 @@ def find_checkpoint(folder: RunFolder, resume: str | None) -> Checkpoint | None:
     named = read_checkpoint(resume) if resume else None
     found = [checkpoint for checkpoint in (own, named) if checkpoint]
     if len({read_state(checkpoint).id for checkpoint in found}) > 1:
-        raise UserError(f"{folder.path} holds another run than resume={resume}. Choose another `output`.")
+        raise UserError(f"{folder.path} holds a different run from resume={resume}. Choose another `output`.")
     if own and named and own.step > named.step:
         log.warning(
             f"{folder.path} already holds this run up to step {own.step}, past {resume}. "
@@ -76,7 +76,10 @@ def keep_recipe(asked: Settings, checkpoint: Checkpoint) -> Settings:
 
 def read_state(checkpoint: Checkpoint) -> RunState:
     if not (checkpoint.training and checkpoint.settings):
-        raise UserError(f"{checkpoint.path} holds weights but no run. Start from it with `init=`, in a new `output`.")
+        raise UserError(
+            f"{checkpoint.path} holds weights but no training state, so it cannot be resumed. "
+            "Start from it with `init=`, in a new `output`."
+        )
     return parse(RunState, checkpoint.training.get("state"), checkpoint.path)
 
 
@@ -107,7 +110,7 @@ def continued_state(checkpoint: Checkpoint, settings: Settings, fingerprint: str
     if changes and not state.finished:
         log.info(f"Changed since the checkpoint: {'; '.join(changes.values())}.")
     if new_length:
-        log.warning(f"The run has a new length, so its schedule is redrawn from step {state.step} on.")
+        log.warning(f"The run has a new length, so its learning rate schedule is recomputed from step {state.step} on.")
     return state
 
 

@@ -39,7 +39,10 @@ def name_rows(count: int, first_id: int, given: Sequence[str] | None, stored: An
             return spaced if spaced == list(coco_ids()) else names
         log.warning(f"The {len(stored)} class names in {source} do not fit its {count} classes, and are not used.")
     elif names := _fit(list(coco_ids()), count, first_id):
-        log.info(f"{source} names no classes, but has as many as COCO. If they are others, set convert.classes=[...].")
+        log.info(
+            f"{source} has no class names, but has as many classes as COCO. "
+            "If they are not COCO's, set convert.classes=[...]."
+        )
         return names
     log.warning(f"The classes of {source} are numbered from {first_id}. To name them, set convert.classes=[cat,dog].")
     return [str(id) for id in range(first_id, first_id + count)]
