@@ -130,7 +130,7 @@ def test_wandb_gets_the_whole_run_under_one_id(train, tmp_path, monkeypatch, unb
 def test_a_tracker_that_is_not_installed_is_named_first(train, tmp_path):
     with (
         mock.patch.object(registry, "find_spec", return_value=None),
-        pytest.raises(fpn_det.UserError, match=r"pip install 'fpn-det\[wandb\]'"),
+        pytest.raises(fpn_det.UserError, match=r"pip install '\.\[wandb\]'"),
     ):
         train(tmp_path / "run", "train.trackers=[wandb]")
     assert not (tmp_path / "run").exists()
