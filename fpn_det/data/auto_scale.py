@@ -12,19 +12,16 @@ from fpn_det.data.sizes import MOST_PIXELS, WORTHWHILE, resize_objects, scale_in
 from fpn_det.records import Split
 from fpn_det.schema import Settings
 from fpn_det.schema.changes import overrides_between
-from fpn_det.schema.input import SIDE_KEYS, InputSettings
+from fpn_det.schema.input import InputSettings
 
 log = logging.getLogger(__name__)
 
 
-def with_input_size(settings: Settings, train: Split, continued: InputSettings | None) -> Settings:
-    """Apply `input.auto_scale`. A run that is continued keeps the sizes that it began with."""
+def with_input_size(settings: Settings, train: Split) -> Settings:
+    """Apply `input.auto_scale`. The same data gives the same sizes, so a run continues with its own."""
     if not settings.input.auto_scale:
         return settings
     asked = replace(settings.input, auto_scale=None)
-    if continued:
-        kept = {name: getattr(continued, name) for name in SIDE_KEYS}
-        return replace(settings, input=replace(asked, **kept))
     scaled, reason = scaled_to_objects(train, asked, settings.input.auto_scale, settings.model.neck.first_level)
     if overrides := overrides_between("input", asked, scaled):
         log.info(f"{reason}, so training uses {shlex.join(overrides)}. To choose for yourself, set those keys.")

@@ -132,7 +132,7 @@ def examine(settings: Settings, arguments: list[str]) -> Report:
     train = dataset.splits.get("train")
     if train is not None:
         settings = replace(settings, input=_reading(settings, train, start))
-        settings = with_input_size(settings, train, start.input_settings if start and settings.resume else None)
+        settings = with_input_size(settings, train)
         dataset = dataset.read_as(settings.input)
     report = Report(dataset, settings, arguments, list(dataset.problems))
     if train is None or not train.is_target.any():

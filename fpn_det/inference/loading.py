@@ -45,10 +45,10 @@ def load(
         runtime: The library that runs an `.onnx` file: `"openvino"` or `"onnxruntime"`.
         classes: Report only the classes with these names. Labels still index all of the model's classes.
         agnostic_nms: Use class-agnostic non-maximum suppression (NMS), so that each object gets only one class.
+        precision: For a checkpoint: `"auto"`, `"float32"` or `"bfloat16"`, as the setting `inference_precision`.
 
     Returns:
         A `Detector`. Use it as in `[found] = detector(["a.jpg"])`.
-        precision: For a checkpoint: `auto`, `float32` or `bfloat16`, as the setting `inference_precision`.
     """
     with importing():
         return open_detector(read_model(path), device, fast, runtime, classes, agnostic_nms, precision)

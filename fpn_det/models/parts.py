@@ -21,7 +21,7 @@ def part(module: Part) -> Part:
     """A class decorator that registers your own backbone, neck, head or detector.
 
     After that, a `model.custom` key can select the class by its name, as in `model.custom.box_head=MyHead`. A
-    checkpoint stores only the name, so import the file that defines the class before you load one.
+    checkpoint stores the name and the arguments but not the code, so import the class's file before you load one.
 
     Args:
         module: A subclass of `torch.nn.Module`.

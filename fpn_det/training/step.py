@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fpn_det.distributed import world_size
 from fpn_det.fast.accelerate import is_accelerated
+from fpn_det.fast.cpu.support import in_bfloat16
 from fpn_det.fast.gpu import support as gpu
 from fpn_det.fast.gpu.capture import can_capture, pools_by_torchvision, repeatable, with_room
 from fpn_det.fast.gpu.graphs import Graphs, with_fallback
@@ -74,11 +75,17 @@ class TrainStep:
             raise
         return report
 
+    @property
+    def _rounds(self) -> bool:
+        return self.bfloat16_kernels and self.precision == torch.bfloat16
+
     def _pass(self, batch: Batch) -> dict[str, Tensor]:
         with computing_in(self.precision, self.device, self.bfloat16_kernels):
             losses = self.network(batch)
         values = torch.stack(list(losses.values())) * (len(batch.seeds) / self.train.batch_size)
-        self.gradients.backward(values.sum() * self.scaler.scale if self.scaler else values.sum())
+        # `torch.utils.checkpoint` restores autocast for the layers that it runs again, but knows nothing of ours.
+        with in_bfloat16() if self._rounds else nullcontext():
+            self.gradients.backward(values.sum() * self.scaler.scale if self.scaler else values.sum())
         return dict(zip(losses, values.detach() * world_size(), strict=True))
 
     def _update(self, lr: float) -> Tensor:
@@ -109,7 +116,7 @@ class TrainStep:
             "weights": on_cpu(self.average.current),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict() if self.scaler else {},
-            CPU_BFLOAT16: self.bfloat16_kernels and self.precision == torch.bfloat16,
+            CPU_BFLOAT16: self._rounds,
         }
 
     def load_state_dict(self, inference_weights: dict[str, Tensor], state: dict[str, Any], step: int) -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fpn_det.errors import UserError
 from fpn_det.models.backbone import Backbone
@@ -20,6 +21,19 @@ def test_layers_drop_independently_at_their_probabilities_and_keep_the_mean():
     assert_close(results.mean(1), torch.ones(2), rtol=0, atol=0.02)
     assert torch.corrcoef(results)[0, 1].abs() < 0.02
     assert layers[1](ones) is ones
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_skips_the_same_images_in_the_backward_pass(reentrant):
+    layer = DropPath(0.5)
+    ones = torch.ones(64, requires_grad=True)
+    [kept] = with_dropping(
+        [layer], torch.arange(64), lambda: [checkpoint(lambda x: layer(x).square(), ones, use_reentrant=reentrant) + 0]
+    )
+    kept.sum().backward()
+    assert set(kept.tolist()) == {0, 4}
+    assert_close(ones.grad, 2 * kept)
+    assert layer.eval()(ones) is ones
 
 
 @pytest.mark.parametrize("name", ["resnet18", "test_convnext"])

@@ -1,7 +1,6 @@
 """The input size and the length that follow from the data."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import yaml
@@ -75,9 +74,11 @@ def test_a_run_stores_plain_numbers_and_keeps_them(train, shapes, tmp_path, mess
     recipe = ["input.short_sides=[32]", "input.max_side=64", "input.auto_scale=[1,2]", "fast=false"]
     recipe += ["train.max_steps=null", "train.epochs=0.5", "train.min_steps=3"]
     train(tmp_path / "broken", *recipe, stop_at=2)
-    with mock.patch("fpn_det.data.auto_scale.scaled_to_objects", side_effect=AssertionError):
-        run = train(tmp_path / "broken", *recipe)
-    assert len({record for record in messages.records if "so training uses" in record.message}) == 2
+    with pytest.raises(UserError, match="short_sides was"):
+        train(tmp_path / "broken", *recipe, "input.short_sides=[96]", "input.max_side=96", "input.auto_scale=[1,2]")
+    messages.clear()
+    run = train(tmp_path / "broken", *recipe)
+    assert "so training uses 'input.short_sides=[64]'" in messages.text
     stored = yaml.safe_load((run.output / "config.yaml").read_text())
     assert [stored["input"][key] for key in ("short_sides", "max_side", "auto_scale")] == [[64], 128, None]
     assert (stored["train"]["epochs"], stored["train"]["min_steps"], load(run.last)["step"]) == (1, None, 4)

@@ -65,3 +65,8 @@ def test_a_run_from_before_these_keys_continues_without_them():
     optimizer = Optimizer(build_model(small_settings("test_convnext"), 2), continued)
     assert {group.lr_factor for group in optimizer.groups} == {1}
     assert any(name.startswith("backbone.") for name in optimizer.by_muon)
+
+
+def test_a_key_that_is_no_longer_given_does_not_take_the_saved_value():
+    """Or a run with another value would be reported as the default's."""
+    assert settled(saved=OptimSettings(backbone_lr_factor=0.35, layer_decay=0.5, muon_in_backbone=False)) == settled()

@@ -197,7 +197,7 @@ def _advise_on_sizes(fault: str, lost: np.ndarray, settings: Settings, spec: "De
     if spec.anchors:
         smallest = min(min(level) for level in spec.anchors.sizes)
         limit = "the smallest anchor"
-        cure = "train longer, with the model.anchors that the check command suggests"
+        cure = "train longer, and see whether the check command suggests other model.anchors"
     else:
         smallest = 2 * 2 ** spec.levels[0]
         limit = "two cells of the finest level"

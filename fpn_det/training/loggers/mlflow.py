@@ -1,5 +1,6 @@
 """Log to MLflow. MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME say where the run goes."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 from fpn_det.training.loggers.logger import MetricsRow, scalars
 from fpn_det.training.loggers.tracker import PROJECT, Tracker
+
+log = logging.getLogger(__name__)
 
 ID_TAG = "fpn_det_run"
 ROWS_TAG = "fpn_det_rows"
@@ -35,6 +38,7 @@ class MLflowTracker(Tracker):
             run = client.create_run(experiment_id, tags={ID_TAG: self.run_id}, run_name=run_name)
             client.log_batch(run.info.run_id, params=[Param(*pair) for pair in _dotted(asdict(self.settings))])
         self.tracked_id = run.info.run_id
+        log.info(f"Logging to MLflow, as the run {run.info.run_name} of the experiment {name}.")
         return int(run.data.tags.get(ROWS_TAG, 0))
 
     def send(self, index: int, row: MetricsRow) -> None:

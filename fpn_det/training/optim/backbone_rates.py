@@ -17,8 +17,8 @@ CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 def with_backbone_rates(optim: OptimSettings, model: ModelSettings, saved: OptimSettings | None) -> OptimSettings:
-    """Settle the keys that are unset: as the run that is continued has them, or else by the backbone's family."""
-    if saved:
+    """Settle the keys that are unset: by the backbone's family, or as a continued run from before these keys has them."""
+    if saved and saved.layer_decay is None:
         return filled(optim, {key: getattr(saved, key) for key in USUAL})
     is_gentle = model.backbone.name.startswith(GENTLE_FAMILIES) and model.backbone.pretrained
     return filled(optim, GENTLE if is_gentle and not model.custom.backbone else USUAL)

@@ -21,7 +21,7 @@ from fpn_det.training.optim.schedule import Length
 from fpn_det.training.run.data import follow_history, warn_of_lost_classes
 from fpn_det.training.run.folder import RunFolder
 from fpn_det.training.run.initialise import fit_to_data_and_device, follow_init
-from fpn_det.training.run.resume import continued_state, find_checkpoint, keep_recipe, recipe_mark
+from fpn_det.training.run.resume import continued_state, find_checkpoint, keep_recipe
 from fpn_det.training.run.state import RunState
 from fpn_det.training.validation import Validation
 from fpn_det.weights.checkpoint import Checkpoint
@@ -69,7 +69,7 @@ def make_plan(
         warn_of_lost_classes(init, dataset)
     if asked.input.pixel_range:
         log.info(describe_range(asked.input))
-    asked = with_input_size(asked, dataset.splits["train"], saved.input_settings if saved else None)
+    asked = with_input_size(asked, dataset.splits["train"])
     if warning := tiny_objects(dataset.splits["train"], asked.input, asked.model.neck.first_level):
         log.warning(warning)
 
@@ -84,13 +84,13 @@ def make_plan(
 
 
 def with_length(settings: Settings, steps_per_epoch: int, saved: Checkpoint | None) -> Settings:
-    """Apply `train.min_steps`, so that the run stores plain epochs. A run of release 0.1.0 keeps its length."""
+    """Apply `train.min_steps`, so that the run stores plain epochs."""
     wanted = settings.train.min_steps
     if not wanted:
         return settings
     train = replace(settings.train, min_steps=None)
     steps = Length.of(train, steps_per_epoch).steps
-    if steps < min(wanted, train.max_steps or math.inf) and not recipe_mark(saved):
+    if steps < min(wanted, train.max_steps or math.inf):
         train.epochs = float(math.ceil(wanted / steps_per_epoch))
         if not saved:
             log.info(
