@@ -17,7 +17,7 @@ CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 def with_backbone_rates(optim: OptimSettings, model: ModelSettings, saved: OptimSettings | None) -> OptimSettings:
-    """Settle the keys that are unset: by the backbone's family, or as a continued run from before these keys has them."""
+    """Settle the keys that are unset, by the backbone's family. A run from before these keys goes on as it began."""
     if saved and saved.layer_decay is None:
         return filled(optim, {key: getattr(saved, key) for key in USUAL})
     is_gentle = model.backbone.name.startswith(GENTLE_FAMILIES) and model.backbone.pretrained
