@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The version in .python-version: onnxruntime, which the tests need, has no build for a later one yet.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 
 # pip takes the newest supported pair that exists for this platform and Python. On Arm Linux, 2.9.1 is a small CPU
@@ -45,7 +46,7 @@ originals: install  ## Note that the fast path agrees with the model's code as i
 install: .venv/installed
 
 .venv/installed: setup.cfg pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("Python 3.10 or newer is needed: make PYTHON=python3.12 ...")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("Python 3.14 is needed: make PYTHON=python3.14 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install $(TORCH) -e '.[dev,export]'
 	touch $@

@@ -4,15 +4,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 
 from fpn_det.errors import UserError
-
-T = TypeVar("T")
 
 
 def _grouped() -> bool:
@@ -82,7 +80,7 @@ def _fresh_prefix(store: Any, own_rank: int, size: int) -> str:
     return token
 
 
-def gather(item: T) -> list[T]:
+def gather[T](item: T) -> list[T]:
     """Every process's item, in the order of their ranks, on every process."""
     if world_size() == 1:
         return [item]
@@ -100,7 +98,7 @@ def largest(*numbers: float) -> list[float]:
     return values.tolist()
 
 
-def on_first(job: Callable[[], T]) -> T:
+def on_first[T](job: Callable[[], T]) -> T:
     """Do a job on the first process alone. Every process gets its result, or its `UserError`."""
     if world_size() == 1:
         return job()

@@ -3,13 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
-
-Item = TypeVar("Item")
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
@@ -57,7 +54,7 @@ def progress_bar() -> Progress:
     )
 
 
-def track(iterable: Iterable[Item], description: str, total: float | None = None) -> Iterator[Item]:
+def track[Item](iterable: Iterable[Item], description: str, total: float | None = None) -> Iterator[Item]:
     """Iterate under a progress bar with the time left."""
     with progress_bar() as bar:
         yield from bar.track(iterable, total=total, description=description)

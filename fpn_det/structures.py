@@ -6,7 +6,7 @@ its memory pinning as they are.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,10 +52,7 @@ class Detections(NamedTuple):
     masks: Tensor | None = None  # [B, N, side, side] probabilities, each spanning its box
 
 
-Structure = TypeVar("Structure")
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], structure: Structure) -> Structure:
+def map_tensors[Structure](change: Callable[[Tensor], Tensor], structure: Structure) -> Structure:
     """Change every tensor in nested tuples, such as the above, and dicts."""
     own: Any = structure
     if isinstance(own, Tensor):
@@ -75,6 +72,6 @@ def tensors_of(structure: Any) -> list[Tensor]:
     return [structure] if isinstance(structure, Tensor) else []
 
 
-def to_device(structure: Structure, device: torch.device) -> Structure:
+def to_device[Structure](structure: Structure, device: torch.device) -> Structure:
     """Move every tensor to the device. Copies to a GPU are asynchronous."""
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), structure)

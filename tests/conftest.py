@@ -1,7 +1,6 @@
 import gc
 import logging
 import os
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -20,8 +19,6 @@ if not torch.cuda.is_available() and find_spec("triton"):
     # Triton decides as it defines a kernel whether to interpret it. tests/fast/gpu sets the switch again to use them.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         import fpn_det.fast.gpu.kernels  # noqa: F401
-
-collect_ignore = ["export"] if sys.version_info < (3, 11) else []  # where that extra cannot be installed
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -1,7 +1,6 @@
 """Evaluating a detector on a split."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -20,8 +19,6 @@ from fpn_det.progress import track
 from fpn_det.records import Classes, Split
 from fpn_det.schema.evaluation import EvalSettings
 from fpn_det.schema.input import InputSettings
-
-T = TypeVar("T")
 
 SAMPLES = 9
 SAMPLE_SIDE = 512
@@ -63,7 +60,7 @@ def evaluate_split(detector: Detector, split: Split, settings: EvalSettings, tra
     return Evaluation(metrics, predictions, np.concatenate(followed) if all_followed else None)
 
 
-def _gather_in_order(by_image: dict[int, T]) -> list[T]:
+def _gather_in_order[T](by_image: dict[int, T]) -> list[T]:
     """Every process's values, in the order of the split's images."""
     joined = {index: value for share in gather(by_image) for index, value in share.items()}
     return [joined[index] for index in sorted(joined)]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -49,15 +49,12 @@ class CocoMaskResult(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
-_Result = TypeVar("_Result", CocoResult, CocoMaskResult)
-
-
-class ScoredDataset(msgspec.Struct, Generic[_Result]):
+class ScoredDataset[Result: (CocoResult, CocoMaskResult)](msgspec.Struct):
     """A data set with scores, as `predict` writes it. Its ids are unrelated to those of the labels."""
 
     images: list[Image]
     categories: list[Category]
-    annotations: list[_Result]
+    annotations: list[Result]
 
 
 def holds_masks(path: Path) -> bool:

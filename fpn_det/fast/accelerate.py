@@ -1,7 +1,5 @@
 """Swap the fast kernels into a plain model."""
 
-from typing import TypeVar
-
 import torch
 from torch import nn
 
@@ -21,9 +19,6 @@ from fpn_det.models.rpn import RPNHead
 from fpn_det.ops.matching import Matcher
 from fpn_det.ops.nms import NMS
 from fpn_det.ops.roi_align import PyramidRoIAlign
-
-Model = TypeVar("Model", bound=nn.Module)
-
 
 # Each plain class, and its fast subclass. A subclass of somebody else's is left alone.
 SWAPS: dict[type, type] = {
@@ -49,7 +44,7 @@ SWAPS: dict[type, type] = {
 }
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: nn.Module](model: Model) -> Model:
     """Make the model faster, in place. Its parameters, its state dict and, to rounding, its results stay the same.
 
     Weights derived for inference are kept until a parameter is written to. A write through `.data` goes unseen.

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 SAMPLED = 251  # values of each source that are watched
 
@@ -69,7 +67,7 @@ class Convolution(NamedTuple):
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and self.weight.requires_grad
 
-    def filters(self, key: Hashable, derive: Callable[[], T], keep: bool = True) -> T:
+    def filters[T](self, key: Hashable, derive: Callable[[], T], keep: bool = True) -> T:
         """The weight in the form that a kernel reads. `key` tells the forms apart."""
         if self.owner is None:
             return derive()
@@ -90,7 +88,7 @@ def uncached(parameter: Tensor) -> Tensor:
     return parameter[:] if torch.is_grad_enabled() else parameter.detach()
 
 
-def remember(
+def remember[T](
     owner: nn.Module, sources: Sequence[Tensor], key: Hashable, derive: Callable[[], T], keep: bool = True
 ) -> T:
     """`derive()`, computed again only once a source has been written to, moved or replaced."""

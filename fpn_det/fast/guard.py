@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -14,10 +14,10 @@ log = logging.getLogger(__name__)
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def restates(*others: str, only_if: Callable[[Any], bool] | None = None) -> Callable[[Method], Method]:
+def restates[Method: Callable[..., Any]](
+    *others: str, only_if: Callable[[Any], bool] | None = None
+) -> Callable[[Method], Method]:
     """Mark a method that does the work of the plain one of its name, and of these `others`, without calling them."""
 
     def decorate(fast: Method) -> Method:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, starmap
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Threshold = float | Sequence[float]
-SomeFrame = TypeVar("SomeFrame", bound=Frame)
-Kept = TypeVar("Kept")
 
 LARGEST_WHOLE = 2**14  # a side that no camera's photograph passes; beyond it, any model works in tiles
 SUSPECT_SHRINKING = 16
@@ -158,7 +156,7 @@ class Detector:
         for group in ([frame] for frame in frames) if is_camera(images) else [frames]:
             yield from (replace(found, **kept) for kept, found in self._detect(group, lowest, pictures))
 
-    def detect_frames(
+    def detect_frames[SomeFrame: Frame](
         self, frames: Iterable[SomeFrame], threshold: Threshold = 0.0
     ) -> Generator[tuple[SomeFrame, Instances], None, None]:
         """Each decoded frame with its result, for the commands that write both."""
@@ -170,7 +168,7 @@ class Detector:
             lowest[~self._wanted] = np.inf
         return lowest
 
-    def _detect(
+    def _detect[SomeFrame: Frame, Kept](
         self, frames: Iterable[SomeFrame], lowest: NDArray[np.float32], keep: Callable[[SomeFrame], Kept]
     ) -> Generator[tuple[Kept, Instances], None, None]:
         """The network takes its inputs ahead. Of a frame that waits for its result, only `keep(frame)` is held."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,6 @@ from fpn_det.schema.input import InputSettings
 if TYPE_CHECKING:
     import supervision
 
-Self = TypeVar("Self", bound="Instances")
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 MOST_SHOWN = 24  # pictures for one list in a notebook
@@ -88,13 +87,13 @@ class Instances:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self: Self, index: int | slice | Sequence[int] | NDArray[Any]) -> Self:
+    def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> Self:
         if not isinstance(index, slice | list):
             index = np.asarray(index)  # NumPy would take a tensor of one flag for an integer
         rows = np.arange(len(self))[index].reshape(-1)
         return replace(self, **{name: _take(column, rows) for name, column in self._columns().items()})
 
-    def __iter__(self: Self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
 
     @staticmethod
@@ -103,17 +102,17 @@ class Instances:
         joined: dict[str, Any] = {name: _join([getattr(part, name) for part in parts]) for name in parts[0]._columns()}
         return replace(parts[0], **joined)
 
-    def resized(self: Self, height: int, width: int) -> Self:
+    def resized(self, height: int, width: int) -> Self:
         """Return the detections scaled to an image of this height and width."""
         # Multiplying first keeps a box on the image's edge exactly on it.
         old, new = np.array(self.size[::-1]), np.array([width, height])
         return self._moved(Move(lambda points: (points * new / old).astype(points.dtype)), size=(height, width))
 
-    def shifted(self: Self, x: int, y: int) -> Self:
+    def shifted(self, x: int, y: int) -> Self:
         """Return the detections moved right by `x` and down by `y` pixels, in float64 so that boxes keep their size."""
         return self._moved(Move(lambda points: points + np.array([x, y], np.float64)))
 
-    def mirrored(self: Self) -> Self:
+    def mirrored(self) -> Self:
         """Return the detections as they would be in the horizontally flipped image."""
         signs = np.array([-1, 1], np.float32)
         origin = np.array([self.size[1], 0], np.float32)
@@ -122,7 +121,7 @@ class Instances:
     def _columns(self) -> dict[str, Any]:
         return {name: column for name in _declared(self, "column") if (column := getattr(self, name)) is not None}
 
-    def _moved(self: Self, move: Move, **changes: Any) -> Self:
+    def _moved(self, move: Move, **changes: Any) -> Self:
         for name, follow in _declared(self, "move").items():
             if (values := getattr(self, name)) is not None:
                 changes[name] = follow(values, move)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,11 @@ from fpn_det.errors import UserError
 from fpn_det.models.outputs import output_weights
 from fpn_det.schema.model import CustomSettings
 
-Part = TypeVar("Part", bound=type[nn.Module])
-
 # A checkpoint holds only a name, and nothing is imported by it, so opening one never runs code that you did not load.
 _offered: dict[str, type[nn.Module]] = {}
 
 
-def part(module: Part) -> Part:
+def part[Part: type[nn.Module]](module: Part) -> Part:
     """A class decorator that registers your own backbone, neck, head or detector.
 
     After that, a `model.custom` key can select the class by its name, as in `model.custom.box_head=MyHead`. A

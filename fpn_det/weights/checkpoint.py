@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, cast
 
 import torch
 from filelock import FileLock, Timeout
@@ -33,8 +33,6 @@ GIVE_OURS = (
     "Give the best.pt or last.pt of a run. "
     "For weights from torchvision, detectron2 or mmdetection, run `fpn-det convert` first."
 )
-
-T = TypeVar("T")
 
 
 class DamagedCheckpoint(UserError):
@@ -218,7 +216,7 @@ def _validator(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def parse(kind: type[T], plain: Any, path: Path) -> T:
+def parse[T](kind: type[T], plain: Any, path: Path) -> T:
     """Check a part of the file, and give it its type."""
     try:
         return _validator(cast(Any, kind)).validate_python(plain)

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +87,6 @@ def test_init_keeps_its_arguments_and_the_classes_of_the_same_name(run, train, t
     torch.testing.assert_close(new["model"]["cls_score.weight"], old["model"]["cls_score.weight"][[row]])
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the export extra needs Python 3.11")
 def test_it_is_exported(run, root, tmp_path):
     assert main(["export", str(run.best), f"output={tmp_path / 'fcos.onnx'}"]) == 0
     image = next((root / "val").iterdir())

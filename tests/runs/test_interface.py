@@ -1,7 +1,6 @@
 """The Python calls that outside scripts rely on, as they write them."""
 
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from tests.runs.harness import load, shrunk
 from tests.runs.torch_sets import Changed, Pedestrians, with_target
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="it exports")
 def test_the_public_calls(shapes, tmp_path, capsys):
     shutil.copytree(shapes, tmp_path / "cells")
     shutil.copytree(shapes / "val", tmp_path / "cells/test")

@@ -31,8 +31,6 @@ LOOP = DOCS / "labelling.md"
 NOT_RUN = re.compile(r"^(make|pip|\.) |benchmark|finetune|ablate data")
 COMMAND = re.compile(r"(?:fpn-det|torchrun(?: --\S+)* -m fpn_det) (.*)")
 
-needs_export = pytest.mark.skipif(sys.version_info < (3, 11), reason="the tutorial ends with an export")
-
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
@@ -115,7 +113,6 @@ def users_folder(after_tutorial):
     return folder
 
 
-@needs_export
 def test_the_tutorial_leaves_what_it_promises(after_tutorial):
     folder, names = after_tutorial
     promised = set(re.findall(r"`(runs/[^`]+)`", TUTORIAL.read_text(encoding="utf-8")))
@@ -137,7 +134,6 @@ def has_examples(page):
     return not is_generated and any(language in ("sh", "python", "yaml") for language, _ in blocks(page))
 
 
-@needs_export
 @pytest.mark.parametrize(
     "page",
     [page for page in [README, *sorted(DOCS.glob("*.md"))] if has_examples(page) and page not in (TUTORIAL, LOOP)],

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -71,12 +71,9 @@ class _Category(msgspec.Struct):
     supercategory: Any = None
 
 
-_Record = TypeVar("_Record", bound=_Annotation)
-
-
-class _File(msgspec.Struct, Generic[_Record]):
+class _File[Record: _Annotation](msgspec.Struct):
     images: list[_Image]
-    annotations: list[_Record]
+    annotations: list[Record]
     categories: list[_Category]
 
 

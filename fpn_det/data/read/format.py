@@ -4,15 +4,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from fpn_det.data.read.draft import Reader
 from fpn_det.data.read.file_index import FileIndex
 from fpn_det.data.read.tree import Tree
 from fpn_det.data.verify.problems import Findings
 from fpn_det.schema.data import DataSettings
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Request:
     one_of_several: bool = False  # it is one of several roots, which need not all have `data.format`
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, make: Callable[..., Value], *arguments: Hashable) -> Value:
+    def once[Value](self, make: Callable[..., Value], *arguments: Hashable) -> Value:
         """Cache the result of a call, so that no folder is listed twice."""
         if (make, arguments) not in self._made:
             self._made[make, arguments] = make(*arguments)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,8 +17,7 @@ from lxml import etree
 
 from fpn_det.errors import UserError
 
-Value = TypeVar("Value")
-Element: TypeAlias = etree._Element
+type Element = etree._Element
 
 MB = 2**20
 GLIMPSE = MB // 4  # of each end of a file, to tell its kind without parsing it
@@ -59,7 +58,7 @@ def _reading(path: str | Path, limit: int, language: str) -> Iterator[None]:
         raise Unreadable(path, f"it is not valid {language} ({' '.join(str(error).split())})") from None
 
 
-def read_json(path: str | Path, shape: type[Value], limit: int = MAX_JSON_BYTES) -> Value:
+def read_json[Value](path: str | Path, shape: type[Value], limit: int = MAX_JSON_BYTES) -> Value:
     """Decode into `shape`, a msgspec type. Fields that it lacks, such as polygons, are skipped and cost no memory."""
     with _reading(path, limit, "JSON"):
         data = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which fill several times faster

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +35,8 @@ from fpn_det.structures import Images, Targets
 BAND_PIXELS, FEWEST_ROWS = 160_000, 24
 MARGIN = 2  # pooled rows, of 4 px each, that cover the reach of a 7x7 convolution and a 3x3 maximum
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def or_torch(method: Method) -> Method:
+def or_torch[Method: Callable[..., Any]](method: Method) -> Method:
     """A kernel is compiled at its first call. If that fails, torch takes the call."""
 
     @wraps(method)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 MOST_GRAPHS = 128  # COCO's sizes give about 80 shapes. Any further ones run as ordinary calls
 
-T = TypeVar("T")
 
 _everyone: "WeakSet[Graphs[Any]]" = WeakSet()
 _lock = threading.RLock()  # graphs share a stream, and a replay's results last only until the next
@@ -46,7 +45,7 @@ class Recorder:
         finally:
             outer.wait_stream(own)
 
-    def record(self, work: Callable[[], T], last: bool) -> tuple[Callable[[], None], T]:
+    def record[T](self, work: Callable[[], T], last: bool) -> tuple[Callable[[], None], T]:
         """Note the kernels that `work` launches, and run none. Returns their replay, and where its results will be."""
         if last or is_crowded(self.device):
             torch.cuda.empty_cache()  # what ordinary calls have left cached is of no use to a graph
@@ -92,7 +91,7 @@ class Graph(NamedTuple):
     constants: list[Any]
 
 
-class Graphs(Generic[T]):
+class Graphs[T]:
     """Calls `work`, which takes and returns structures of tensors, and must do the same for the same shapes.
 
     New shapes get an ordinary call, which also compiles kernels and fills caches. When they come again they are
@@ -154,7 +153,7 @@ class Graphs(Generic[T]):
         return self.buffers[key][: like.numel()].view(like.shape)
 
 
-def with_fallback(job: Callable[[], T]) -> T:
+def with_fallback[T](job: Callable[[], T]) -> T:
     """Do a job that can be repeated. Where a kernel fails, or graphs hold the memory that it needs, do without them."""
     while True:
         reason = None

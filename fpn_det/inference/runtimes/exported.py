@@ -99,7 +99,7 @@ def import_extra(name: str) -> Any:
     except ImportError as error:
         raise UserError(
             f"ONNX files need the `export` extra ({error}). "
-            "With Python 3.11 or newer, run this in the project's folder: pip install '.[export]'"
+            "With Python 3.14, run this in the project's folder: pip install '.[export]'"
         ) from error
 
 
