@@ -65,7 +65,7 @@ class Detector:
     Attributes:
         classes: The model's classes. `classes.names` has their names, in the order of the labels.
         thresholds: The confidence threshold of each class, if `eval` stored them with the model, and else None.
-            They apply only if you pass them, as in `detector(images, threshold=detector.thresholds)`.
+            They apply only if you pass them, as in `detector(images, threshold=detector.thresholds or 0.5)`.
     """
 
     def __init__(

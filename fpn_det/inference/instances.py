@@ -58,7 +58,7 @@ class Instances:
         labels: The class of each detection, an `[N]` array of indices into `class_names`, from 0.
         class_names: The names of all the model's classes.
         size: The height and width of the image.
-        source: The path of the image or video, or the camera's number. It is None for an image given in memory.
+        source: The `pathlib.Path` of the image or video, or the camera's number. None for an image given in memory.
         frame: The frame's number in the video or camera stream, from 0. It is None for a still image.
         seconds: The time since the first frame. It is None for a still image.
         image: The image as an RGB array, if the detector was called with `keep_images=True`.
