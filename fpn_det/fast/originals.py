@@ -16,7 +16,7 @@ from typing import Any
 BACKBONES = "backbone convnext drop_path resnet"
 HEADS = "box_head cascade dense detector faster_rcnn fpn layers losses mask_head mask_rcnn retinanet roi_head rpn"
 MODELS = f"{BACKBONES} {HEADS}"
-OPS = "anchors boxes coder masks matching nms resize roi_align sampling"
+OPS = "anchors boxes coder masks matching nearest nms resize roi_align sampling"
 MODULES = [f"fpn_det.{folder}.{name}" for folder, names in (("models", MODELS), ("ops", OPS)) for name in names.split()]
 FILE = Path(__file__).with_suffix(".txt")
 

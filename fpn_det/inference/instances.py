@@ -97,7 +97,7 @@ class Instances:
         return (self[row] for row in range(len(self)))
 
     @staticmethod
-    def concatenate(parts: Sequence[Self]) -> Self:
+    def concatenate[Kind: Instances](parts: Sequence[Kind]) -> Kind:
         """Join the detections of several results in order. The image's size and source come from the first."""
         joined: dict[str, Any] = {name: _join([getattr(part, name) for part in parts]) for name in parts[0]._columns()}
         return replace(parts[0], **joined)

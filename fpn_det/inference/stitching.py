@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,11 +59,11 @@ def _one_mask(masks: Maps, boxes: Boxes, pieces: list[int]) -> Map:
     return reduce(np.maximum, (_resampled(masks[row], boxes[row], whole, counts) for row in pieces))
 
 
-def _mask_iou(masks: Maps, boxes: Boxes, pair: list[int], low: Boxes, high: Boxes) -> float:
+def _mask_iou(masks: Maps, boxes: Boxes, pair: list[int], low: NDArray[Any], high: NDArray[Any]) -> float:
     """Within the strip between these limits."""
     window = _enclosing(boxes[pair]).clip(low, high)
     one, other = (_resampled(masks[row], boxes[row], window, [PROBES] * 2) > 0.5 for row in pair)
-    return float((one & other).sum() / max((one | other).sum(), 1))
+    return int((one & other).sum()) / max(int((one | other).sum()), 1)
 
 
 def _resampled(cells: Map, box: Boxes, window: Boxes, counts: Iterable[int]) -> Map:

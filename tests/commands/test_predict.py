@@ -270,7 +270,7 @@ def test_a_video_that_breaks_off_is_named_and_keeps_its_first_frames():
     video.write_bytes(video.read_bytes()[: video.stat().st_size * 2 // 3])
     outcome = predict(video, pictures=False)
     assert 10 < outcome.images < 90
-    assert f"after {outcome.images} of its 100 frames" in outcome.skipped[video.absolute()]
+    assert f"after only {outcome.images} of its 100 frames" in outcome.skipped[video.absolute()]
 
 
 @pytest.mark.parametrize("first", [0, 40])

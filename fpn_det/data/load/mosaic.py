@@ -81,7 +81,7 @@ def _occluded(sample: Sample, covered: NDArray[np.uint8]) -> Sample:
     windows = np.hstack([np.floor(sample.boxes[:, :2]).clip(0), np.ceil(sample.boxes[:, 2:])]).astype(int).tolist()
     masks = sample.masks or []
     shows = [
-        patch.pixels.size or 1 - covered[_slices(window)].mean() >= MIN_VISIBILITY
+        bool(patch.pixels.size or 1 - covered[_slices(window)].mean() >= MIN_VISIBILITY)
         for patch, window in zip(masks, windows, strict=True)
     ]
     rows = np.flatnonzero(shows)

@@ -179,15 +179,15 @@ def _suspect_convention(
     elif many:
         what = f"{odd.sum():,} of {count:,} boxes are empty or far outside their images"
         if draft.relative:
-            certain = lost.sum() > count / 2
+            certain = int(lost.sum()) > count / 2
             what = f"{what}: YOLO expects coordinates normalised to 0–1, not pixels"
         elif ((sides > boxes[:, :2]) & (sides <= limits + 1)).all(1).mean() > 0.95:
             certain = True
             what = f"{what}, but they fit if read as xyxy (x1 y1 x2 y2) in place of x y w h"
         else:
-            certain = lost.sum() > count / 2
+            certain = int(lost.sum()) > count / 2
             what = f"{what}: they may be xyxy, centred or normalised coordinates"
-        certain = certain and odd.sum() >= MANY
+        certain = certain and int(odd.sum()) >= MANY
     else:
         return
     action = "Convert the boxes to the coordinates that this format expects."

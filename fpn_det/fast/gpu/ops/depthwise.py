@@ -2,6 +2,7 @@
 
 A program walks down a strip of the map. Each row that it reads serves seven rows of outputs, which stay in registers.
 The compiler is not told that the maps are aligned, so that a thread takes one channel of several pixels, and few taps.
+Masks take their scalar conditions through `where`, since Triton's interpreter makes integers of `scalar & block`.
 """
 
 from typing import Any
@@ -78,7 +79,7 @@ def _filter(
         place = (image * height + row).to(tl.int64) * width * channels + (column * channels + c)
         for tap in tl.static_range(7):
             read = column + (tap - 3)
-            inside = real & (row >= 0) & (row < height) & (read >= 0) & (read < width)
+            inside = tl.where((row >= 0) & (row < height), real & (read >= 0) & (read < width), False)
             value = tl.load(x + place + (tap - 3) * channels, inside, 0).to(tl.float32)
             sum0 += value * tl.load(taps + c + tap * channels, real, 0)
             sum1 += value * tl.load(taps + c + (tap + 7) * channels, real, 0)
@@ -89,7 +90,7 @@ def _filter(
             sum6 += value * tl.load(taps + c + (tap + 42) * channels, real, 0)
         if bias is not None:
             sum6 += tl.load(bias + c, real, 0)
-        is_output = real & (step >= 6) & (column < width)
+        is_output = tl.where(step >= 6, real & (column < width), False)
         tl.store(y + place - 3 * width * channels, sum6.to(y.dtype.element_ty), is_output)
         sum0, sum1, sum2, sum3, sum4, sum5, sum6 = zero, sum0, sum1, sum2, sum3, sum4, sum5
 
@@ -123,9 +124,9 @@ def _correlate(
     for step in range(tl.minimum(ROWS, height - top) + 6):
         row = top + step - 3
         start = (image * height + row).to(tl.int64) * width * channels
-        inside = real & (row >= 0) & (row < height) & (read >= 0) & (read < width)
+        inside = tl.where((row >= 0) & (row < height), real & (read >= 0) & (read < width), False)
         value = tl.load(x + start + (read * channels + c), inside, 0).to(tl.float32)
-        is_output = real & (step < ROWS) & (row + 3 < height) & (column < width)
+        is_output = tl.where((row + 3 < height) & (step < ROWS), real & (column < width), False)
         dy0 = tl.load(dy + start + ((column + 3 * width) * channels + c), is_output, 0).to(tl.float32)
         for_bias += dy0
         sum0 += value * dy0
@@ -144,4 +145,4 @@ def _correlate(
     tl.store(own + (tap + 28) * channels, tl.sum(sum4, 0)[None, :], real)
     tl.store(own + (tap + 35) * channels, tl.sum(sum5, 0)[None, :], real)
     tl.store(own + (tap + 42) * channels, tl.sum(sum6, 0)[None, :], real)
-    tl.store(own + 49 * channels, tl.sum(for_bias, 0)[None, :], real & (tap == 0))
+    tl.store(own + 49 * channels, tl.sum(for_bias, 0)[None, :], tl.where(tap == 0, real, False))
