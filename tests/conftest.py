@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the libraries hold
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports what was frozen as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep tests, and the commands that they start, out of the user's cache folder."""
