@@ -1,4 +1,4 @@
-# Cascade R-CNN on ConvNeXt-T from ImageNet-22k: the most accurate preset for your own data.
+# Cascade R-CNN on ConvNeXt-T from ImageNet-22k: the preset that aims at the best mAP on your own data.
 defaults:
   - model: convnext_tiny
   - optim: muon

@@ -1,4 +1,4 @@
-# Cascade R-CNN on COCO, with detectron2's recipe. model.kind=mask_rcnn makes it their Cascade Mask R-CNN.
+# Cascade R-CNN on COCO, with detectron2's recipe. model.kind=mask_rcnn gives Cascade Mask R-CNN.
 defaults:
   - coco_r50_fpn_1x
 model:

@@ -63,7 +63,7 @@ class MixSettings(Section):
     zoom: Factors = field(default_factory=lambda: [0.5, 1.5])
     """Each image of a mosaic, and each that is pasted from, is zoomed by a factor between these."""
     until: Fraction = 0.9
-    """Both stop at this fraction of the run, so that it ends on images like those that the model will meet."""
+    """Mosaic and copy-paste stop at this fraction of the run, so that it ends on ordinary images."""
 
     def __post_init__(self) -> None:
         if self.zoom[0] > self.zoom[1]:

@@ -28,7 +28,10 @@ class BackboneSettings(Section):
     stride_in_1x1: bool = False
     """Put the stride of a ResNet bottleneck in its 1x1 convolution, as detectron2's weights expect, not in its 3x3."""
     drop_path: Annotated[float, Ge(0), Lt(1)] | None = None
-    """Stochastic depth: how often an image skips the last block; earlier ones less. Unset: 0.1 for Swin, else 0."""
+    """Stochastic depth: the probability that an image skips the last block. It is lower for earlier blocks.
+
+    By default it is 0.1 for Swin, and else 0.
+    """
 
 
 @dataclass

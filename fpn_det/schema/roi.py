@@ -48,7 +48,10 @@ class RoISettings(Section):
     cascade_ious: Annotated[list[Fraction], MaxLen(5)] = field(default_factory=list)
     """Cascade R-CNN: a box head for each IoU, which is its `positive_iou`. The paper has `[0.5,0.6,0.7]`."""
     cascade_loss_weights: list[Positive] | None = None
-    """One for each stage; mmdetection has `[1,0.5,0.25]`. Unset: 1 each, and the pyramid gets their mean gradient."""
+    """The loss weight of each cascade stage. mmdetection uses `[1,0.5,0.25]`.
+
+    By default each is 1, and the pyramid gets the mean of the stages' gradients.
+    """
     cascade_average: Literal["scores", "logits"] = "scores"
     """What is averaged over the stages. mmdetection's weights expect `logits`."""
 

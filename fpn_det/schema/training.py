@@ -23,11 +23,20 @@ class OptimSettings(Section):
     lr_batch_size: Count = 16
     """The batch size that `lr` is for. For another, it is scaled linearly for SGD, and else by the square root."""
     backbone_lr_factor: NonNegative | None = None
-    """The backbone learns at this multiple of the learning rate. Unset: 0.3 for pretrained ConvNeXt or Swin, else 1."""
+    """The backbone's learning rate, as a multiple of the main learning rate.
+
+    By default it is 0.3 for a pretrained ConvNeXt or Swin, and else 1.
+    """
     layer_decay: Annotated[float, Gt(0), Le(1)] | None = None
-    """Each block of the backbone learns at this multiple of the next one's. Unset: 0.85 for those two, else 1."""
+    """Layer-wise decay: each block of the backbone gets this multiple of the next block's learning rate.
+
+    By default it is 0.85 for a pretrained ConvNeXt or Swin, and else 1.
+    """
     muon_in_backbone: bool | None = None
-    """With `muon`, whether the backbone takes it too, or stays on AdamW. Unset: false for those two, else true."""
+    """With `muon`, whether the backbone takes it too, or stays on AdamW.
+
+    By default it is false for a pretrained ConvNeXt or Swin, and else true.
+    """
     momentum: Decay = 0.9
     """SGD's momentum."""
     betas: Annotated[list[Decay], Len(2, 2)] = field(default_factory=lambda: [0.9, 0.999])
@@ -86,7 +95,10 @@ class TrainSettings(Section):
     skip_empty_images: bool = False
     """Do not train on images or tiles without objects. The published recipes skip them."""
     repeat_threshold: Fraction = 0.0
-    """Repeat the images of a class that is in a smaller share of them, by sqrt(this / its share). LVIS uses 0.001."""
+    """Repeat-factor sampling: if a class is in less than this fraction of the images, repeat those images.
+
+    They are shown sqrt(this / the class's fraction) times in each epoch. LVIS uses 0.001.
+    """
     eval_every_steps: Count | None = None
     """Validate every this many steps.
 

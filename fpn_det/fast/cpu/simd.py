@@ -19,6 +19,7 @@ from fpn_det.fast.layout import MULTIPLE
 
 WORD = ir.IntType(64)
 VECTOR_BYTES = 64 if host.has("avx512f") else 32
+ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 FUSED = ("contract",)  # lets a product and a sum become one instruction, and permits nothing else
 
 
@@ -83,9 +84,9 @@ class Value:
         return Value(self.builder, self.builder.select(is_larger, self.raw, other.raw))
 
     def sqrt(self) -> "Value":
-        """Of float32."""
         vector = f"v{self.lanes}" if isinstance(self.raw.type, ir.VectorType) else ""
-        return Value.call(f"llvm.sqrt.{vector}f32", self, self)
+        number = self.raw.type.element if vector else self.raw.type
+        return Value.call(f"llvm.sqrt.{vector}{number.intrinsic_name}", self, self)
 
     def over_lanes(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Reduce a vector to one number, by combining its halves again and again."""

@@ -8,10 +8,7 @@ from enum import Enum
 
 import torch
 
-from fpn_det.fast.cpu.simd import Array, Value
-
-# Adding it rounds a float32 to an integer, and leaves that in the low bits.
-ROUNDER = 1.5 * 2**23
+from fpn_det.fast.cpu.simd import ROUNDER, Array, Value
 
 
 class Format(Enum):

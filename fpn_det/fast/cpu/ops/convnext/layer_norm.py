@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fpn_det.fast.cpu.jit import Kernel, Numbers
-from fpn_det.fast.cpu.ops.convnext.vectors import inverse_root, sum_of_lanes
+from fpn_det.fast.cpu.ops.convnext.vectors import reciprocal
 from fpn_det.fast.cpu.ops.epilogue import TASK_ROWS
 from fpn_det.fast.cpu.pool import empty
 from fpn_det.fast.cpu.simd import VECTOR_BYTES, Array, Register, Value, unrolled
@@ -81,7 +81,7 @@ def _moments(x: Array, row: Value, width: Width) -> tuple[Value, Value]:
     _, constants = width
     mean = _mean(lambda c: x[row, c], width)
     variance = _mean(lambda c: (x[row, c] - mean) * (x[row, c] - mean), width)
-    return mean, inverse_root(variance + constants.element(1).in_every_lane(x.lanes))
+    return mean, reciprocal((variance + constants.element(1).in_every_lane(x.lanes)).sqrt())
 
 
 def _mean(term: Callable[[Value], Value], width: Width) -> Value:
@@ -89,7 +89,7 @@ def _mean(term: Callable[[Value], Value], width: Width) -> Value:
     total = Register(constants)
     with _channels(width) as c:
         total.set(total.get() + term(c))
-    return sum_of_lanes(total.get()) * constants.element(0).in_every_lane(constants.lanes)
+    return (total.get().over_lanes(Value.__add__) * constants.element(0)).in_every_lane(constants.lanes)
 
 
 @contextmanager
