@@ -22,6 +22,7 @@ from fpn_det import api, cli
 TINY = [
     "device=cpu",
     "data.workers=0",
+    "train.precision=float32",  # on every processor, for the tolerances. test_precision.py has bfloat16
     "model.backbone.name=test_resnet",
     "model.backbone.pretrained=false",
     "model.neck.channels=8",

@@ -25,7 +25,7 @@ def scores(detector):
 
 @needs_bfloat16
 def test_a_run_keeps_bfloat16_when_auto_changes_and_scores_as_eval_does(train, tmp_path, monkeypatch):
-    short = "train.max_steps=2", "inference_precision=bfloat16"
+    short = "train.max_steps=2", "train.precision=auto", "inference_precision=bfloat16"
     monkeypatch.setattr(precision, "AUTO_ON_CPU", torch.bfloat16)
     train(tmp_path / "broken", *short, stop_at=1)
     monkeypatch.setattr(precision, "AUTO_ON_CPU", torch.float32)
@@ -41,7 +41,7 @@ def test_a_run_keeps_bfloat16_when_auto_changes_and_scores_as_eval_does(train, t
 
 @needs_bfloat16
 def test_a_run_from_before_the_kernels_goes_on_in_float32(train, tmp_path, monkeypatch):
-    short = "train.max_steps=2", "inference_precision=float32"
+    short = "train.max_steps=2", "train.precision=auto", "inference_precision=float32"
     monkeypatch.setattr(precision, "AUTO_ON_CPU", torch.float32)
     whole = train(tmp_path / "whole", *short)
     train(tmp_path / "old", *short, stop_at=1)
