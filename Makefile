@@ -2,13 +2,8 @@
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 
-# pip takes the newest supported pair that exists for this platform and Python. On Arm Linux, 2.9.1 is a small CPU
-# build. Choose another with `make demo TORCH=...`.
-ifeq ($(shell uname -sm),Linux aarch64)
-TORCH ?= torch==2.9.1 torchvision==0.24.1
-else
+# The newest releases that the tests have passed on. Choose others with `make demo TORCH=...`.
 TORCH ?= 'torch<2.17' 'torchvision<0.30'
-endif
 
 .PHONY: demo test gpu lint keys site originals install
 

@@ -71,7 +71,7 @@ def test_two_processes_make_the_update_of_one(launch, train, tmp_path, norm, bat
     recipe = *SHORT, f"model.backbone.norm={norm}", f"train.batch_size={batch}"
     statuses, outputs = launch(2, tmp_path / "two", *recipe)
     assert statuses == [0, 0], outputs
-    assert re.sub(r"\[Gloo\].*", "", outputs[1]).strip() == ""  # torch 2.9 prints that line itself
+    assert outputs[1].strip() == ""
     assert "Warning" not in outputs[0]
     assert_same_update(tmp_path / "two", train(tmp_path / "one", *recipe).output)
 
