@@ -60,6 +60,8 @@ def loader(work: Workload) -> Turn:
 
 
 def evaluate(work: Workload, with_report: bool = False) -> Turn:
+    """The whole `eval` command but for its imports."""
+    keep_freed_memory()
     overrides = [f"data.root={work.folder}", f"output={work.folder / 'scores'}", f"device={work.device}"]
     return lambda: fpn_det.evaluate(work.folder / "ours.pt", [*overrides, f"eval.report={with_report}"])
 
@@ -70,6 +72,7 @@ def report(work: Workload) -> Turn:
 
 def folder(work: Workload) -> Turn:
     """The whole `predict` command but for its imports: loading, reading the files, and writing the results."""
+    keep_freed_memory()
     outputs = (work.folder / f"found{n}" for n in itertools.count())
     overrides = [f"device={work.device}"]
     model, source = work.folder / "ours.pt", work.folder / "train"
