@@ -28,4 +28,5 @@ def test_a_resnet_trains_and_loads_without_the_slow_libraries(tmp_path):
     assert training & {"torch", *HEAVY} == {"torch"}
 
     loading = imported_by("fpn_det.load(sys.argv[1], 'cpu')(sys.argv[2])", run / "best.pt", next(root.rglob("*.jpg")))
-    assert loading & {"torch", *HEAVY, "hydra", "albumentations", "matplotlib", "tensorboard"} == {"torch"}
+    unneeded = {"hydra", "albumentations", "matplotlib", "tensorboard", "rich", "lxml"}
+    assert loading & {"torch", *HEAVY, *unneeded} == {"torch"}

@@ -5,6 +5,7 @@ originals.txt has each function's digest. After changing one, bring its fast for
 
 import hashlib
 import inspect
+import linecache
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -77,10 +78,7 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 @cache
 def _is_original(code: CodeType) -> bool:
-    try:
-        return _digest(code) in _digests()
-    except OSError:  # it was typed at a prompt
-        return False
+    return _digest(code) in _digests()
 
 
 @cache
@@ -89,7 +87,9 @@ def _digests() -> set[str]:
 
 
 def _digest(code: CodeType) -> str:
-    return hashlib.sha256(inspect.getsource(code).encode()).hexdigest()[:16]
+    """`inspect.getsource` would first search all loaded modules. Code that was typed at a prompt has no lines."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    return hashlib.sha256("".join(inspect.getblock(lines)).encode()).hexdigest()[:16]
 
 
 if __name__ == "__main__":

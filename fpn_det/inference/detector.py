@@ -20,7 +20,6 @@ from fpn_det.inference.instances import Instances, Results
 from fpn_det.inference.sources import Frame, Source, is_camera, read_source
 from fpn_det.inference.stitching import stitch
 from fpn_det.inference.test_time_augmentation import Augmentations
-from fpn_det.progress import track
 from fpn_det.records import Classes
 from fpn_det.schema.input import InputSettings
 from fpn_det.schema.model import ModelSettings
@@ -229,6 +228,8 @@ class Detector:
 
     def _join(self, outputs: Iterator[Instances], grid: Grid) -> Instances:
         """Take all the passes over one image from the stream."""
+        from fpn_det.progress import track  # slow to import, and most detectors never come here
+
         count = len(grid.tops) * len(grid.lefts)
         augmentations = self._augmentations
         tiles = (augmentations.merge(list(islice(outputs, len(augmentations)))) for _ in range(count))

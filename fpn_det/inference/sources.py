@@ -14,7 +14,6 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from fpn_det.data.formats.yolo_names import NAMES_FILE
 from fpn_det.data.images import UNSET, ImageLike, Pixels, count_pages, to_pixels, to_rgb
 from fpn_det.data.read.file_index import bare_name
 from fpn_det.errors import UserError
@@ -164,6 +163,8 @@ def read_ahead(
 
 def _unique_stems(names: Sequence[str]) -> Iterator[str]:
     """`day/1.jpg` gives `day_1`. Where that is taken, also as our own readers compare names, it gives `day_1-2`."""
+    from fpn_det.data.formats.yolo_names import NAMES_FILE  # with the parsers, which a single image does without
+
     taken = set[str]()
     tries = Counter[str]()
     for name in names:

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpn_det.data.read.draft import Draft
 from fpn_det.data.split.appearance import THUMBNAIL_SIDE, Thumbnails, find_copies
-from fpn_det.data.split.groups import thumbnails_of, version_names
-from fpn_det.data.verify.image_check import short_digest
 from fpn_det.files import atomic_write
 from fpn_det.records import Classes
+
+if TYPE_CHECKING:
+    from fpn_det.data.read.draft import Draft
 
 Mask = NDArray[np.bool_]
 
@@ -28,7 +29,11 @@ class Pictures:
     thumbnails: Thumbnails
 
     @staticmethod
-    def of(*drafts: Draft) -> "Pictures":
+    def of(*drafts: "Draft") -> "Pictures":
+        # Loading a checkpoint imports this file, and need not wait for the readers of data.
+        from fpn_det.data.split.groups import thumbnails_of, version_names
+        from fpn_det.data.verify.image_check import short_digest
+
         entries = [entry for draft in drafts for entry in draft.entries]
         digests = (digest for draft in drafts for digest in draft.digests)
         sources = (name and short_digest(ascii(name).encode()) for name in version_names(entries))
